@@ -1,0 +1,84 @@
+"""Exceptions, the logger, and the checks that many error messages share."""
+
+import difflib
+import importlib
+import logging
+import math
+from collections.abc import Collection, Iterable
+from numbers import Integral, Real
+from typing import Any
+
+logger = logging.getLogger("trainlib")
+
+
+class TrainlibError(Exception):
+    """Base of trainlib's own errors. Bad arguments raise `ValueError` or `TypeError` instead."""
+
+
+class CheckpointError(TrainlibError):
+    """A checkpoint cannot be written, found, trusted or loaded into this estimator."""
+
+
+class SessionError(TrainlibError):
+    """A session cannot be created, found or locked."""
+
+
+class NonFiniteError(TrainlibError):
+    """A loss or gradient was NaN or infinite. The update was not applied."""
+
+
+def nearest(name: object, known: Iterable[object]) -> str:
+    """The end of a message about an unknown name: the closest known one, else all of them."""
+    names = [str(each) for each in known]
+    if close := difflib.get_close_matches(str(name), names, n=1):
+        return f"did you mean {close[0]!r}?"
+    return f"known names: {listed(names)}"
+
+
+def listed(values: Collection[object], most: int = 12) -> str:
+    """Values for a message, quoted and cut short."""
+    shown = ", ".join(repr(value) for value, _ in zip(values, range(most), strict=False))
+    return f"{shown} and {len(values) - most} more" if len(values) > most else shown or "none"
+
+
+def check_count(name: str, value: object, least: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, Integral):
+        raise TypeError(f"{name} must be a whole number, not {value!r}")
+    if int(value) < least:
+        raise ValueError(f"{name} must be at least {least}, not {value}")
+    return int(value)
+
+
+def check_number(name: str, value: object, below: float = math.inf) -> float:
+    if isinstance(value, bool) or not isinstance(value, Real):
+        raise TypeError(f"{name} must be a number, not {value!r}")
+    if not 0 <= float(value) < below:
+        raise ValueError(f"{name} must be at least 0 and below {below}, not {value}")
+    return float(value)
+
+
+def check_choice(name: str, value: object, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"{name} must be one of {listed(choices)}, not {value!r}")
+
+
+def check_callable(name: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be a function, not {type(value).__name__}")
+
+
+def check_names(what: str, given: Iterable[str], known: Collection[str]) -> None:
+    for name in given:
+        if name not in known:
+            raise TypeError(f"unknown {what} {name!r}; {nearest(name, known)}")
+
+
+def optional_import(module: str, purpose: str) -> Any:
+    """Import an extra on first use, or name the package to install."""
+    package = module.partition(".")[0]
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != package:
+            raise
+        raise ImportError(f"{purpose} needs {package}: pip install {package}") from error

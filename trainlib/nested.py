@@ -1,0 +1,98 @@
+"""Work on the leaves of nested tuples, lists, mappings and dataclasses, keeping their types."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+
+def children(value: Any) -> dict[Any, Any] | None:
+    """A container's contents by key, position or field name; None for a leaf."""
+    if isinstance(value, Tensor):
+        return None
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, tuple | list):
+        return dict(enumerate(value))
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    return None
+
+
+def rebuild(like: Any, contents: dict[Any, Any]) -> Any:
+    """A container of `like`'s type that holds `contents`."""
+    if type(like) is dict:
+        return contents
+    if isinstance(like, tuple | list):
+        kind: Any = type(like)
+        return kind(*contents.values()) if hasattr(like, "_fields") else kind(contents.values())
+    if isinstance(like, Mapping) and not isinstance(like, MutableMapping):
+        return contents
+    result = copy.copy(like)
+    for key, value in contents.items():
+        if isinstance(result, MutableMapping):
+            result[key] = value
+        else:
+            object.__setattr__(result, key, value)  # The dataclass may be frozen.
+    return result
+
+
+def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
+    contents = children(value)
+    if contents is None:
+        return fn(value)
+    return rebuild(value, {key: map_leaves(fn, child) for key, child in contents.items()})
+
+
+def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:
+    return map_leaves(lambda leaf: fn(leaf) if isinstance(leaf, Tensor) else leaf, value)
+
+
+def leaves(value: Any) -> Iterator[Any]:
+    contents = children(value)
+    if contents is None:
+        yield value
+    else:
+        for child in contents.values():
+            yield from leaves(child)
+
+
+def to_cpu(value: Any) -> Any:
+    """A copy on the CPU that shares nothing with the graph, the model or the batch."""
+    return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value)
+
+
+def private_copy(value: Any) -> Any:
+    # deepcopy of a tensor's row would copy the whole tensor behind it.
+    return map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else copy.deepcopy(x), value)
+
+
+def join(parts: Sequence[Any]) -> Any:
+    """Join batches along their items. A list holds items; other containers hold fields."""
+    first = parts[0]
+    if isinstance(first, Tensor | np.ndarray):
+        return _join_tensors(torch.as_tensor(part) for part in parts)
+    if isinstance(first, list):
+        return [item for part in parts for item in part]
+    if children(first) is None:
+        return None if first is None else list(parts)
+    contents = [children(part) or {} for part in parts]
+    return rebuild(first, {key: join([each[key] for each in contents]) for key in contents[0]})
+
+
+def _join_tensors(parts: Iterable[Tensor]) -> Tensor:
+    tensors = list(parts)
+    # squeeze() leaves a batch of one item with a dimension too few.
+    rank = max(1, *(tensor.ndim for tensor in tensors))
+    tensors = [tensor if tensor.ndim == rank else tensor[None] for tensor in tensors]
+    shapes = {tuple(tensor.shape[1:]) for tensor in tensors}
+    if len(shapes) > 1:
+        raise ValueError(
+            f"cannot join batches whose items have the shapes {sorted(shapes)[:2]}; "
+            "pad them to one shape, or give a list with one entry per item"
+        )
+    return torch.cat(tensors)

@@ -1,0 +1,1 @@
+"""Devices, precision, random state, processes, signals and compilation."""
