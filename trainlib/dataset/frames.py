@@ -1,0 +1,116 @@
+"""Columns of pandas and polars frames, and text, as NumPy arrays. Imports neither library."""
+
+from collections.abc import Sequence
+from numbers import Number
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from torch import Tensor
+
+from trainlib.errors import listed, nearest
+
+
+def column_values(column: Any, label: str) -> NDArray[Any]:
+    """The values by position, whatever the index. A missing value is an error."""
+    if isinstance(column, Tensor):
+        return (column.double() if column.is_floating_point() else column).numpy(force=True)
+    if hasattr(column, "isna"):
+        _refuse_rows(np.asarray(column.isna()), label, "missing")
+    elif hasattr(column, "is_null"):
+        _refuse_rows(column.is_null().to_numpy(), label, "missing")
+    values = np.asarray(column.to_numpy() if hasattr(column, "to_numpy") else column)
+    if values.dtype.hasobject and values.size:
+        _refuse_rows(np.equal(values, np.array(None)) | (values != values), label, "missing")
+        if all(isinstance(value, Number | np.bool_ | np.ndarray | list) for value in values.flat):
+            values = np.array(values.tolist())
+            values = values.astype(float) if values.dtype.hasobject else values  # Decimals.
+    if values.dtype.kind == "f":
+        _refuse_rows(~np.isfinite(values), label, "NaN or infinite")
+    return values
+
+
+def _refuse_rows(bad: NDArray[Any], label: str, what: str) -> None:
+    if bad.any():
+        raise ValueError(
+            f"{label} has {int(bad.sum())} {what} values, the first at position "
+            f"{np.argwhere(bad)[0][0]}; fill them in or drop those rows"
+        )
+
+
+def factorize(values: NDArray[Any], label: str) -> tuple[NDArray[np.int64], Sequence[Any]]:
+    """Each value's rank among the distinct values, and those values in order."""
+    if values.dtype.kind in "biu" and values.size:
+        least, span = int(values.min()), int(values.max()) - int(values.min())
+        if span <= 4 * len(values) and abs(least) < 2**62:  # Counting is linear; sorting is not.
+            shifted = values.astype(np.int64) - least
+            present = np.bincount(shifted) > 0
+            distinct = (np.flatnonzero(present) + least).astype(values.dtype)
+            return (np.cumsum(present) - 1)[shifted], distinct.tolist()
+    if values.dtype.kind not in "OUST":
+        distinct, codes = np.unique(values, return_inverse=True)
+        return codes.astype(np.int64), distinct.tolist()
+    items = values.tolist()
+    try:
+        names = sorted(set(items))
+    except TypeError as error:
+        raise TypeError(f"{label} mixes values that cannot be compared: {error}") from None
+    return _codes(items, names, label), names
+
+
+def _codes(items: list[Any], names: Sequence[Any], label: str) -> NDArray[np.int64]:
+    code_of = {name: code for code, name in enumerate(names)}
+    try:
+        return np.fromiter(map(code_of.__getitem__, items), np.int64, len(items))
+    except KeyError as error:
+        raise ValueError(f"{label} holds {error}, not among the classes {listed(names)}") from None
+
+
+def frame_field(
+    frame: Any, columns: Any, classes: Sequence[Any] | None = None
+) -> tuple[NDArray[Any], Sequence[Any] | None]:
+    """One field of a dataset, and its classes if it has any.
+
+    A list of columns gives a float matrix. One column gives a vector: of class numbers if it is
+    text, boolean or categorical.
+    """
+    if not isinstance(columns, str | int):
+        if len(columns) == 0:
+            raise ValueError("a field needs at least one column")
+        return np.column_stack([_numeric_column(frame, name) for name in columns]), None
+    return series_field(_column(frame, columns), f"column {columns!r}", classes)
+
+
+def series_field(
+    series: Any, label: str, classes: Sequence[Any] | None = None
+) -> tuple[NDArray[Any], Sequence[Any] | None]:
+    values = column_values(series, label)
+    if values.dtype.kind in "mM":
+        raise TypeError(f"{label} holds times ({values.dtype}); turn them into numbers first")
+    if classes is None and hasattr(getattr(series, "dtype", None), "categories"):
+        declared = series.dtype.categories  # Fixed by the type in pandas, and in a polars Enum.
+        classes = declared.to_list() if hasattr(declared, "to_list") else None
+    if classes is not None:
+        return _codes(values.tolist(), classes, label), list(classes)
+    if values.dtype.kind in "bOUST":
+        return factorize(values, label)
+    return values.astype(np.int64 if values.dtype.kind in "iu" else np.float64), None
+
+
+def _column(frame: Any, name: Any) -> Any:
+    names = list(frame.columns)
+    if name not in names:
+        raise ValueError(f"the frame has no column {name!r}; {nearest(name, names)}")
+    if names.count(name) > 1:
+        raise ValueError(f"the frame has {names.count(name)} columns named {name!r}; rename them")
+    return frame[name]
+
+
+def _numeric_column(frame: Any, name: Any) -> NDArray[np.float64]:
+    values = column_values(_column(frame, name), f"column {name!r}")
+    if values.dtype.kind not in "biuf":
+        raise TypeError(
+            f"column {name!r} is not numeric (it starts with {listed(values[:3].tolist())}); "
+            "convert it, or make it a field of its own to get class numbers"
+        )
+    return values.astype(np.float64)

@@ -1,0 +1,162 @@
+"""A choice of a source's items, and what is done to them on the way to a batch."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from trainlib.arguments import overrides
+from trainlib.dataset.base import BatchedDataset, Place, Positions, Root
+from trainlib.dataset.fingerprint import digest_positions
+from trainlib.dataset.keys import field_of, scan
+from trainlib.nested import private_copy
+from trainlib.runtime.randomness import derive, reseed, seeded
+
+Function = Callable[[Any], Any]
+
+
+class Request(NamedTuple):
+    """One batch to read. It holds all that the result depends on, so any worker can serve it."""
+
+    positions: Positions
+    place: Place
+    seed: int
+
+
+class View(BatchedDataset[Any, Any]):
+    """Views never nest: a view of a view is another view of the same source."""
+
+    def __init__(self, source: BatchedDataset[Any, Any]) -> None:
+        self._source = source
+        self._chosen: Positions | None = None
+        self._steps: tuple[tuple[Function, dict[int, Any] | None], ...] = ()
+        self._collate_fn: Function | None = None
+        self._batch_steps: tuple[Function, ...] = ()
+        self.post_transform = source.post_transform
+
+    def __len__(self) -> int:
+        return len(self._source if self._chosen is None else self._chosen)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} items of a {type(self._source).__name__}>"
+
+    def __getitem__(self, index: int | Request) -> Any:
+        if not isinstance(index, Request):
+            return super().__getitem__(index)
+        with seeded(derive(index.seed, index.place.start)):
+            return self._gather(index.positions, index.place)
+
+    def read(self, indices: Sequence[int]) -> Sequence[Any]:
+        return self._items(self._checked(indices), None)
+
+    def read_field(self, field: int | str, indices: Sequence[int]) -> Any:
+        return self._field(field, self._checked(indices))
+
+    @property
+    def indices(self) -> Positions:
+        if self._chosen is None:
+            return super().indices
+        shown = self._chosen.view()
+        shown.flags.writeable = False
+        return shown
+
+    def _view(self) -> View:
+        return copy.copy(self)
+
+    def _with(self, **changes: Any) -> View:
+        view = self._view()
+        vars(view).update({f"_{name}": value for name, value in changes.items()})
+        return view
+
+    def _with_post(self, transform: Function | None) -> View:
+        view = self._with(source=self._source._without_post())
+        view.post_transform = transform
+        return view
+
+    def _in_source(self, positions: Positions) -> Positions:
+        return positions if self._chosen is None else self._chosen[positions]
+
+    def _select(self, positions: Positions) -> View:
+        return self._with(chosen=self._in_source(positions))
+
+    def _select_apart(self, parts: Sequence[Positions], seed: int) -> tuple[View, ...]:
+        chosen = [self._in_source(part) for part in parts]
+        sources = self._source._apart(chosen, seed)
+        return tuple(self._with(source=s, chosen=c) for s, c in zip(sources, chosen, strict=True))
+
+    def _transforms_items(self) -> bool:
+        return bool(self._steps) or self.post_transform is not None
+
+    def _items(self, positions: Positions, place: Place | None) -> Sequence[Any]:
+        in_source = self._in_source(positions)
+        if not (self._transforms_items() or self._batch_steps or self._collate_fn):
+            return self._source._items(in_source, place)
+        items = self._transformed(in_source, place, len(self._steps))
+        return items if self.post_transform is None else [self.post_transform(i) for i in items]
+
+    def _transformed(self, in_source: Positions, place: Place | None, depth: int) -> Sequence[Any]:
+        """Items after the first `depth` transforms, as copies that the next may alter."""
+        if depth == 0:
+            items = self._source._items(in_source, place)
+            return items if self._source._columnar() else [private_copy(item) for item in items]
+        fn, cache = self._steps[depth - 1]
+        if cache is None:
+            return [fn(item) for item in self._transformed(in_source, place, depth - 1)]
+        wanted = in_source.tolist()
+        if missing := sorted({position for position in wanted if position not in cache}):
+            # Seeded by item, so that it does not matter which worker or epoch reads it first.
+            with seeded(0):
+                items = self._transformed(np.array(missing), None, depth - 1)
+                for position, item in zip(missing, items, strict=True):
+                    reseed(derive("cached", depth, position))
+                    cache[position] = private_copy(fn(item))
+        return [private_copy(cache[position]) for position in wanted]
+
+    def _collate(self, items: Sequence[Any]) -> Any:
+        return self._finished((self._collate_fn or self._source._collate)(items))
+
+    def _finished(self, batch: Any) -> Any:
+        for fn in self._batch_steps:
+            batch = fn(batch)
+        return batch
+
+    def _gather(self, positions: Positions, place: Place | None) -> Any:
+        if self._collate_fn is not None or self._transforms_items():
+            return self._collate(self._items(positions, place))
+        source, in_source = self._source, self._in_source(positions)
+        if overrides(source, BatchedDataset, "batch"):
+            batch = source.batch(in_source.tolist())
+        else:
+            batch = source._gather(in_source, place)
+        if not self._batch_steps:
+            return batch
+        return self._finished(batch if source._columnar() else private_copy(batch))
+
+    def _field(self, field: int | str, positions: Positions) -> Any:
+        try:
+            return self._source._field(field, self._in_source(positions))
+        except ValueError:
+            if not self._transforms_items():
+                raise
+        return scan(self, positions, lambda item: field_of(item, field))  # A transform adds it.
+
+    def _columnar(self) -> bool:
+        plain = not (self._transforms_items() or self._batch_steps or self._collate_fn)
+        return plain and self._source._columnar()
+
+    def _origins(self, roots: dict[Hashable, Root]) -> Positions:
+        origins = self._source._origins(roots)
+        return origins if self._chosen is None else origins[self._chosen]
+
+    def _blocks(self) -> tuple[Positions, int] | None:
+        found = self._source._blocks()
+        if found is None or self._chosen is None:
+            return found
+        return found[0][self._chosen], found[1]
+
+    def _fingerprint(self, positions: Positions, may_read: bool) -> str:
+        in_source = self._in_source(positions)
+        return digest_positions(in_source) + self._source._fingerprint(in_source, may_read)
