@@ -1,0 +1,1 @@
+"""The training loop, one update, one evaluation, and the decision to stop."""

@@ -1,0 +1,123 @@
+"""One row of numbers per epoch."""
+
+from __future__ import annotations
+
+import html
+import math
+from array import array
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, overload
+
+import numpy as np
+import torch
+
+from trainlib.errors import nearest
+
+_COUNTERS = ("epoch", "step")
+
+
+class History(Sequence[dict[str, float]]):
+    """A session's rows, one per epoch from 0. `pandas.DataFrame(history)` gives a table.
+
+    `history[3]` is a row, with the names that were measured in that epoch.
+    `history["val/loss"]` is a column, with NaN where nothing was measured.
+
+    Attributes:
+        name: The session's name.
+        best_epoch: The best epoch by the first monitor, or None.
+    """
+
+    def __init__(self, rows: Iterable[Mapping[str, float]] = (), name: str = "") -> None:
+        self.name = name
+        self.best_epoch: int | None = None
+        # Flat arrays, so that saving a long history costs a copy and not a walk.
+        self._layouts: list[tuple[str, ...]] = []
+        self._layout_of = array("q")
+        self._starts = array("q")
+        self._values = array("d")
+        for row in rows:
+            self._append(row)
+
+    @property
+    def names(self) -> list[str]:
+        """Every column's name, in order of first appearance."""
+        return list(dict.fromkeys(name for layout in self._layouts for name in layout))
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    @overload
+    def __getitem__(self, key: int) -> dict[str, float]: ...
+    @overload
+    def __getitem__(self, key: slice) -> list[dict[str, float]]: ...
+    @overload
+    def __getitem__(self, key: str) -> list[float]: ...
+    def __getitem__(self, key: int | slice | str) -> Any:
+        if isinstance(key, str):
+            if key not in self.names:
+                raise KeyError(f"the history has no column {key!r}; {nearest(key, self.names)}")
+            return [row.get(key, math.nan) for row in self]
+        if isinstance(key, slice):
+            return [self[index] for index in range(len(self))[key]]
+        names, start = self._layouts[self._layout_of[key]], self._starts[key]
+        values = zip(names, self._values[start : start + len(names)], strict=True)
+        return {name: int(value) if name in _COUNTERS else value for name, value in values}
+
+    def __contains__(self, value: object) -> bool:
+        return value in self.names if isinstance(value, str) else super().__contains__(value)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Sequence) and list(self) == list(other)
+
+    def __repr__(self) -> str:
+        return f"<History of {len(self)} rows: {', '.join(self.names)}>"
+
+    def _repr_html_(self) -> str:
+        names = self.names
+        head = "".join(f"<th>{html.escape(name)}</th>" for name in names)
+        lines = [f"<tr>{head}</tr>"]
+        for index in range(len(self)):
+            if len(self) <= 40 or not 10 <= index < len(self) - 10 or index == self.best_epoch:
+                row = self[index]
+                cells = "".join(f"<td>{brief(row[n]) if n in row else ''}</td>" for n in names)
+                style = ' style="font-weight: bold"' if index == self.best_epoch else ""
+                lines.append(f"<tr{style}>{cells}</tr>")
+            elif "…" not in lines[-1]:
+                lines.append("<tr><td>…</td></tr>")
+        return f"<table>{''.join(lines)}</table>"
+
+    def _append(self, row: Mapping[str, float]) -> None:
+        layout, values = tuple(row), array("d", row.values())
+        if layout not in self._layouts:
+            self._layouts.append(layout)
+        self._layout_of.append(self._layouts.index(layout))
+        self._starts.append(len(self._values))
+        self._values.extend(values)
+
+    def _drop_last(self) -> None:
+        del self._values[self._starts.pop() :]
+        self._layout_of.pop()
+
+
+class HistoryState:
+    """Saves and restores a history, without adding to its public surface."""
+
+    _ARRAYS = ("layout_of", "starts", "values")
+
+    def __init__(self, history: History) -> None:
+        self._history = history
+
+    def state_dict(self) -> dict[str, Any]:
+        own = vars(self._history)
+        arrays = {name: torch.from_numpy(np.array(own[f"_{name}"])) for name in self._ARRAYS}
+        return {"layouts": list(self._history._layouts), **arrays}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._history._layouts = list(state["layouts"])
+        for name in self._ARRAYS:
+            vars(self._history)[f"_{name}"].frombytes(state[name].numpy().tobytes())
+
+
+def brief(value: float) -> str:
+    """Four significant digits, so that a small loss reads 1.2e-05 and never 0.00."""
+    return str(value) if isinstance(value, int) else f"{value:.4g}"

@@ -1,0 +1,77 @@
+"""One writer per session. The system drops the lock when its process dies."""
+
+import errno
+import os
+import sys
+from pathlib import Path
+
+from trainlib.errors import SessionError, logger
+
+LOCK = ".lock"
+
+# A record lock belongs to the process, so forked workers do not inherit it. The price is that it
+# does not exclude this process itself, and that closing any handle on the file would release it.
+_held: set[Path] = set()
+
+if sys.platform == "win32":
+    import msvcrt
+
+    def _take(descriptor: int) -> None:
+        msvcrt.locking(descriptor, msvcrt.LK_NBLCK, 1)
+
+    _test = _take
+else:
+
+    def _take(descriptor: int) -> None:
+        os.lockf(descriptor, os.F_TLOCK, 0)
+
+    def _test(descriptor: int) -> None:
+        os.lockf(descriptor, os.F_TEST, 0)
+
+
+def _is_refusal(error: OSError) -> bool:
+    return error.errno in (errno.EACCES, errno.EAGAIN)
+
+
+class Lock:
+    def __init__(self, directory: Path) -> None:
+        self._path = directory.resolve() / LOCK
+        busy = SessionError(
+            f"{directory} is being written by another trainer; wait for it to end, "
+            "or use another session_name"
+        )
+        if self._path in _held:
+            raise busy
+        self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
+        try:
+            _take(self._descriptor)
+        except OSError as error:
+            if _is_refusal(error):
+                os.close(self._descriptor)
+                raise busy from None
+            logger.warning(
+                "%s cannot be locked (%s); run one job on it at a time", directory, error
+            )
+        _held.add(self._path)
+
+    def release(self) -> None:
+        _held.discard(self._path)
+        os.close(self._descriptor)
+
+
+def is_locked(directory: Path) -> bool:
+    """Whether a trainer is writing there now. Asking does not disturb it."""
+    path = directory.resolve() / LOCK
+    if path in _held:
+        return True
+    try:
+        descriptor = os.open(path, os.O_RDONLY)
+    except OSError:
+        return False
+    try:
+        _test(descriptor)
+    except OSError as error:
+        return _is_refusal(error)
+    finally:
+        os.close(descriptor)
+    return False
