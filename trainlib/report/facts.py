@@ -1,0 +1,20 @@
+"""What a run is, as the flat table that TensorBoard's hparams and the trackers take."""
+
+from collections.abc import Mapping
+from typing import Any
+
+_FACTS = ("estimator", "seed", "device", "processes", "parameters")
+
+
+def settings(facts: Mapping[str, Any]) -> dict[str, Any]:
+    """`facts` is `Trainer.facts`, or the contents of a session.json."""
+    flat = {name: facts[name] for name in _FACTS if name in facts}
+    flat.update(facts.get("options", {}))
+    for group in ("sizes", "versions"):
+        flat.update({f"{group}.{name}": value for name, value in facts.get(group, {}).items()})
+    return flat
+
+
+def scalars(row: Mapping[str, float]) -> dict[str, float]:
+    """A history row without its counters."""
+    return {name: value for name, value in row.items() if name not in ("epoch", "step")}
