@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TextIO
 
 from trainlib.callback import Callback
 from trainlib.errors import logger
+from trainlib.report.columns import select
 from trainlib.report.text import clock, printable, wrapped
 from trainlib.session.history import brief
 
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 
 _REDRAW_SECONDS = 0.1
 _MOST_VALUES = 16
-_UNSHOWN = ("time/", "memory/", "weight_norm/", "grad_norm/", "train/grad_norm")
 _bars: list[Any] = []
 
 
@@ -87,7 +87,7 @@ class Lines(Callback):
         self._say_directories(trainer)
 
     def on_epoch_end(self, trainer: Trainer[Any, Any], row: Mapping[str, float]) -> None:
-        names = [n for n in row if n not in ("epoch", "step") and not n.startswith(_UNSHOWN)]
+        names = select(row)
         monitors = trainer.facts["monitors"]
         names.sort(key=lambda name: name not in monitors and "/loss" not in name)
         parts = [self._epoch(int(row["epoch"]))]

@@ -13,8 +13,3 @@ def settings(facts: Mapping[str, Any]) -> dict[str, Any]:
     for group in ("sizes", "versions"):
         flat.update({f"{group}.{name}": value for name, value in facts.get(group, {}).items()})
     return flat
-
-
-def scalars(row: Mapping[str, float]) -> dict[str, float]:
-    """A history row without its counters."""
-    return {name: value for name, value in row.items() if name not in ("epoch", "step")}

@@ -17,7 +17,8 @@ from trainlib.arguments import arguments_of
 from trainlib.callback import Callback
 from trainlib.errors import logger
 from trainlib.nested import leaves, map_tensors
-from trainlib.report.facts import scalars, settings
+from trainlib.report.columns import scalars
+from trainlib.report.facts import settings
 from trainlib.runtime.modes import modes_kept
 from trainlib.runtime.randomness import seeded
 

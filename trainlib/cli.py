@@ -1,0 +1,192 @@
+"""The `trainlib` command: list, show, compare, plot and verify sessions. It never changes one."""
+
+import argparse
+import sys
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import trainlib
+from trainlib.errors import SessionError, TrainlibError
+from trainlib.report.console import say
+from trainlib.report.columns import scalars, select
+from trainlib.report.facts import settings
+from trainlib.report.plot import plot_history
+from trainlib.report.survey import Survey
+from trainlib.report.text import printable, table
+from trainlib.session import catalog
+from trainlib.session.files import to_json
+from trainlib.session.history import brief
+
+_EXAMPLES = """examples:
+  trainlib ls
+  trainlib show baseline --json
+  trainlib compare baseline wider
+  trainlib plot baseline wider -o curves.png
+  trainlib verify runs/chkpt
+
+exit status: 0 done, 1 verify found damage, 2 the command could not be carried out"""
+
+
+class _Result(NamedTuple):
+    data: Any
+    text: str
+    status: int = 0
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    try:
+        result: _Result = options.run(_sessions(options.dir, options.sessions), options)
+    except (TrainlibError, ValueError, ImportError, OSError) as error:
+        say(printable(f"trainlib {options.command}: {error}"), sys.stderr)
+        return 2
+    say(to_json(result.data, indent=1).rstrip() if options.json else result.text)
+    return result.status
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="trainlib",
+        description="Look at training sessions. Nothing is changed, so they may be running.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="version", version=f"trainlib {trainlib.__version__}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for run, about in (
+        (_ls, "list sessions with their state, epochs and best score"),
+        (_show, "give one session's options, history and checkpoints"),
+        (_compare, "show the options that differ between sessions, beside their scores"),
+        (_plot, "draw learning curves to a picture"),
+        (_verify, "check every checkpoint's checksums, and exit with 1 on damage"),
+    ):
+        command = commands.add_parser(run.__name__[1:], help=about, description=about)
+        command.set_defaults(run=run)
+        command.add_argument(
+            "sessions",
+            nargs="*",
+            metavar="SESSION",
+            help="a session's name or directory, or a directory of sessions (default: all in DIR)",
+        )
+        command.add_argument(
+            "-d", "--dir", type=Path, default="chkpt", help="where names are found (default: chkpt)"
+        )
+        command.add_argument("--json", action="store_true", help="print JSON, for scripts")
+        if run in (_show, _plot):
+            about = "loss, val/loss or a group such as grad_norm/; may be repeated"
+            command.add_argument("-m", "--metric", action="append", help=f"only this: {about}")
+    plot = commands.choices["plot"]
+    plot.add_argument("-o", "--output", default="history.png", help="(default: history.png)")
+    plot.add_argument("-x", choices=("epoch", "step"), default="epoch", help="(default: epoch)")
+    return parser
+
+
+def _sessions(root: Path, names: Sequence[str]) -> list[Survey]:
+    if not names and not root.is_dir():
+        raise SessionError(f"there is no directory {root}; pass your trainer's chkpt_dir")
+    paths = [] if names else catalog.sessions_in(root)
+    for name in names:
+        is_one = catalog.is_session(root / name) or catalog.is_session(Path(name))
+        if not is_one and Path(name).is_dir():
+            paths += catalog.sessions_in(Path(name))
+        else:
+            paths.append(catalog.find_session(root, name))
+    surveys = [Survey(path) for path in dict.fromkeys(paths)]
+    if len({survey.name for survey in surveys}) < len(surveys):
+        for survey in surveys:
+            survey.name = survey.history.name = str(survey.path)
+    return surveys
+
+
+def _some(sessions: list[Survey], options: argparse.Namespace) -> list[Survey]:
+    if not sessions:
+        raise SessionError(f"there is no session in {', '.join(options.sessions) or options.dir}")
+    return sessions
+
+
+def _cell(value: object) -> str:
+    return "-" if value is None else brief(value) if isinstance(value, float) else str(value)
+
+
+def _best(bests: Mapping[str, Any]) -> list[str]:
+    return [f"{name} {brief(b['value'])} (epoch {b['epoch']})" for name, b in bests.items()]
+
+
+def _faults(sessions: Sequence[Survey]) -> str:
+    return "".join(f"\n{printable(fault)}" for session in sessions for fault in session.faults)
+
+
+def _ls(sessions: list[Survey], options: argparse.Namespace) -> _Result:
+    summaries = [session.summary() for session in sessions]
+    rows = [["session", "state", "epochs", "steps", "best"]]
+    for each in summaries:
+        cells = [_cell(each[key]) for key in ("name", "state", "epoch", "step")]
+        rows.append([*cells, *(_best(each["best"])[:1] or ["-"])])
+    return _Result(summaries, table(rows) + _faults(sessions) if sessions else "no sessions")
+
+
+def _show(sessions: list[Survey], options: argparse.Namespace) -> _Result:
+    if len(_some(sessions, options)) > 1:
+        raise SessionError(f"name one session of {len(sessions)}; `trainlib ls` lists them")
+    (session,) = sessions
+    summary, checkpoints, history = session.summary(), session.checkpoints(), session.history
+    names = ["epoch", "step", *select(history.names, options.metric)] if len(history) else []
+    rows = list(history)
+    if options.metric:
+        rows = [{name: row[name] for name in names if name in row} for row in rows]
+    head = [
+        [key, _cell(summary[key])] for key in ("name", "path", "state", "epoch", "step", "time")
+    ]
+    head += [["best", best] for best in _best(session.bests)]
+    saved = [["checkpoint", "size", "holds"]]
+    for each in checkpoints:
+        holds = "weights, resume state" if each["resumable"] else "weights"
+        saved.append([each["name"], f"{each['bytes'] / 2**20:.2f} MiB", holds])
+    parts = [
+        table(head) + _faults(sessions),
+        table([*settings(session.record).items()]),
+        table([names, *([_cell(row.get(name)) for name in names] for row in rows)]),
+        table(saved) if checkpoints else "no checkpoints",
+    ]
+    data = {**session.record, **summary, "history": rows, "checkpoints": checkpoints}
+    return _Result(data, "\n\n".join(filter(None, parts)))
+
+
+def _compare(sessions: list[Survey], options: argparse.Namespace) -> _Result:
+    known = [settings(session.record) for session in _some(sessions, options)]
+    keys = dict.fromkeys(key for each in known for key in each if key != "session_name")
+    differing = [key for key in keys if len({repr(each.get(key)) for each in known if each}) > 1]
+    data = []
+    for session, own in zip(sessions, known, strict=True):
+        rows = [row for row in session.history if row.get("epoch") == session.history.best_epoch]
+        row = (rows or session.history[-1:] or [{}])[0]
+        changed = {key: own.get(key) for key in differing}
+        scores = {"scored_epoch": row.get("epoch"), "scores": scalars(row)}
+        data.append({**session.summary(), "options": changed, **scores})
+    lines = [[key, *(_cell(each[key]) for each in data)] for key in ("name", "state", "epoch")]
+    lines += [[key, *(own.get(key, "-") for own in known)] for key in differing]
+    lines.append(["scores at epoch", *(_cell(each["scored_epoch"]) for each in data)])
+    for name in select([name for each in data for name in each["scores"]]):
+        lines.append([name, *(_cell(each["scores"].get(name)) for each in data)])
+    return _Result(data, table(lines) + _faults(sessions))
+
+
+def _plot(sessions: list[Survey], options: argparse.Namespace) -> _Result:
+    for fault in _faults(_some(sessions, options)).splitlines()[1:]:
+        say(fault, sys.stderr)
+    histories = [session.history for session in sessions if len(session.history)]
+    plot_history(*histories, metrics=options.metric, x=options.x, path=options.output)
+    data = {"path": options.output, "sessions": [history.name for history in histories]}
+    return _Result(data, printable(f"wrote {options.output}"))
+
+
+def _verify(sessions: list[Survey], options: argparse.Namespace) -> _Result:
+    reports = [session.verify() for session in _some(sessions, options)]
+    lines = []
+    for report in reports:
+        verdict = "DAMAGED" if report["faults"] else "sound"
+        lines.append(f"{report['name']}: {verdict} (checkpoints: {report['checkpoints']})")
+        lines += [f"  {fault}" for fault in report["faults"]]
+    is_damaged = any(report["faults"] for report in reports)
+    return _Result(reports, "\n".join(map(printable, lines)), int(is_damaged))
