@@ -35,7 +35,9 @@ def allot_items(
 ) -> Positions:
     """Each item's part. Part sizes are exact, and each class is within one item of its share."""
     counts, sizes = np.bincount(classes), part_sizes(len(classes), shares)
-    quota, remainder = np.divmod(np.outer(counts, sizes), len(classes))
+    # Folds differ in size by one; following that would put some classes two apart.
+    weights = sizes if np.ptp(shares) else np.ones_like(sizes)
+    quota, remainder = np.divmod(np.outer(counts, weights), weights.sum())
     for part, size in enumerate(sizes):
         # Classes with the most items left go first, which always leaves a way to finish.
         left = counts - quota.sum(axis=1)

@@ -14,7 +14,7 @@ from trainlib.arguments import overrides
 from trainlib.dataset.base import BatchedDataset, I, Place, Positions
 from trainlib.dataset.columns import Column
 from trainlib.dataset.fingerprint import digest, sample_positions
-from trainlib.dataset.frames import frame_field
+from trainlib.dataset.frames import frame_field, is_frame
 from trainlib.dataset.keys import field_of
 from trainlib.errors import check_names
 
@@ -84,9 +84,9 @@ class ArrayDataset(BatchedDataset[I, I]):
         ArrayDataset.from_frame(frame, inputs=["age", "income"], labels="churned")
         ```
         """
-        if not hasattr(frame, "columns"):
+        if not is_frame(frame):
             raise TypeError(
-                f"from_frame needs a pandas or polars frame, not {type(frame).__name__}"
+                f"from_frame needs a pandas or polars DataFrame, not {type(frame).__name__}"
             )
         classes = classes or {}
         check_names("field in classes", classes, fields)
@@ -117,7 +117,9 @@ class ArrayDataset(BatchedDataset[I, I]):
         return items
 
     def read_field(self, field: int | str, indices: Sequence[int]) -> Any:
-        return self._field(field, self._checked(indices))
+        if not self._direct:
+            return super().read_field(field, indices)
+        return self._keys(field, self._checked(indices))
 
     def _shaped(self, values: Sequence[Any]) -> Any:
         return dict(zip(self._columns, values, strict=True)) if self._named else tuple(values)
@@ -128,10 +130,18 @@ class ArrayDataset(BatchedDataset[I, I]):
         return self._shaped([column.gather(positions) for column in self._columns.values()])
 
     def _field(self, field: int | str, positions: Positions) -> Any:
+        if self._direct and not overrides(self, ArrayDataset, "read_field"):
+            return self._keys(field, positions)  # Spares a list of every position.
+        return super()._field(field, positions)
+
+    def _keys(self, field: int | str, positions: Positions) -> Any:
         return field_of(self._shaped(list(self._columns.values())), field).keys(positions)
 
     def _columnar(self) -> bool:
         return self._direct and not overrides(self, BatchedDataset, "batch")
+
+    def _numbering(self) -> dict[Any, list[Any]]:
+        return self.classes
 
     def _identity(self) -> Hashable:
         return tuple(column.identity() for column in self._columns.values())

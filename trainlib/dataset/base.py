@@ -83,6 +83,10 @@ class BatchedDataset(Dataset[I], ABC, Generic[I, B]):
         item: I = self._view()._items(self._checked([index]), None)[0]
         return item
 
+    def __getitems__(self, indices: Indices) -> list[I]:
+        """Many items in one read, which is how a plain `DataLoader` asks for a batch."""
+        return list(self._view()._items(self._checked(indices), None))
+
     def batch(self, indices: Indices) -> B:
         """The items at `indices`, transformed and collated."""
         positions = self._checked(indices)
@@ -242,9 +246,14 @@ class BatchedDataset(Dataset[I], ABC, Generic[I, B]):
 
     def _origins(self, roots: dict[Hashable, Root]) -> Positions:
         """A number for each item that only its copies share. `roots` collects the sources met."""
-        first = sum(len(root.source) for root in roots.values())
+        last = next(reversed(roots.values()), None)
+        first = 0 if last is None else last.first + len(last.source)
         root = roots.setdefault(self._identity(), Root(first, self))
         return np.arange(root.first, root.first + len(self))
+
+    def _numbering(self) -> dict[Any, list[Any]]:
+        """For each field of class numbers, what the numbers stand for."""
+        return {}
 
     def _overlap(self) -> int | None:
         """For items in time order, how many of the next ones share data with each."""

@@ -26,9 +26,12 @@ def collate(items: Sequence[Any], path: str = "item") -> Any:
     if len(items) == 0:
         raise ValueError("a batch needs at least one item")
     first = items[0]
+    if 0 < sum(item is None for item in items) < len(items):
+        return list(items)
     if isinstance(first, Tensor):
+        items = [item if isinstance(item, Tensor) else torch.tensor(item) for item in items]
         _check_same(path, "shapes", {tuple(item.shape) for item in items})
-        return torch.stack(list(items))
+        return torch.stack(items)
     if isinstance(first, _NUMBERS):
         return as_tensor(np.array(items))
     if _is_numeric_array(first, path):

@@ -1,6 +1,7 @@
 """One field of an array-backed dataset, read with a single gather."""
 
 import mmap
+import os
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from trainlib.dataset.base import Positions
 from trainlib.dataset.collate import as_tensor
-from trainlib.dataset.frames import frame_field, series_field
+from trainlib.dataset.frames import as_array, frame_field, is_frame, series_field
 
 
 class Column:
@@ -19,12 +20,12 @@ class Column:
     def __init__(self, given: Any, label: str) -> None:
         self.classes: Sequence[Any] | None = None
         values = given
-        if hasattr(given, "columns"):
+        if is_frame(given):
             values, _ = frame_field(given, list(given.columns))
         elif hasattr(given, "to_numpy"):
             values, self.classes = series_field(given, label)
         elif not isinstance(given, Tensor | np.ndarray):
-            values = _as_array(given, label)
+            values = _from_list(given, label)
         if values.ndim == 0:
             raise ValueError(f"{label} is a single value; it needs one row per item")
         if isinstance(values, np.ndarray) and values.dtype.kind not in "biufc":
@@ -43,10 +44,11 @@ class Column:
         if not isinstance(values, Tensor):
             # take is faster, but it first copies the whole of a strided array.
             whole = values.flags.c_contiguous and values.flags.aligned
-            return as_tensor(np.asarray(values.take(positions, 0) if whole else values[positions]))
+            rows = values.take(positions, 0) if whole else values[positions]
+            return as_tensor(np.ascontiguousarray(rows))
         index = torch.from_numpy(positions)
         if not values.is_cpu:
-            index = index.to(values.device, non_blocking=True)
+            index = index.to(values.device, non_blocking=values.is_cuda)
         return values.index_select(0, index)
 
     def keys(self, positions: Positions) -> Any:
@@ -56,9 +58,8 @@ class Column:
         )
         if self.classes is None:
             return values
-        return np.array(self.classes)[
-            values.cpu().numpy() if isinstance(values, Tensor) else values
-        ]
+        names = np.fromiter(self.classes, object, len(self.classes))
+        return names[values.cpu().numpy() if isinstance(values, Tensor) else values]
 
     def to(self, device: torch.device | str) -> "Column":
         moved = object.__new__(Column)
@@ -75,7 +76,7 @@ class Column:
         while isinstance(root, np.ndarray) and isinstance(root.base, np.ndarray):
             root = root.base
         mapped = isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap)
-        if mapped and root.filename is not None and root.mode != "c":
+        if mapped and root.mode != "c" and os.path.isfile(root.filename or ""):
             values = self.values
             start = root.offset + values.ctypes.data - root.ctypes.data
             state["values"] = (root.filename, values.shape, values.dtype, start, values.strides)
@@ -89,12 +90,12 @@ class Column:
         self._given = self.values
 
 
-def _as_array(given: Any, label: str) -> Any:
+def _from_list(given: Any, label: str) -> Any:
     if not isinstance(given, Sequence) or isinstance(given, str):
         raise TypeError(
             f"{label} must be a tensor, array, column or list, not {type(given).__name__}"
         )
     try:
-        return np.asarray(given)
+        return as_array(given)
     except ValueError:
         raise ValueError(f"{label} has rows of unequal length; use a SequenceDataset") from None

@@ -1,5 +1,6 @@
 """Columns of pandas and polars frames, and text, as NumPy arrays. Imports neither library."""
 
+import datetime
 from collections.abc import Sequence
 from numbers import Number
 from typing import Any
@@ -10,6 +11,20 @@ from torch import Tensor
 
 from trainlib.errors import listed, nearest
 
+_TIMES = (datetime.date, datetime.time, datetime.timedelta)
+
+
+def is_frame(data: object) -> bool:
+    # Asked of the type: a user's dataset may well have an attribute named `columns`.
+    return hasattr(type(data), "columns") and hasattr(type(data), "to_numpy")
+
+
+def as_array(column: Any) -> NDArray[Any]:
+    values = np.asarray(column.to_numpy() if hasattr(column, "to_numpy") else column)
+    if values.dtype.kind == "U" and isinstance(column, list | tuple):
+        return np.array(column, dtype=object)  # Or a NaN among the text would become "nan".
+    return values
+
 
 def column_values(column: Any, label: str) -> NDArray[Any]:
     """The values by position, whatever the index. A missing value is an error."""
@@ -19,15 +34,35 @@ def column_values(column: Any, label: str) -> NDArray[Any]:
         _refuse_rows(np.asarray(column.isna()), label, "missing")
     elif hasattr(column, "is_null"):
         _refuse_rows(column.is_null().to_numpy(), label, "missing")
-    values = np.asarray(column.to_numpy() if hasattr(column, "to_numpy") else column)
-    if values.dtype.hasobject and values.size:
-        _refuse_rows(np.equal(values, np.array(None)) | (values != values), label, "missing")
-        if all(isinstance(value, Number | np.bool_ | np.ndarray | list) for value in values.flat):
-            values = np.array(values.tolist())
-            values = values.astype(float) if values.dtype.hasobject else values  # Decimals.
+    values = as_array(column)
+    if values.dtype == object and values.size:
+        values = _unboxed(values, label)
     if values.dtype.kind == "f":
         _refuse_rows(~np.isfinite(values), label, "NaN or infinite")
     return values
+
+
+def _unboxed(values: NDArray[Any], label: str) -> NDArray[Any]:
+    """Objects as a numeric array, if they are numbers or rows of numbers."""
+    kinds = set(map(type, values.flat))
+    if kinds == {str}:
+        return values
+    _refuse_rows(np.vectorize(_is_missing, otypes=[bool])(values), label, "missing")
+    if not all(issubclass(kind, Number | np.bool_ | np.ndarray | list) for kind in kinds):
+        return values
+    try:
+        values = np.array(values.tolist())
+    except ValueError:
+        raise ValueError(
+            f"{label} has rows of unequal length; pad them, or use a SequenceDataset"
+        ) from None
+    return values.astype(float) if values.dtype.hasobject else values  # Decimals.
+
+
+def _is_missing(value: Any) -> bool:
+    if isinstance(value, float | np.floating):
+        return bool(value != value)
+    return value is None or type(value).__name__ in ("NAType", "NaTType")
 
 
 def _refuse_rows(bad: NDArray[Any], label: str, what: str) -> None:
@@ -74,7 +109,9 @@ def frame_field(
     A list of columns gives a float matrix. One column gives a vector: of class numbers if it is
     text, boolean or categorical.
     """
-    if not isinstance(columns, str | int):
+    if not isinstance(columns, str | int | np.integer):
+        if classes is not None:
+            raise ValueError(f"classes apply to a field of one column, not to {listed(columns)}")
         if len(columns) == 0:
             raise ValueError("a field needs at least one column")
         return np.column_stack([_numeric_column(frame, name) for name in columns]), None
@@ -85,16 +122,24 @@ def series_field(
     series: Any, label: str, classes: Sequence[Any] | None = None
 ) -> tuple[NDArray[Any], Sequence[Any] | None]:
     values = column_values(series, label)
-    if values.dtype.kind in "mM":
-        raise TypeError(f"{label} holds times ({values.dtype}); turn them into numbers first")
+    first = next(iter(values.flat), None)
+    if values.dtype.kind in "mM" or isinstance(first, _TIMES):
+        raise TypeError(f"{label} holds times, such as {first}; turn them into numbers first")
+    if values.dtype.kind in "cV" or (values.dtype.kind in "OUST" and values.ndim > 1):
+        raise TypeError(
+            f"{label} holds {values.dtype} of shape {values.shape}; give real numbers, "
+            "or one label per item"
+        )
     if classes is None and hasattr(getattr(series, "dtype", None), "categories"):
         declared = series.dtype.categories  # Fixed by the type in pandas, and in a polars Enum.
         classes = declared.to_list() if hasattr(declared, "to_list") else None
+    if classes is None and values.dtype == bool and values.ndim == 1:
+        classes = [False, True]  # True is 1 even where no row is False.
     if classes is not None:
         return _codes(values.tolist(), classes, label), list(classes)
-    if values.dtype.kind in "bOUST":
+    if values.dtype.kind in "OUST":
         return factorize(values, label)
-    return values.astype(np.int64 if values.dtype.kind in "iu" else np.float64), None
+    return values.astype(np.int64 if values.dtype.kind in "biu" else np.float64), None
 
 
 def _column(frame: Any, name: Any) -> Any:

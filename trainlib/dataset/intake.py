@@ -15,6 +15,7 @@ from torch.utils.data import (
 )
 
 from trainlib.dataset.fingerprint import digest
+from trainlib.dataset.frames import is_frame
 from trainlib.dataset.sequence import adopted, is_indexed
 from trainlib.dataset.view import View
 from trainlib.errors import logger
@@ -48,7 +49,7 @@ def source_of(
     training: bool = False,
 ) -> Source:
     kind = type(data).__name__
-    if isinstance(data, Tensor | np.ndarray | Mapping | str) or hasattr(data, "columns"):
+    if isinstance(data, Tensor | np.ndarray | Mapping | str) or is_frame(data):
         raise TypeError(f"{label} is a {kind}, not a dataset; wrap arrays in an ArrayDataset")
     if isinstance(data, DataLoader) and processes.size > 1:
         if (shared := _shared_out(data, training)) is not None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
-from typing import Any
+from typing import Any, final
 
 import numpy as np
 import torch
@@ -13,6 +13,7 @@ from trainlib.dataset.base import BatchedDataset, I, Place, Positions, Root
 from trainlib.dataset.fingerprint import digest
 from trainlib.dataset.frames import column_values
 from trainlib.dataset.view import View
+from trainlib.errors import listed
 from trainlib.nested import join, map_tensors
 
 
@@ -25,12 +26,10 @@ class Parted(BatchedDataset[I, I]):
     @abstractmethod
     def _part(self, number: int) -> BatchedDataset[Any, Any]: ...
 
-    def _visiting_order(self, numbers: list[int]) -> list[int]:
-        return numbers
-
     def __len__(self) -> int:
         return int(self._starts[-1])
 
+    @final
     def read(self, indices: Sequence[int]) -> Sequence[I]:
         return self._items(self._checked(indices), None)
 
@@ -40,7 +39,8 @@ class Parted(BatchedDataset[I, I]):
         order = np.argsort(owners, kind="stable")
         numbers, firsts = np.unique(owners[order], return_index=True)
         places = dict(zip(numbers.tolist(), np.split(order, firsts[1:]), strict=False))
-        for number in self._visiting_order(list(places)):
+        # In order of first use: a batch finishes with the cached shards before it loads others.
+        for number in numbers[np.argsort(order[firsts])].tolist():
             yield number, places[number], positions[places[number]] - self._starts[number]
 
     def _collect(
@@ -60,7 +60,7 @@ class Parted(BatchedDataset[I, I]):
         return [items[index] for index in back.tolist()]
 
     def _gather(self, positions: Positions, place: Place | None) -> Any:
-        if not self._gathers():
+        if len(positions) == 0 or not self._gathers():
             return super()._gather(positions, place)
         results, back = self._collect(positions, lambda part, inside: part._gather(inside, place))
         index = torch.from_numpy(back)
@@ -75,13 +75,13 @@ class Parted(BatchedDataset[I, I]):
             return column_values(part._field(field, inside), f"field {field!r}")
 
         results, back = self._collect(positions, read)
-        return np.concatenate(results)[back]
+        return np.concatenate(results or [[]])[back]
 
 
 class Joined(Parted[Any]):
     def __init__(self, parts: Sequence[View]) -> None:
         super().__init__([len(part) for part in parts])
-        self._parts = parts
+        self._parts = list(parts)
 
     def _part(self, number: int) -> View:
         return self._parts[number]
@@ -91,6 +91,9 @@ class Joined(Parted[Any]):
 
     def _columnar(self) -> bool:
         return all(part._columnar() for part in self._parts)
+
+    def _numbering(self) -> dict[Any, list[Any]]:
+        return {key: names for part in self._parts for key, names in part._numbering().items()}
 
     def _origins(self, roots: dict[Hashable, Root]) -> Positions:
         return np.concatenate([part._origins(roots) for part in self._parts])
@@ -109,10 +112,13 @@ class Joined(Parted[Any]):
         for start, view in zip(self._starts, self._parts, strict=False):
             inside = [p[(p >= start) & (p < start + len(view))] - start for p in parts]
             sources = view._source._apart([view._in_source(each) for each in inside], seed)
-            columns.append([view._with(source=source) for source in sources])
-        return [Joined(row) for row in zip(*columns, strict=True)]
+            columns.append([view if s is view._source else view._over(s) for s in sources])
+        rows = [list(row) for row in zip(*columns, strict=True)]
+        return [self if row == self._parts else Joined(row) for row in rows]
 
     def _without_post(self) -> Joined:
+        if not any(part._has_post() for part in self._parts):
+            return self
         return Joined([part._with_post(None) for part in self._parts])
 
     def _fingerprint(self, positions: Positions, may_read: bool) -> str:
@@ -130,23 +136,31 @@ def joined(left: BatchedDataset[Any, Any], right: object) -> View:
             "these datasets have different collate functions or batch transforms, and a batch "
             "will mix their items; add them first, then call with_collate or with_batch_transform"
         )
+    check_numbering(one._numbering(), other._numbering(), "these datasets")
+    if one._columnar() and other._columnar() and len(one) and len(other):
+        first, second = (_layout(view.batch([0])) for view in (one, other))
+        if first != second:
+            raise ValueError(
+                f"these datasets' items differ in their fields or in those fields' dimensions, "
+                f"{first} and {second}; give both the same fields"
+            )
     parts: list[View] = []
     for view in (one, other):
         bare = view._with(collate_fn=None, batch_steps=())
         whole = bare._chosen is None and not bare._transforms_items()
         # Flattened, so that a long sum does not become a deep tree.
         parts += bare._source._parts if whole and isinstance(bare._source, Joined) else [bare]
-    _check_classes(parts)
     return View(Joined(parts))._with(collate_fn=one._collate_fn, batch_steps=one._batch_steps)
 
 
-def _check_classes(parts: Sequence[View]) -> None:
-    from trainlib.dataset.arrays import ArrayDataset
-
-    known = [part._source.classes for part in parts if isinstance(part._source, ArrayDataset)]
-    for classes in known[1:]:
-        if classes and known[0] and classes != known[0]:
+def check_numbering(one: dict[Any, list[Any]], other: dict[Any, list[Any]], what: str) -> None:
+    for field in one.keys() & other.keys():
+        if one[field] != other[field]:
             raise ValueError(
-                f"these datasets number their classes differently, {known[0]} and {classes}; "
-                "build the second with from_frame(..., classes=first.classes)"
+                f"{what} number the classes of field {field!r} differently, [{listed(one[field])}] "
+                f"and [{listed(other[field])}]; give both the same from_frame(..., classes=...)"
             )
+
+
+def _layout(batch: Any) -> Any:
+    return map_tensors(lambda tensor: tensor.ndim - 1, batch)

@@ -23,7 +23,7 @@ class SequenceDataset(BatchedDataset[I, I]):
     """The items of a list or of any map-style dataset, through `__getitems__` if it has one."""
 
     def __init__(self, items: Indexed[I] | Dataset[I]) -> None:
-        if not is_indexed(items) or isinstance(items, Mapping) or hasattr(items, "iloc"):
+        if not is_indexed(items) or isinstance(items, Mapping) or hasattr(items, "to_numpy"):
             raise TypeError(
                 f"SequenceDataset needs a list or a map-style dataset, not {type(items).__name__}"
             )

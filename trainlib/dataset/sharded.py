@@ -10,8 +10,9 @@ import numpy as np
 from trainlib.dataset.arrays import ArrayDataset
 from trainlib.dataset.base import BatchedDataset, I, Positions
 from trainlib.dataset.fingerprint import digest
-from trainlib.dataset.joined import Parted
-from trainlib.dataset.sequence import adopted
+from trainlib.dataset.frames import is_frame
+from trainlib.dataset.joined import Parted, check_numbering
+from trainlib.dataset.sequence import adopted, is_indexed
 from trainlib.errors import check_callable, check_count
 from trainlib.runtime.randomness import seeded
 
@@ -40,13 +41,14 @@ class ShardedDataset(Parted[I]):
         cache_size: int = 8,
     ) -> None:
         check_callable("load", load)
-        if isinstance(shards, str) or not (named := list(shards)):
+        if isinstance(shards, str | os.PathLike) or not (named := list(shards)):
             raise ValueError(f"shards must list at least one shard, not {shards!r}")
         self._shards: list[Any] = named
         self._load: Callable[[Any], Any] = load
         self._room = check_count("cache_size", cache_size)
         self._cache: OrderedDict[int, BatchedDataset[Any, Any]] = OrderedDict()
         self._of_columns = False
+        self._classes: dict[Any, list[Any]] = {}
         if lengths is None:
             lengths = [len(self._cached(number)) for number in range(len(named))]
         if len(lengths) != len(named):
@@ -60,8 +62,11 @@ class ShardedDataset(Parted[I]):
         if number not in self._cache:
             while len(self._cache) >= self._room:
                 self._cache.popitem(last=False)
-            self._cache[number] = self._open(self._shards[number])
-            self._of_columns = self._cache[number]._columnar()
+            shard = self._shards[number]
+            part = self._open(shard)
+            check_numbering(self._classes, part._numbering(), f"shard {shard!r} and earlier ones")
+            self._classes = self._classes or part._numbering()
+            self._cache[number], self._of_columns = part, part._columnar()
         self._cache.move_to_end(number)
         return self._cache[number]
 
@@ -69,6 +74,11 @@ class ShardedDataset(Parted[I]):
         with seeded(0):  # Whether a shard was cached must not change later random draws.
             contents = self._load(shard)
         if not isinstance(contents, tuple | Mapping):
+            if is_frame(contents) or not is_indexed(contents):
+                raise TypeError(
+                    f"load gave a {type(contents).__name__} for shard {shard!r}; return a tuple or "
+                    "mapping of arrays, a list of items, or a dataset such as from_frame gives"
+                )
             return adopted(contents)._view()
         arrays = ArrayDataset(*(contents if isinstance(contents, tuple) else [contents]))
         if arrays.classes:
@@ -86,10 +96,6 @@ class ShardedDataset(Parted[I]):
                 "correct its entry in lengths"
             )
         return part
-
-    def _visiting_order(self, numbers: list[int]) -> list[int]:
-        # Cached shards first, or loading the others could evict them before their turn.
-        return sorted(numbers, key=lambda number: number not in self._cache)
 
     def _gathers(self) -> bool:
         return self._of_columns

@@ -58,7 +58,7 @@ class Splitter:
         if self.timed:  # Each fold trains on all that comes before its validation block.
             parts = self._allot(np.ones(k + 1), self.gap)
             for fold in range(1, k + 1):
-                yield np.flatnonzero((parts >= 0) & (parts < fold)), np.flatnonzero(parts == fold)
+                yield np.flatnonzero(np.abs(parts) < fold), np.flatnonzero(parts == fold)
             return
         parts = self._allot(np.ones(k), 0)
         for fold in range(k):
@@ -70,13 +70,15 @@ class Splitter:
 
     def _near(self, positions: Positions) -> Any:
         """A mask of the items within the gap of `positions`."""
+        # Copies that stand side by side count as one item.
+        at = np.cumsum(np.diff(self.origins, prepend=self.origins[0]) != 0)
         marks = np.zeros(self.size + 1, np.int64)
-        np.add.at(marks, np.maximum(positions - self.gap, 0), 1)
-        np.add.at(marks, np.minimum(positions + self.gap + 1, self.size), -1)
-        return np.cumsum(marks[:-1]) > 0
+        np.add.at(marks, np.maximum(at[positions] - self.gap, 0), 1)
+        np.add.at(marks, np.minimum(at[positions] + self.gap + 1, self.size), -1)
+        return np.cumsum(marks)[at] > 0
 
     def _allot(self, shares: Shares, gap: int) -> Positions:
-        """Each item's part, or -1 in a gap."""
+        """Each item's part, or a negative number in a gap."""
         if self.timed:
             return self._in_time(shares, gap)
         count = self.size if self.units is None else int(self.units.max()) + 1
@@ -91,7 +93,7 @@ class Splitter:
             parts = allotment.allot_groups(self.units, codes, shares, self.rng)
         else:
             parts = self._units_in_order(self.units, codes, shares, gap)
-        self._name_small_classes(int((shares > 0).sum()))
+        self._name_small_classes(parts, shares)
         return parts
 
     def _units_in_order(
@@ -119,16 +121,19 @@ class Splitter:
                 parts[mine] = _in_order(len(distinct), shares, dropped)[ranks]
         return parts
 
-    def _name_small_classes(self, parts: int) -> None:
-        if self.classes is not None:
-            small = np.flatnonzero(np.bincount(self.classes.codes) < parts)
-            if small.size:
-                logger.warning(
-                    "stratify: %d classes have fewer than %d items, so some parts lack them: %s",
-                    small.size,
-                    parts,
-                    listed([self.classes.name(code) for code in small[:5]]),
-                )
+    def _name_small_classes(self, parts: Positions, shares: Shares) -> None:
+        if self.classes is None:
+            return
+        present = np.zeros((self.classes.codes.max() + 1, len(shares)), bool)
+        present[self.classes.codes, parts] = True
+        if (small := np.flatnonzero(~present[:, shares > 0].all(axis=1))).size:
+            logger.warning(
+                "stratify: %d of %d classes have too few items or groups to reach every part, "
+                "such as %s",
+                small.size,
+                len(present),
+                listed([self.classes.name(code) for code in small[:5]]),
+            )
 
 
 def _check_enough(count: int, what: str, shares: Shares, dropped: int = 0) -> None:
@@ -139,14 +144,14 @@ def _check_enough(count: int, what: str, shares: Shares, dropped: int = 0) -> No
 
 
 def _in_order(count: int, shares: Shares, gap: int) -> Positions:
+    """Each item's part, or in a gap, minus the number of the part that follows."""
     used = np.flatnonzero(shares)
     dropped = gap * (len(used) - 1)
     _check_enough(count, "items", shares, dropped)
     sizes = allotment.part_sizes(count - dropped, shares[used])
-    runs = [
-        (part, size) for pair in zip(used, sizes, strict=True) for part, size in (pair, (-1, gap))
-    ]
-    return np.concatenate([np.full(size, part) for part, size in runs[:-1]])
+    marks = np.column_stack([-used, used]).ravel()
+    lengths = np.column_stack([np.full(len(used), gap), sizes]).ravel()
+    return np.repeat(marks[1:], lengths[1:])
 
 
 def _merged(groups: Positions, copies: Positions) -> Positions:

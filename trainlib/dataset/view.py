@@ -71,8 +71,18 @@ class View(BatchedDataset[Any, Any]):
         vars(view).update({f"_{name}": value for name, value in changes.items()})
         return view
 
+    def _over(self, source: BatchedDataset[Any, Any]) -> View:
+        """This view of a variant of its source, whose items the caches no longer hold."""
+        if source is self._source:
+            return self._view()
+        steps = tuple((fn, None if cache is None else {}) for fn, cache in self._steps)
+        return self._with(source=source, steps=steps)
+
+    def _has_post(self) -> bool:
+        return self.post_transform is not None or self._source._without_post() is not self._source
+
     def _with_post(self, transform: Function | None) -> View:
-        view = self._with(source=self._source._without_post())
+        view = self._over(self._source._without_post())
         view.post_transform = transform
         return view
 
@@ -85,38 +95,52 @@ class View(BatchedDataset[Any, Any]):
     def _select_apart(self, parts: Sequence[Positions], seed: int) -> tuple[View, ...]:
         chosen = [self._in_source(part) for part in parts]
         sources = self._source._apart(chosen, seed)
-        return tuple(self._with(source=s, chosen=c) for s, c in zip(sources, chosen, strict=True))
+        return tuple(self._over(s)._with(chosen=c) for s, c in zip(sources, chosen, strict=True))
 
     def _transforms_items(self) -> bool:
         return bool(self._steps) or self.post_transform is not None
 
+    def _plain(self) -> bool:
+        return not self._transforms_items() and not self._batch_steps and self._collate_fn is None
+
     def _items(self, positions: Positions, place: Place | None) -> Sequence[Any]:
         in_source = self._in_source(positions)
-        if not (self._transforms_items() or self._batch_steps or self._collate_fn):
+        if self._plain():
             return self._source._items(in_source, place)
         items = self._transformed(in_source, place, len(self._steps))
         return items if self.post_transform is None else [self.post_transform(i) for i in items]
 
-    def _transformed(self, in_source: Positions, place: Place | None, depth: int) -> Sequence[Any]:
+    def _transformed(
+        self, in_source: Positions, place: Place | None, depth: int, for_cache: bool = False
+    ) -> Sequence[Any]:
         """Items after the first `depth` transforms, as copies that the next may alter."""
         if depth == 0:
             items = self._source._items(in_source, place)
             return items if self._source._columnar() else [private_copy(item) for item in items]
         fn, cache = self._steps[depth - 1]
-        if cache is None:
+        if cache is None and not for_cache:
             return [fn(item) for item in self._transformed(in_source, place, depth - 1)]
         wanted = in_source.tolist()
+        if cache is None:
+            return self._seeded_by_item(wanted, depth)
         if missing := sorted({position for position in wanted if position not in cache}):
-            # Seeded by item, so that it does not matter which worker or epoch reads it first.
             with seeded(0):
-                items = self._transformed(np.array(missing), None, depth - 1)
-                for position, item in zip(missing, items, strict=True):
-                    reseed(derive("cached", depth, position))
-                    cache[position] = private_copy(fn(item))
+                items = self._seeded_by_item(missing, depth)
+            cache.update(zip(missing, map(private_copy, items), strict=True))
         return [private_copy(cache[position]) for position in wanted]
 
+    def _seeded_by_item(self, in_source: list[int], depth: int) -> list[Any]:
+        """Items to be cached, which must not depend on the worker or epoch that reads first."""
+        fn, results = self._steps[depth - 1][0], []
+        items = self._transformed(np.array(in_source), None, depth - 1, for_cache=True)
+        for position, item in zip(in_source, items, strict=True):
+            reseed(derive("cached", depth, position))
+            results.append(fn(item))
+        return results
+
     def _collate(self, items: Sequence[Any]) -> Any:
-        return self._finished((self._collate_fn or self._source._collate)(items))
+        collate = self._source._collate if self._collate_fn is None else self._collate_fn
+        return self._finished(collate(items))
 
     def _finished(self, batch: Any) -> Any:
         for fn in self._batch_steps:
@@ -144,8 +168,11 @@ class View(BatchedDataset[Any, Any]):
         return scan(self, positions, lambda item: field_of(item, field))  # A transform adds it.
 
     def _columnar(self) -> bool:
-        plain = not (self._transforms_items() or self._batch_steps or self._collate_fn)
-        return plain and self._source._columnar()
+        return self._plain() and self._source._columnar()
+
+    def _numbering(self) -> dict[Any, list[Any]]:
+        # A transform may renumber the classes.
+        return {} if self._transforms_items() else self._source._numbering()
 
     def _origins(self, roots: dict[Hashable, Root]) -> Positions:
         origins = self._source._origins(roots)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Hashable, Sequence
-from typing import Any
+from typing import Any, final
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -46,6 +46,7 @@ class ZippedDataset(BatchedDataset[tuple[Any, ...]]):
     def __len__(self) -> int:
         return len(self._parts[0])
 
+    @final
     def read(self, indices: Sequence[int]) -> Sequence[tuple[Any, ...]]:
         return self._items(self._checked(indices), None)
 
@@ -58,7 +59,7 @@ class ZippedDataset(BatchedDataset[tuple[Any, ...]]):
         at = positions if place is None else place.start + np.arange(len(positions))
         starts = at * self._ratios[number] // self._ratios[0]
         counts = (at + 1) * self._ratios[number] // self._ratios[0] - starts
-        counts[0] += counts.sum() == 0  # A short batch still needs something of each dataset.
+        counts[:1] += counts.sum() == 0  # A short batch still needs something of each dataset.
         served = np.repeat(starts - np.cumsum(counts) + counts, counts) + np.arange(counts.sum())
         turns, drawn = np.divmod(served, len(self._parts[number]))
         if place is not None and place.seed is not None:
@@ -100,7 +101,8 @@ class ZippedDataset(BatchedDataset[tuple[Any, ...]]):
         return self._parts[0]._field(field, positions)
 
     def _columnar(self) -> bool:
-        return all(part._columnar() for part in self._parts)
+        # With other ratios, the rows of a batch are not its items.
+        return len(set(self._ratios)) == 1 and all(part._columnar() for part in self._parts)
 
     def _origins(self, roots: dict[Hashable, Root]) -> Positions:
         return self._parts[0]._origins(roots)
@@ -114,6 +116,8 @@ class ZippedDataset(BatchedDataset[tuple[Any, ...]]):
         return other
 
     def _without_post(self) -> ZippedDataset:
+        if not any(part._has_post() for part in self._parts):
+            return self
         return self._of([part._with_post(None) for part in self._parts])
 
     def _apart(self, parts: Sequence[Positions], seed: int) -> Sequence[ZippedDataset]:
@@ -124,11 +128,16 @@ class ZippedDataset(BatchedDataset[tuple[Any, ...]]):
         roots: dict[Hashable, Root] = {}
         origins = [part._origins(roots) for part in self._parts]
         side_of = np.full(max(each.max() for each in origins) + 1, -1)
+        side_of[origins[0]] = len(parts)  # What the first drops in a gap, the others drop too.
         for side, part in enumerate(parts):
             side_of[origins[0][part]] = side
         columns = [[self._parts[0]] * len(parts)]
         for number, (other, own) in enumerate(zip(self._parts[1:], origins[1:], strict=True), 1):
-            if (free := np.flatnonzero(side_of[own] < 0)).size:
+            free = np.flatnonzero(side_of[own] < 0)
+            if free.size < np.count_nonzero(shares):
+                side_of[own[free]] = shares.argmax()
+            else:
+                side_of[own[free]] = len(parts)
                 for side, piece in enumerate(other.subset(free).split(shares.tolist(), seed=seed)):
                     side_of[piece._origins(roots)] = side
             pieces = [other._select(np.flatnonzero(side_of[own] == s)) for s in range(len(parts))]
