@@ -18,8 +18,53 @@ from trainlib.estimator import (
     per_epoch,
     per_step,
 )
+from trainlib.loop.monitor import Monitor
+from trainlib.loop.options import TrainOptions
+from trainlib.report.norms import LayerNorms
+from trainlib.report.plot import plot_history
+from trainlib.report.profiler import Profiler
+from trainlib.report.trackers import ClearMLTracker, MLflowTracker, WandbTracker
 from trainlib.session.history import History
+from trainlib.session.store import Session
 from trainlib.supervised import Supervised, SupervisedBatch
+from trainlib.trainer import Trainer
 from trainlib.transform import Transform
+from trainlib.version import VERSION
 
-__version__ = "0.1.0"
+__version__ = VERSION
+
+__all__ = [
+    "ArrayDataset",
+    "BatchedDataset",
+    "Callback",
+    "CheckpointError",
+    "ClearMLTracker",
+    "Estimator",
+    "EstimatorKwargs",
+    "History",
+    "LayerNorms",
+    "MLflowTracker",
+    "Metrics",
+    "Monitor",
+    "NonFiniteError",
+    "OptimizerKwargs",
+    "Pooled",
+    "Profiler",
+    "Schedule",
+    "SequenceDataset",
+    "Session",
+    "SessionError",
+    "ShardedDataset",
+    "Supervised",
+    "SupervisedBatch",
+    "TrainOptions",
+    "Trainer",
+    "TrainlibError",
+    "Transform",
+    "WandbTracker",
+    "WindowDataset",
+    "ZippedDataset",
+    "per_epoch",
+    "per_step",
+    "plot_history",
+]

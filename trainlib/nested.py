@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -96,3 +97,15 @@ def _join_tensors(parts: Iterable[Tensor]) -> Tensor:
             "pad them to one shape, or give a list with one entry per item"
         )
     return torch.cat(tensors)
+
+
+def flattened(name: str, value: Any) -> list[tuple[str, float]]:
+    """A number as it is; a vector or mapping as `name_0`, `name_1`, ... or `name_key`."""
+    if isinstance(value, Tensor | np.ndarray):
+        value = value.tolist()
+    contents = children(value)
+    if contents is not None:
+        return [pair for key, each in contents.items() for pair in flattened(f"{name}_{key}", each)]
+    if not isinstance(value, Real | np.bool_):
+        raise TypeError(f"{name!r} must come to numbers, not a {type(value).__name__}")
+    return [(name, float(value))]

@@ -150,3 +150,11 @@ def read_path(path: Path, name: str) -> dict[str, Any]:
         if path.name in manifest["files"]:
             checkpoint.verify_file(path.parent, manifest, path.name)
     return {name: checkpoint.load_file(path)}
+
+
+def checkpoint_path(session: Path, epoch: object) -> str | None:
+    """The directory of an epoch's checkpoint, or of the "latest", if there is one."""
+    entries = checkpoint.entries(session) if session.is_dir() else []
+    entry = entry_of_epoch(entries, epoch) if isinstance(epoch, int) else None
+    entry = entries[-1] if entries and epoch == "latest" else entry
+    return None if entry is None else str(session / entry.name)
