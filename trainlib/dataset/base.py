@@ -27,6 +27,7 @@ T = TypeVar("T")
 U = TypeVar("U")
 
 Positions: TypeAlias = NDArray[np.int64]
+Blocks: TypeAlias = NDArray[np.int32]
 Indices: TypeAlias = Sequence[int] | NDArray[Any] | torch.Tensor
 OneKey: TypeAlias = int | str | Callable[[Any], Any] | ArrayLike
 Key: TypeAlias = OneKey | Sequence[OneKey]
@@ -259,7 +260,7 @@ class BatchedDataset(Dataset[I], ABC, Generic[I, B]):
         """For items in time order, how many of the next ones share data with each."""
         return None
 
-    def _blocks(self) -> tuple[Positions, int] | None:
+    def _blocks(self) -> tuple[Blocks, int] | None:
         """Each item's block on disk (-1 for none), and how many blocks fit in memory."""
         return None
 

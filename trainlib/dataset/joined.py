@@ -9,7 +9,7 @@ from typing import Any, final
 import numpy as np
 import torch
 
-from trainlib.dataset.base import BatchedDataset, I, Place, Positions, Root
+from trainlib.dataset.base import BatchedDataset, Blocks, I, Place, Positions, Root
 from trainlib.dataset.fingerprint import digest
 from trainlib.dataset.frames import column_values
 from trainlib.dataset.view import View
@@ -98,8 +98,8 @@ class Joined(Parted[Any]):
     def _origins(self, roots: dict[Hashable, Root]) -> Positions:
         return np.concatenate([part._origins(roots) for part in self._parts])
 
-    def _blocks(self) -> tuple[Positions, int] | None:
-        blocks, rooms, first = np.full(len(self), -1), [], 0
+    def _blocks(self) -> tuple[Blocks, int] | None:
+        blocks, rooms, first = np.full(len(self), -1, np.int32), [], 0
         for start, part in zip(self._starts, self._parts, strict=False):
             if len(part) and (found := part._blocks()):
                 blocks[start : start + len(part)] = np.where(found[0] < 0, -1, found[0] + first)

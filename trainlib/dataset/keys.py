@@ -1,6 +1,6 @@
 """Turn what the user passes as `stratify`, `groups` or `by` into one class number per item."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sized
 from numbers import Integral
 from typing import Any, NamedTuple
 
@@ -58,6 +58,17 @@ def classes_of(dataset: BatchedDataset[Any, Any], key: Key, option: str) -> Clas
         more, names = factorize(column, option)
         codes, _ = factorize(codes * len(names) + more, option)
     return Classes(codes, columns)
+
+
+def narrowed(key: Any, whole: BatchedDataset[Any, Any], part: BatchedDataset[Any, Any]) -> Any:
+    """A key written for the view `whole`, as a key for one part of its split."""
+    if isinstance(key, list | tuple) and _is_several(key, len(whole)):
+        return [narrowed(each, whole, part) for each in key]
+    if isinstance(key, str) or not isinstance(key, Sized) or len(key) != len(whole):
+        return key
+    place = np.empty(whole.indices.max() + 1, np.int64)
+    place[whole.indices] = np.arange(len(whole))
+    return column_values(key, "by")[place[part.indices]]
 
 
 def _columns(dataset: BatchedDataset[Any, Any], key: Any, option: str) -> list[NDArray[Any]]:

@@ -21,7 +21,7 @@ class ReadyStream:
         self._latest: list[Any] = []
         self._restored = False
         lengths = processes.gather(_length(source))
-        self._length = None if None in lengths else max(lengths)
+        self._length = None if None in lengths else max(each or 0 for each in lengths)
 
     def steps_left(self, offset: int) -> int | None:
         if self._length is None:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from trainlib.dataset.arrays import ArrayDataset
-from trainlib.dataset.base import BatchedDataset, I, Positions
+from trainlib.dataset.base import BatchedDataset, Blocks, I, Positions
 from trainlib.dataset.fingerprint import digest
 from trainlib.dataset.frames import is_frame
 from trainlib.dataset.joined import Parted, check_numbering
@@ -100,8 +100,9 @@ class ShardedDataset(Parted[I]):
     def _gathers(self) -> bool:
         return self._of_columns
 
-    def _blocks(self) -> tuple[Positions, int]:
-        return np.repeat(np.arange(len(self._shards)), np.diff(self._starts)), self._room
+    def _blocks(self) -> tuple[Blocks, int]:
+        numbers = np.arange(len(self._shards), dtype=np.int32)
+        return np.repeat(numbers, np.diff(self._starts)), self._room
 
     def _fingerprint(self, positions: Positions, may_read: bool) -> str:
         names = [os.path.basename(s) if isinstance(s, str) else s for s in self._shards]

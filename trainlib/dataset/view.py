@@ -9,13 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trainlib.arguments import overrides
-from trainlib.dataset.base import BatchedDataset, Place, Positions, Root
+from trainlib.dataset.base import BatchedDataset, Blocks, Place, Positions, Root
 from trainlib.dataset.fingerprint import digest_positions
 from trainlib.dataset.keys import field_of, scan
 from trainlib.nested import private_copy
 from trainlib.runtime.randomness import derive, reseed, seeded
 
 Function = Callable[[Any], Any]
+# A per-item transform, and its results by position in the source if it is cached.
+Stage = tuple[Function, dict[int, Any] | None]
 
 
 class Request(NamedTuple):
@@ -32,7 +34,7 @@ class View(BatchedDataset[Any, Any]):
     def __init__(self, source: BatchedDataset[Any, Any]) -> None:
         self._source = source
         self._chosen: Positions | None = None
-        self._steps: tuple[tuple[Function, dict[int, Any] | None], ...] = ()
+        self._steps: tuple[Stage, ...] = ()
         self._collate_fn: Function | None = None
         self._batch_steps: tuple[Function, ...] = ()
         self.post_transform = source.post_transform
@@ -75,8 +77,8 @@ class View(BatchedDataset[Any, Any]):
         """This view of a variant of its source, whose items the caches no longer hold."""
         if source is self._source:
             return self._view()
-        steps = tuple((fn, None if cache is None else {}) for fn, cache in self._steps)
-        return self._with(source=source, steps=steps)
+        steps: list[Stage] = [(fn, None if cache is None else {}) for fn, cache in self._steps]
+        return self._with(source=source, steps=tuple(steps))
 
     def _has_post(self) -> bool:
         return self.post_transform is not None or self._source._without_post() is not self._source
@@ -178,7 +180,7 @@ class View(BatchedDataset[Any, Any]):
         origins = self._source._origins(roots)
         return origins if self._chosen is None else origins[self._chosen]
 
-    def _blocks(self) -> tuple[Positions, int] | None:
+    def _blocks(self) -> tuple[Blocks, int] | None:
         found = self._source._blocks()
         if found is None or self._chosen is None:
             return found

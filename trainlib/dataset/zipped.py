@@ -9,7 +9,7 @@ from typing import Any, final
 import numpy as np
 from torch.utils.data import Dataset
 
-from trainlib.dataset.base import BatchedDataset, Place, Positions, Root
+from trainlib.dataset.base import BatchedDataset, Blocks, Place, Positions, Root
 from trainlib.dataset.fingerprint import digest
 from trainlib.dataset.order import order_of
 from trainlib.dataset.sequence import adopted
@@ -107,7 +107,7 @@ class ZippedDataset(BatchedDataset[tuple[Any, ...]]):
     def _origins(self, roots: dict[Hashable, Root]) -> Positions:
         return self._parts[0]._origins(roots)
 
-    def _blocks(self) -> tuple[Positions, int] | None:
+    def _blocks(self) -> tuple[Blocks, int] | None:
         return self._parts[0]._blocks()
 
     def _of(self, parts: Sequence[View]) -> ZippedDataset:
