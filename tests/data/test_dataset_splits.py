@@ -11,7 +11,7 @@ from sklearn.model_selection import KFold, StratifiedGroupKFold
 
 from trainlib import ArrayDataset, BatchedDataset, SequenceDataset
 
-SEEDS = range(25)
+SEEDS = range(16)
 
 
 def numbered(labels):

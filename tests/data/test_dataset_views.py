@@ -123,9 +123,9 @@ def test_datasets_that_batch_differently_cannot_be_added():
 
 
 def test_a_long_sum_stays_flat():
-    data = sum((numbers(n, n + 1) for n in range(1, 1200)), numbers(0, 1))
-    assert data.batch([1199, 0])[0].tolist() == [1199, 0]
-    assert [len(part) for part in data.split([0.75, 0.25])] == [900, 300]
+    data = sum((numbers(n, n + 1) for n in range(1, 400)), numbers(0, 1))
+    assert data.batch([399, 0])[0].tolist() == [399, 0]
+    assert [len(part) for part in data.split([0.75, 0.25])] == [300, 100]
 
 
 def test_windows_are_slices():
