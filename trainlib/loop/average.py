@@ -19,8 +19,12 @@ class Average:
         self.model = copy.deepcopy(estimator, {id(estimator._link): estimator._link})
         self.model.requires_grad_(False).eval().zero_grad()
         pairs = list(zip(self.model.parameters(), estimator.parameters(), strict=True))
-        self._own = [own for own, _ in pairs if own.is_floating_point() or own.is_complex()]
-        self._live = [live for own, live in pairs if own.is_floating_point() or own.is_complex()]
+        self._own: list[torch.Tensor] = [
+            own for own, _ in pairs if own.is_floating_point() or own.is_complex()
+        ]
+        self._live: list[torch.Tensor] = [
+            live for own, live in pairs if own.is_floating_point() or own.is_complex()
+        ]
         self._has_buffers = any(True for _ in estimator.buffers())
 
     def update(self) -> None:

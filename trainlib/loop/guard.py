@@ -48,7 +48,7 @@ class Guard:
             torch._amp_foreach_non_finite_check_and_unscale_([single], self.flag, self._one)
 
     def allows(self, slot: Slot, row: Tensor) -> bool:
-        """Whether to go on with the update whose gradient norm and losses are the inspected `row`."""
+        """Whether to go on with the update whose norm and losses are the inspected `row`."""
         if not self.enabled:
             return True
         self._unread.append((slot.name, self._link.epoch + 1, self._link.step + 1, row))

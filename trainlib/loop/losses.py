@@ -57,7 +57,7 @@ def checked(loss: object) -> Tensor | None:
         return loss
     if isinstance(loss, Tensor):
         raise ValueError(
-            f"a loss must be a scalar, but this one has the shape {tuple(loss.shape)}; take its mean"
+            f"a loss must be a scalar, not of shape {tuple(loss.shape)}; take its mean"
         )
     raise TypeError(
         f"a loss must be a tensor or None, not a {type(loss).__name__}; "

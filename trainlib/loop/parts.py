@@ -7,6 +7,7 @@ import numpy as np
 from torch.utils.data import DataLoader
 
 from trainlib.dataset.intake import Source, source_of
+from trainlib.dataset.keys import narrowed
 from trainlib.dataset.passes import InOrder, Shuffled
 from trainlib.dataset.reader import loader_of
 from trainlib.dataset.stream import IndexedStream
@@ -51,7 +52,8 @@ def divide(dataset: Any, options: Options, processes: Processes, train_eval: boo
     if train_eval and options.eval_train != "none":
         held_out["train_eval"] = train._replace(data=_sample(view, options.eval_train))
     if options.dataset_balance_kwargs:
-        view = view.balance(**options.dataset_balance_kwargs)._view()
+        given = dict(options.dataset_balance_kwargs)
+        view = view.balance(narrowed(given.pop("by"), train.data, view), **given)._view()
     if options.train_transform is not None:
         view = view._with_post(options.train_transform)
     if options.train_batch_transform is not None:

@@ -45,7 +45,8 @@ class Schedules:
             vars(schedule.scheduler.optimizer)["_opt_called"] = True
         self._columns = [_column(schedule, monitors) for schedule in self._all]
         self._counts = [0] * len(self._all)
-        self._shape = [_shape(schedule) for schedule in self._all]
+        asked = [given.get(name) for name in totals]
+        self._shape = [_shape(schedule, asked) for schedule in self._all]
 
     def after_update(self, optimizer: Optimizer) -> None:
         for index, schedule in enumerate(self._all):
@@ -119,7 +120,7 @@ class Schedules:
 def _check(schedule: object, optimizers: Sequence[Optimizer]) -> None:
     if not isinstance(schedule, Schedule):
         raise TypeError(
-            f"schedulers gave a {type(schedule).__name__}; wrap each scheduler in per_step or per_epoch"
+            f"schedulers gave a {type(schedule).__name__}; wrap each in per_step or per_epoch"
         )
     if getattr(schedule.scheduler, "optimizer", None) not in optimizers:
         raise ValueError(
@@ -152,11 +153,11 @@ def _savable(state: Mapping[str, Any]) -> dict[str, Any]:
     return kept
 
 
-def _shape(schedule: Schedule) -> dict[str, Any]:
+def _shape(schedule: Schedule, totals: Sequence[int | None]) -> dict[str, Any]:
     """All that a new scheduler was built with but its rates: totals, milestones, factors."""
     scheduler = schedule.scheduler
     groups = len(scheduler.optimizer.param_groups)
-    settings = repr([groups, _scaled(_savable(scheduler.state_dict()), [0.0] * groups)])
+    settings = repr([groups, totals, _scaled(_savable(scheduler.state_dict()), [0.0] * groups)])
     kind = [type(scheduler).__name__, schedule.every_step]
     return {"kind": kind, "settings": zlib.crc32(settings.encode())}
 

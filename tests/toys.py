@@ -1,0 +1,90 @@
+"""Small models and data, and the plain torch loops that the trainer is compared with."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from trainlib import ArrayDataset, Callback, Estimator, Trainer
+
+IN_ORDER = {"val_frac": 0, "dataloader_kwargs": {"shuffle": False}}
+
+
+def quiet(estimator, **options):
+    return Trainer(estimator, options.pop("device", "cpu"), None, None, verbose=False, **options)
+
+
+def points(count=50):
+    generator = torch.Generator().manual_seed(1)
+    x = torch.randn(count, 4, generator=generator)
+    return x, (x[:, 0] + 0.7 * torch.randn(count, generator=generator) > 0).long()
+
+
+def labelled(count=50):
+    x, y = points(count)
+    return ArrayDataset({"x": x, "y": y})
+
+
+def values(*numbers):
+    return ArrayDataset({"x": torch.tensor(numbers, dtype=torch.float32)})
+
+
+def assert_same_weights(one, other, tolerance=1e-6):
+    torch.testing.assert_close(one.state_dict(), other.state_dict(), atol=tolerance, rtol=0)
+
+
+def hooks(**functions):
+    """A callback from functions that take the hooks' arguments."""
+    return type("Hooks", (Callback,), {k: staticmethod(v) for k, v in functions.items()})()
+
+
+def variant(base, **methods):
+    """An instance of a subclass with these methods."""
+    return type(base.__name__, (base,), methods)()
+
+
+class Classifier(Estimator):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(2)
+        self.net = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 2))
+
+    def forward(self, x):
+        return self.net(x)
+
+    def loss(self, x, y):
+        return F.cross_entropy(self(x), y)
+
+
+class One(Estimator):
+    """One weight, at 0, whose gradient is the batch's mean."""
+
+    def __init__(self):
+        super().__init__()
+        self.w = nn.Parameter(torch.zeros(()))
+
+    def forward(self, x):
+        return self.w * x
+
+    def loss(self, x):
+        return self(x).mean()
+
+    def optimizers(self):
+        return torch.optim.SGD(self.parameters(), lr=0.1)
+
+
+class Two(Estimator):
+    """Two weights, g=2 and d=3, each with its own SGD."""
+
+    def __init__(self):
+        super().__init__()
+        self.g, self.d = nn.Parameter(torch.tensor(2.0)), nn.Parameter(torch.tensor(3.0))
+
+    def forward(self):
+        return self.g * self.d
+
+    def loss(self):
+        yield self.g * self.d
+        yield self.d**2
+
+    def optimizers(self):
+        return {"g": torch.optim.SGD([self.g], lr=0.1), "d": torch.optim.SGD([self.d], lr=0.1)}
