@@ -56,6 +56,8 @@ from trainlib.supervised import SupervisedBatch
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
+    from trainlib.loop.compiled import Compiler
+
 B = TypeVar("B")
 T_co = TypeVar("T_co", covariant=True)
 Location: TypeAlias = str | os.PathLike[str]
@@ -122,7 +124,7 @@ class Trainer(Generic[I, K]):
         self._precision = Precision(precision, placement.device)
         self._strategy = _strategy(strategy, estimator, placement, compile)
         self._processes = self._strategy.processes
-        self._compiler = _compiler() if compile else None
+        self._compiler = _compiler(placement.device) if compile else None
         roots = _absolute(chkpt_dir), _absolute(tblog_dir)
         settings = {"precision": precision, "compile": compile, "channels_last": channels_last}
         self._driver = Driver(estimator, self._strategy, roots, {**settings, "strategy": strategy})
@@ -187,6 +189,8 @@ class Trainer(Generic[I, K]):
         with ExitStack() as stack:
             if self._verbose and self.is_main:
                 stack.enter_context(messages_shown())
+            if self._compiler is not None:
+                stack.enter_context(self._compiler.configured())
             self._halt = halt = Halt()
             stack.callback(setattr, self, "_halt", None)
             feed = self._feed(batch_map, settings.dataloader_kwargs)
@@ -218,7 +222,9 @@ class Trainer(Generic[I, K]):
         if self.is_main and self._verbose:
             run.reporters.append(console(options.summarize_every))
         if self._compiler is not None:
-            run.update.capture = self._compiler.capture(run.update, options.accumulate)
+            items = run.job.data.sizes()["train"] or 0
+            full = min(run.job.data.train.batch_size, items) // self._processes.size
+            self._compiler.attach(run.update, options.accumulate, full)
 
     @overload
     def evaluate(
@@ -532,10 +538,10 @@ def _absolute(directory: Location | None) -> Path | None:
     return None if directory is None else Path(directory).expanduser().absolute()
 
 
-def _compiler() -> Any:
+def _compiler(device: torch.device) -> Compiler:
     from trainlib.loop.compiled import Compiler
 
-    return Compiler()
+    return Compiler(device)
 
 
 def _strategy(

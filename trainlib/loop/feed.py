@@ -19,6 +19,7 @@ from trainlib.runtime.device import Placement
 class Weighted(NamedTuple):
     kwargs: Mapping[str, Any]
     weight: float
+    size: int | None
 
 
 class Feed:
@@ -51,10 +52,11 @@ class Feed:
         if not self.counts_items and batch.size != 0:
             given = self._estimator.batch_weight(**self._weight_arguments.pick(kwargs))
         if given is None:
-            return Weighted(kwargs, _shared_length(kwargs) if batch.size is None else batch.size)
+            given = _shared_length(kwargs) if batch.size is None else batch.size
+            return Weighted(kwargs, given, batch.size)
         if (isinstance(given, Tensor) and given.numel() != 1) or not 0 <= float(given) < math.inf:
             raise ValueError(f"batch_weight must give one finite number, 0 or more, not {given!r}")
-        return Weighted(kwargs, float(given))
+        return Weighted(kwargs, float(given), batch.size)
 
 
 def _unary(batch_map: Callable[..., Any], trainer: object) -> Callable[[Any], Any]:
@@ -63,9 +65,9 @@ def _unary(batch_map: Callable[..., Any], trainer: object) -> Callable[[Any], An
         signature = inspect.signature(batch_map)
     except ValueError:  # A built-in, such as dict.
         return batch_map
-    second = list(signature.parameters.values())[1:2]
-    if second and second[0].kind in (second[0].POSITIONAL_ONLY, second[0].POSITIONAL_OR_KEYWORD):
-        if second[0].default is second[0].empty or second[0].name == "trainer":
+    for second in list(signature.parameters.values())[1:2]:
+        positional = second.kind in (second.POSITIONAL_ONLY, second.POSITIONAL_OR_KEYWORD)
+        if positional and (second.default is second.empty or second.name == "trainer"):
             return lambda batch: batch_map(batch, trainer)
     return batch_map
 
@@ -74,7 +76,7 @@ def _shared_length(kwargs: Mapping[str, Any]) -> int:
     lengths = dict(_lengths(kwargs, ""))
     if len(set(lengths.values())) != 1:
         raise ValueError(
-            f"cannot count the items of a ready-made batch whose fields have the lengths {lengths}; "
+            f"cannot count the items of a batch whose fields have the lengths {lengths}; "
             "define batch_weight on the estimator"
         )
     return next(iter(lengths.values()))

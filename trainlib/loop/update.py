@@ -14,6 +14,7 @@ from trainlib.loop.losses import Caller, Turns
 from trainlib.loop.optimizers import Slot, Slots
 from trainlib.loop.outcome import Outcome, Share
 from trainlib.loop.refusals import explain_stale_graph, refuse_shared, refuse_unreached
+from trainlib.loop.standin import muted
 from trainlib.nested import private_copy
 from trainlib.runtime.fused import laid_out_as
 from trainlib.runtime.precision import LossScale
@@ -73,7 +74,7 @@ class Update:
             reducer.release()
 
     def _start(self, batches: Sequence[Weighted], total: float, cleanup: ExitStack) -> Outcome:
-        """Call `loss` on each batch. Returned losses give their gradients now; yielded ones wait."""
+        """Call `loss` on each batch. Returned losses give gradients now; yielded ones wait."""
         outcome = Outcome(self.slots, total)
         for slot in self.slots:
             slot.clear()
@@ -82,7 +83,8 @@ class Update:
             if self.capture is not None and self.capture(batch, total, outcome):
                 continue
             with span("trainlib.forward"):
-                result = self.caller.losses(batch.kwargs, self.slots.__len__)
+                caller = muted(self.caller) if batch.size == 0 else self.caller
+                result = caller.losses(batch.kwargs, self.slots.__len__)
             if isinstance(result, Turns):
                 outcome.waiting.append(
                     (batch, cleanup.enter_context(closing(result)), self._link.recorded)
@@ -197,7 +199,8 @@ class Update:
         found = self.strategy.local(found)
         norm = self.strategy.total_norm(gradients.norm_of(found))
         share.row = torch.stack([norm, *share.losses])
-        self.guard.inspect(share.row)
+        # Processes must decide alike. They share the norm, and a bad loss has spread to it.
+        self.guard.inspect(share.row if self.strategy.processes.size == 1 else share.row[:1])
         share.skipped = not self.guard.allows(slot, share.row)
         if slot.limit is not None and not share.skipped:
             torch._foreach_mul_(found, gradients.clip_factor(norm, slot.limit))

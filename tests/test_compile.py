@@ -1,0 +1,172 @@
+"""A compiled run is the eager run. Only one test pays for generating machine code."""
+
+import logging
+import random
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.optim.lr_scheduler import OneCycleLR
+from toys import Classifier, Two, assert_same_weights, labelled, quiet, values, variant
+
+from trainlib import NonFiniteError, Trainer, per_step
+
+OPTIONS = {"batch_size": 16, "max_epochs": 3, "lr": 0.02, "max_grad_norm": 0.3}
+
+
+@pytest.fixture
+def graphs(monkeypatch, caplog):
+    """Captures with dynamo as usual, but runs the graphs uncompiled. Collects them."""
+    from torch._dynamo.backends.debugging import aot_eager
+
+    found, compile = [], torch.compile
+
+    def backend(graph, inputs):
+        found.append(graph)
+        return aot_eager(graph, inputs)
+
+    monkeypatch.setattr(torch, "compile", lambda f, options, **k: compile(f, backend=backend, **k))
+    caplog.set_level(logging.INFO, "trainlib")
+    return found
+
+
+class Restless(Classifier):
+    """Everything that plain tracing would freeze."""
+
+    def __init__(self):
+        super().__init__()
+        self.net.insert(2, nn.Dropout(0.3))
+        self.net.insert(1, nn.BatchNorm1d(8))
+        self.net[0].bias = None  # BatchNorm cancels it, and Adam would amplify the rounding.
+        self.unused = nn.Linear(2, 2)
+        self.register_buffer("strength", torch.tensor(1.0))
+
+    def loss(self, x, y):
+        fit = F.cross_entropy(self(x), y)
+        self.record(fit=fit)
+        return fit * self.strength
+
+    def epoch_step(self):
+        self.strength *= 0.5
+
+    def optimizers(self, lr):
+        return torch.optim.AdamW(self.parameters(), lr=lr, weight_decay=0.1)
+
+    def schedulers(self, optimizers):
+        return [per_step(OneCycleLR(optimizers[0], 0.02, total_steps=12))]
+
+
+def assert_like_eager(make, data=None, settings=None, tolerance=2e-5, **options):
+    runs = [quiet(make(), seed=0, compile=flag, **settings or {}) for flag in (False, True)]
+    for trainer in runs:
+        trainer.train(data or labelled(), **{**OPTIONS, **options})
+    assert_same_weights(runs[0].estimator, runs[1].estimator, tolerance)
+    for name in runs[0].history.names:
+        if not name.startswith("time/"):
+            expected = pytest.approx(runs[0].history[name], abs=10 * tolerance, nan_ok=True)
+            assert runs[1].history[name] == expected, name
+    return runs[1]
+
+
+def test_machine_code_matches_eager(caplog):
+    caplog.set_level(logging.INFO, "trainlib")
+    assert_like_eager(Restless)
+    assert caplog.text.count("compile:") == 1
+    assert "clipping and update run as one graph" in caplog.text
+
+
+@pytest.mark.gpu
+def test_compiles_on_a_gpu():
+    assert_like_eager(Classifier, settings={"device": "cuda"}, tolerance=1e-4)
+
+
+def test_checkpoints_pass_both_ways_and_one_graph_serves_every_call(graphs):
+    eager = quiet(Restless(), seed=0)
+    eager.train(labelled(), **{**OPTIONS, "max_epochs": 4})
+    for compile, limits in [(False, [1]), (True, [2, 3]), (False, [4])]:
+        trainer = Trainer(Restless(), "cpu", "chkpt", None, seed=0, compile=compile, verbose=False)
+        for limit in limits:
+            trainer.train(labelled(), **{**OPTIONS, "max_epochs": limit}, resume_latest=True)
+    assert_same_weights(trainer.estimator, eager.estimator, 2e-5)
+    assert len(graphs) == 1
+
+
+def annealed(self, x, y):
+    return F.cross_entropy(self(x), y) * self.beta + self(x).mean()
+
+
+def penalised(self, x, y):
+    with torch.enable_grad():
+        x = x.detach().requires_grad_()
+        (slope,) = torch.autograd.grad(self(x).sum(), x, create_graph=True)
+    return F.cross_entropy(self(x), y) + slope.square().mean()
+
+
+def halve(self):
+    self.beta /= 2
+
+
+CHANGING = {
+    "attribute": {"loss": annealed, "beta": 1.0, "epoch_step": halve},
+    "random": {"loss": lambda s, x, y: F.cross_entropy(s(x * random.random()), y)},
+    "numpy": {"loss": lambda s, x, y: F.cross_entropy(s(x * np.random.beta(1, 1)), y)},
+    "numpy rand": {"loss": lambda s, x, y: F.cross_entropy(s(x * np.random.rand()), y)},
+    "branch": {"loss": lambda s, x, y: F.cross_entropy(s(x if random.random() < 0.5 else -x), y)},
+    "progress": {"loss": lambda s, x, y: F.cross_entropy(s(x * (s.progress.step + 1) / 9), y)},
+    "skipped": {"loss": lambda s, x, y: None if s.progress.step == 1 else s(x).square().mean()},
+    "double backward": {"loss": penalised},
+}
+
+
+@pytest.mark.parametrize("case", CHANGING)
+def test_python_state_behaves_as_in_eager_mode(graphs, caplog, case):
+    assert_like_eager(partial(variant, Classifier, **CHANGING[case]))
+    assert len(graphs) <= 3
+    assert bool(graphs) == ("run as one graph" in caplog.text) != ("run eagerly" in caplog.text)
+    assert graphs or case in ("random", "numpy", "numpy rand", "branch")
+
+
+@pytest.mark.parametrize(
+    ("methods", "options", "reason"),
+    [
+        ({}, {"accumulate": 2}, "accumulated"),
+        ({"optimizers": lambda s: torch.optim.SGD(s.parameters(), 0.1, 0.9)}, {}, "not a plain"),
+    ],
+)
+def test_gradients_alone_are_captured_where_the_update_cannot_be(
+    graphs, caplog, methods, options, reason
+):
+    assert_like_eager(partial(variant, Classifier, **methods), **options)
+    assert len(graphs) == 1
+    assert reason in caplog.text
+
+
+def test_simultaneous_losses(graphs):
+    def optimizers(self):
+        return torch.optim.Adam([self.g], 0.1), torch.optim.Adam([self.d], 0.2, weight_decay=0.5)
+
+    make = partial(variant, Two, loss=lambda s: (s(), s() ** 2), optimizers=optimizers)
+    assert_like_eager(make, values(1, 1), val_frac=0)
+    assert len(graphs) == 1
+
+
+def test_a_yielding_loss_runs_eagerly_and_says_so(graphs, caplog):
+    assert_like_eager(Two, values(1, 1), val_frac=0)
+    assert "loss yields" in caplog.text
+    assert not graphs
+
+
+def test_the_graph_applies_no_update_that_is_not_finite(graphs):
+    def poison(batch):
+        return {**batch, "x": batch["x"] / (batch["y"].sum() % 2)}
+
+    data = labelled(64).with_batch_transform(poison)
+    trainer = assert_like_eager(Restless, data, val_frac=0, on_nonfinite="skip")
+    steps = next(iter(trainer.optimizers[0].state.values()))["step"]
+    assert 0 < steps < trainer.step
+    with pytest.raises(NonFiniteError):
+        trainer.train(data, batch_size=16, val_frac=0, max_epochs=4)
+    assert all(tensor.isfinite().all() for tensor in trainer.estimator.state_dict().values())
