@@ -19,7 +19,7 @@ from trainlib.version import VERSION
 
 def conduct(run: Run) -> int | None:
     """Train until the run ends. Gives the epoch whose weights were restored, if any."""
-    run.callback_states.check()
+    saving.check_savable(run)
     with ExitStack() as stack:
         stack.enter_context(modes_kept(run.estimator))
         modes = TrainingModes(run.estimator)
@@ -28,11 +28,11 @@ def conduct(run: Run) -> int | None:
         for source in (run.stream, *run.groups.values()):
             stack.enter_context(source)
         stack.callback(_let_go, run)
-        with run.random.active(), _located(run):
+        with _located(run):
             fit(run, modes)
         if run.halt.signal is not None:
             logger.warning("interrupted after step %d%s", run.counters.step, _advice(run))
-        return saving.restore_best(run) if run.finished and run.halt.signal is None else None
+        return saving.restore_best(run) if run.finished else None
 
 
 def _advice(run: Run) -> str:
@@ -43,6 +43,7 @@ def _advice(run: Run) -> str:
 def _let_go(run: Run) -> None:
     run.update.release()
     run.tally.park()
+    run.freezing.close()
     run.example = run.estimator._link.recorded = None
 
 

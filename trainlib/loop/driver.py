@@ -16,7 +16,7 @@ from trainlib.loop.run import Job, Run
 from trainlib.runtime.strategy import Strategy
 from trainlib.session import catalog
 from trainlib.session.checkpoint import AVERAGE, STATE, WEIGHTS
-from trainlib.session.keeper import Keeper, best_epoch, read_weights
+from trainlib.session.keeper import Contents, Keeper, best_epoch, read_weights
 from trainlib.session.weights import load_weights, weights_of
 
 
@@ -36,11 +36,15 @@ class Driver:
         self._kind = type(estimator).__name__  # Taken now, because FSDP renames the class.
         self._left: set[str] = set()
         self._restored = False
+        # A checkpoint that was resumed by a call with nothing to do, as it was read. The script's
+        # next call is the one that saved it, and may have other optimizers, rates and data.
+        self._unused: Contents | None = None
 
     def reset(self) -> None:
         if self.keeper is not None:
             self._left.add(self.keeper.session.name)
         self.keeper, self.run, self.facts, self._restored = None, None, {}, False
+        self._unused = None
         self._estimator._link.step = self._estimator._link.epoch = 0
 
     def train(self, job: Job, equip: Callable[[Run], None]) -> None:
@@ -49,7 +53,7 @@ class Driver:
         if options.resume_latest and self._roots[0] is None:
             raise ValueError("resume_latest needs checkpoints, but chkpt_dir is None")
         if self.run is not None:
-            saving.save_if_best(self.run)
+            saving.make_up(self.run)
         keeper = self.keeper
         if keeper is None or options.session_name not in (None, keeper.session.name):
             resume = identity if options.resume_latest else None
@@ -66,12 +70,12 @@ class Driver:
                 logger.warning("nothing left to do: %s", _why_finished(run))
                 if keeper is not self.keeper:
                     self._adopt(run)
-                    self._restored = saving.restore_best(run) is not None
+                    self._restored = not run.overshot and saving.restore_best(run) is not None
                 return
             self._adopt(run)
             keeper.record(identity, name=keeper.session.name, **self.facts)
             equip(run)
-            self._restored = False
+            self._restored, self._unused = False, None
             self._restored = conduct(run) is not None
 
     def _adopt(self, run: Run) -> None:
@@ -99,13 +103,15 @@ class Driver:
     def _continued(self, job: Job, keeper: Keeper) -> Run:
         if self.run is None:
             return Run(job, keeper, None)
-        state = self.run.state_dict(live=True)
-        if self._restored and not job.options.resume_latest:
-            # The weights went back to the best epoch, and so does the patience.
-            state["scoreboard"] = {**state["scoreboard"], "stale": 0}
-        run = Run(job, keeper, state)
-        if self.run.average is not None:
-            saving.load_average(run, {AVERAGE: weights_of(self.run.average.model, self._strategy)})
+        contents = self._unused
+        if contents is None or self._restored:
+            contents = {STATE: self.run.state_dict(live=True)}
+            if self.run.average is not None:
+                contents[AVERAGE] = weights_of(self.run.average.model, self._strategy)
+        run = Run(job, keeper, contents[STATE])
+        saving.load_average(run, contents)
+        if self._restored:  # The weights went back to the best epoch, and so does the patience.
+            run.scoreboard.stagnation = 0
         return run
 
     def _started(self, job: Job, keeper: Keeper) -> Run:
@@ -117,6 +123,10 @@ class Driver:
         saving.load_average(run, contents)
         if not run.reopened:
             saving.mark_saved(run)
+        if run.finished:
+            run.freezing.close()
+            del contents[WEIGHTS]
+            self._unused = contents
         return run
 
     def save(self) -> str:
@@ -136,7 +146,7 @@ class Driver:
         if monitor is not None and epoch != "best":
             raise ValueError(f"monitor={monitor!r} goes with 'best', not with {epoch!r}")
         if run is not None and not run.keeper.is_open:
-            saving.save_if_best(run)
+            saving.before_overwriting(run)
         current = keeper is not None and session in (None, keeper.session.name)
         if current and run is not None and epoch == "best":
             epoch = best_epoch(run.scoreboard.bests, monitor)

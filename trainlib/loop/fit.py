@@ -1,6 +1,7 @@
 """The training loop."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -26,7 +27,8 @@ def fit(run: Run, modes: TrainingModes) -> None:
         finish_epoch(run, {"epoch": 0, "step": 0})
     while not run.finished and not agree_to_halt(run):
         if run.counters.row is None:
-            train_epoch(run, modes)
+            with run.random.active():  # No wider, so that a hook's save holds the right state.
+                train_epoch(run, modes)
         if run.counters.row is not None:
             finish_epoch(run, dict(run.counters.row))
     saving.save_once(run)
@@ -165,8 +167,9 @@ def evaluate_groups(run: Run, row: dict[str, float]) -> bool:
         caller = Caller(model, run.job.precision)
         evaluation = Evaluation(caller, run.job.feed, run.processes, suffixes.copy)
         losses = label != "train_eval" or run.options.eval_train == "all"
-        write = None if writer is None else partial(_write, caller, writer, row["step"], label)
-        with evaluating(model, run.strategy, run.counters.seed):
+        write = None if writer is None else partial(_write, caller, writer, run.counters.step, label)
+        scores = {}
+        with evaluating(model, run.strategy, run.counters.seed), _unless_cut_short(run):
             scores = evaluation.score(_until_signal(run, batches), repr(label), losses, write)
         if agree_to_halt(run) and run.halt.signal is not None:
             return False
@@ -181,6 +184,16 @@ def _write(caller: Caller, writer: Any, step: int, label: str, batch: Mapping[st
     if overrides(caller.estimator, Estimator, "epoch_write"):
         with seeded(0, next(caller.estimator.parameters()).device):  # Leaves the score alone.
             caller.call("epoch_write", batch, writer, step, label)
+
+
+@contextmanager
+def _unless_cut_short(run: Run) -> Iterator[None]:
+    """A metric may refuse the few items read before a signal, and that must not cost the save."""
+    try:
+        yield
+    except Exception:
+        if run.halt.received is None or run.processes.size > 1:
+            raise
 
 
 def _until_signal(run: Run, batches: Iterable[Batch]) -> Iterator[Batch]:

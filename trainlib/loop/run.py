@@ -87,6 +87,7 @@ class Run:
         seed = derive(self.counters.seed, "model", self.processes.rank, self.counters.step)
         self.random = RandomStream(seed, self.device)
         self.callback_states = CallbackStates(job.callbacks)
+        self.freezing = Freezing(self.estimator)
         self.saved: dict[str, Stateful] = {
             "history": HistoryState(self.history),
             "scoreboard": self.scoreboard,
@@ -95,7 +96,7 @@ class Run:
             "scale": self.scale,
             "random": PerProcess(self.random, self.processes),
             "callbacks": PerProcess(self.callback_states, self.processes),
-            "freezing": Freezing(self.estimator),
+            "freezing": self.freezing,
         }
         self.reopened = state is not None and self._load(state)
         self.show_progress()
@@ -124,22 +125,23 @@ class Run:
         """Tells whether an epoch that `max_steps` had cut short was taken up again."""
         counters, options = self.counters, self.options
         same_data = state["counters"]["train_data"] == counters.train_data
-        cut = counters.before_cut if same_data and counters.row is None else None
         more_steps = options.max_steps is None or counters.step < options.max_steps
         reopen = more_steps and counters.epoch <= (options.max_epochs or counters.epoch)
-        if cut is not None and reopen:
+        cut = counters.before_cut if same_data and reopen else None
+        if cut is not None:
             state = {**state, "tally": cut["tally"], "scoreboard": cut["scoreboard"]}
-            counters.epoch, counters.epoch_start = counters.epoch - 1, cut["epoch_start"]
-        if not same_data or (cut is not None and reopen):
-            counters.before_cut = None
         if not same_data:
             state = {**state, "stream": {"turn": counters.epoch, "offset": 0}}
+            counters.before_cut = None
         for name, part in self.saved.items():
             if name in state:
                 part.load_state_dict(state[name])
-        if cut is not None and reopen:
-            self.history._drop_last()
-        return cut is not None and reopen
+        if cut is not None:
+            if counters.row is None:  # Otherwise a signal came before the row was finished.
+                self.history._drop_last()
+            counters.epoch, counters.epoch_start = counters.epoch - 1, cut["epoch_start"]
+            counters.row = counters.before_cut = None
+        return cut is not None
 
     def _totals(self) -> tuple[int | None, int | None]:
         """The session's steps and epochs if it runs to its limits, where they can be known."""
@@ -217,14 +219,29 @@ class Run:
 
     @property
     def finished(self) -> bool:
+        if self.overshot:
+            return True
         if not self.history or self.counters.row is not None:
             return False
         between = not self.counters.mid_epoch
         return self.out_of_epochs or (between and (self.out_of_steps or self.stagnant))
 
+    @property
+    def overshot(self) -> bool:
+        """An earlier call, with higher limits, took the session past this one's."""
+        counters, steps, epochs = self.counters, self.options.max_steps, self.options.max_epochs
+        begun = counters.epoch + (counters.step > counters.epoch_start)
+        return counters.step > (steps or counters.step) or begun > (epochs or begun)
+
     def state_dict(self, live: bool = False) -> dict[str, Any]:
-        """A `live` state is for this process's next call, and leaves out the user's own objects."""
-        names = [name for name in self.saved if not (live and name in ("callbacks", "freezing"))]
+        """A `live` state is for this process's next call, whose callbacks still hold their own."""
+        passed = (
+            self.stream.cursor.offset and self.stream.steps_left(self.stream.cursor.offset) == 0
+        )
+        if self.counters.epoch_full or (passed and not self.options.steps_per_epoch):
+            # No step will follow to show the next run the functions behind whole-set values.
+            self.tally.latest.update(self.tally.results())
+        names = [name for name in self.saved if not (live and name == "callbacks")]
         parts = {name: self.saved[name].state_dict() for name in names}
         return {"counters": self.counters.state_dict(), **parts}
 

@@ -3,8 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
+from torch import Tensor
+
+from trainlib.errors import CheckpointError, SessionError, logger
 from trainlib.loop.run import Run
 from trainlib.session.checkpoint import AVERAGE, STATE, WEIGHTS
+from trainlib.session.plain import plain
 from trainlib.session.weights import load_weights, weights_of
 
 
@@ -23,6 +27,15 @@ def _weights(run: Run) -> dict[str, Any]:
     if run.average is not None:
         contents[AVERAGE] = weights_of(run.average.model, run.strategy)
     return contents
+
+
+def check_savable(run: Run) -> None:
+    """Refuse state that a checkpoint cannot hold now, not after the first epoch."""
+    if run.keeper.session.chkpt_dir is not None:
+        run.callback_states.check()
+        for key, value in run.estimator.state_dict().items():
+            if not isinstance(value, Tensor):
+                plain(value, f"the estimator's {key}")
 
 
 def save(run: Run, manual: bool = False) -> str:
@@ -55,10 +68,27 @@ def _is_best(run: Run) -> bool:
 
 
 def save_if_best(run: Run) -> None:
-    """Also called later on, in case a failed save or a callback's exception came between."""
-    if _is_best(run) and run.keeper.saved_at != _position(run):
+    if _is_best(run):
+        save_once(run)
+
+
+def make_up(run: Run) -> None:
+    """Save a best or last epoch that a failed save or a callback's exception left unsaved."""
+    if (_is_best(run) or run.finished) and run.keeper.saved_at != _position(run):
         with run.keeper.opened():
             save_once(run)
+
+
+def before_overwriting(run: Run) -> None:
+    """Other weights are about to be loaded. A disk that is still full must not prevent that."""
+    try:
+        make_up(run)
+    except (CheckpointError, SessionError) as error:
+        logger.warning("epoch %d is kept in memory only: %s", run.counters.epoch, error)
+        run.keeper.remember(
+            run.counters.epoch, _weights(run), {run.counters.epoch, *_protected(run)}
+        )
+        mark_saved(run)
 
 
 def load_average(run: Run, contents: Mapping[str, Any]) -> None:

@@ -91,7 +91,7 @@ class CallbackStates:
 
 
 class Freezing:
-    """Which parameters a hook has frozen or unfrozen since the call began.
+    """Which parameters a hook has frozen or unfrozen in this session.
 
     A resumed script builds the model as it was at the start, and will not run that hook again.
     """
@@ -99,11 +99,19 @@ class Freezing:
     def __init__(self, estimator: nn.Module) -> None:
         self._parameters = {bare(name): p for name, p in estimator.named_parameters()}
         self._at_start = {name: p.requires_grad for name, p in self._parameters.items()}
+        self._at_end: dict[str, bool] | None = None
+
+    def close(self) -> None:
+        """What changes from now on is the script's own doing, and a rerun does it again."""
+        self._at_end = self.state_dict()
 
     def state_dict(self) -> dict[str, bool]:
         now = {name: p.requires_grad for name, p in self._parameters.items()}
+        if self._at_end is not None:
+            return {name: flag for name, flag in self._at_end.items() if flag == now[name]}
         return {name: flag for name, flag in now.items() if flag != self._at_start[name]}
 
     def load_state_dict(self, state: Mapping[str, bool]) -> None:
         for name in state.keys() & self._parameters.keys():
             self._parameters[name].requires_grad_(state[name])
+            self._at_start[name] = not state[name]

@@ -1,14 +1,18 @@
 """Requests to end a run early, from a signal or from `Trainer.stop`."""
 
+import os
 import signal
 import sys
 import threading
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NoReturn
 
 # SLURM sends SIGUSR1 ahead of a time limit. Windows has no such signal.
 SIGNALS = tuple(getattr(signal, n) for n in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, n))
+# torchrun passes on a signal that its workers have had already, from the terminal or the scheduler.
+_ECHO_SECONDS = 2.0
 
 
 class Halt:
@@ -23,6 +27,8 @@ class Halt:
         self.decided = False
         self.signal: int | None = None
         self._earlier: dict[int, Any] = {}
+        self._process = os.getpid()
+        self._deaf_until = 0.0
 
     def votes(self) -> list[float]:
         return [self.asked, *(self.received == number for number in SIGNALS)]
@@ -56,10 +62,16 @@ class Halt:
             self._end(number)
 
     def _handle(self, number: int, frame: object) -> None:
-        if self.received is not None:  # A second signal does not wait.
+        if time.monotonic() < self._deaf_until:
+            return
+        # A forked child inherits this handler, and whoever made it must be able to terminate it.
+        terminated_child = number == signal.SIGTERM and os.getpid() != self._process
+        if self.received is not None or terminated_child:  # A second signal does not wait.
             self._step_aside()
             self._end(number)
         self.received = number
+        if "TORCHELASTIC_RUN_ID" in os.environ:
+            self._deaf_until = time.monotonic() + _ECHO_SECONDS
 
     def _step_aside(self) -> None:
         while self._earlier:

@@ -9,7 +9,7 @@ from typing import Any
 
 from trainlib.errors import CheckpointError, SessionError, listed, logger, nearest
 from trainlib.session import checkpoint
-from trainlib.session.checkpoint import MANIFEST, DamagedError, Entry
+from trainlib.session.checkpoint import MANIFEST, STATE, DamagedError, Entry
 from trainlib.session.history import History
 
 RECORD, ROWS = "session.json", "history.jsonl"
@@ -44,7 +44,7 @@ def read_record(session: Path) -> dict[str, Any]:
         record = json.loads((session / RECORD).read_bytes())
         if not isinstance(record, dict):
             raise ValueError("it is not a JSON object")
-    except (OSError, ValueError) as error:
+    except (OSError, ValueError, RecursionError) as error:
         raise SessionError(f"cannot read {session / RECORD}: {error}") from error
     return record
 
@@ -60,8 +60,10 @@ def read_history(session: Path) -> History:
                 if line.endswith("\n"):
                     raise
                 break  # A running session is in the middle of this line.
+            if not all(type(row.get(name)) is int for name in ("epoch", "step")):
+                raise ValueError("a row lacks its epoch or step")
             history._append({k: math.nan if v is None else v for k, v in row.items()})
-    except (OSError, ValueError, TypeError, AttributeError) as error:
+    except (OSError, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise SessionError(f"cannot read {session / ROWS}: {error}") from error
     history.best_epoch = next((best["epoch"] for best in read_bests(session).values()), None)
     return history
@@ -79,7 +81,8 @@ def read_bests(session: Path) -> dict[str, Any]:
     for manifest in manifests(session):
         return dict(manifest["best"])
     with suppress(SessionError):
-        return dict(read_record(session).get("best", {}))
+        if checkpoint.are_bests(bests := read_record(session).get("best", {})):
+            return dict(bests)
     return {}
 
 
@@ -91,8 +94,9 @@ def matching_session(root: Path, identity: str, excluded: set[str]) -> str | Non
             about = next(manifests(path), None)
             with suppress(SessionError):
                 about = about or read_record(path)
-            if about and identity in about.get("identities", ()):
-                found.append((about.get("time", ""), path.name))
+            known = about.get("identities") if about else None
+            if about and isinstance(known, list) and identity in known:
+                found.append((str(about.get("time", "")), path.name))
     return max(found)[1] if found else None
 
 
@@ -124,6 +128,8 @@ def read_newest(session: Path, *names: str) -> tuple[Entry, dict[str, Any]]:
         except DamagedError as error:
             faults.append(str(error))
             continue
+        if faults and STATE in names and STATE not in contents:
+            continue  # Saved before any training: to go back there would be to start afresh.
         if faults:
             logger.warning("%s; falling back to %s", "; ".join(faults), entry.name)
         return entry, contents

@@ -19,6 +19,7 @@ FORMAT = 1
 MANIFEST, WEIGHTS, AVERAGE, STATE = "manifest.json", "weights.pt", "ema.pt", "state.pt"
 DRAFT = ".draft-"
 _LARGEST_MANIFEST = 2**20
+_FIELDS = {"epoch": int, "step": int, "time": str, "identities": list}
 _NAME = re.compile(r"(\d{6,})-(epoch|partial|step|manual)-(\d+)", re.ASCII)
 _FILE_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
 
@@ -57,7 +58,7 @@ class _Summing:
     def __init__(self, file: BinaryIO) -> None:
         self._file = file
         self.sum = {"bytes": 0, "crc32": 0}
-        self.error: OSError | None = None
+        self.error: BaseException | None = None
 
     def write(self, data: bytes | memoryview) -> int:
         view = memoryview(data).cast("B")
@@ -67,7 +68,7 @@ class _Summing:
                 piece = view[start : start + 2**18]
                 self.sum["crc32"] = zlib.crc32(piece, self.sum["crc32"])
                 self._file.write(piece)
-        except OSError as error:
+        except BaseException as error:
             self.error = self.error or error
             raise
         self.sum["bytes"] += len(view)
@@ -103,10 +104,12 @@ def _write_file(path: Path, value: Any) -> dict[str, int]:
         summing: Any = _Summing(file)
         try:
             torch.save(value, summing)
-        except RuntimeError:
-            if summing.error is None:
+        except RuntimeError as error:
+            # torch hides a write error, or a second Ctrl-C, behind an error from closing the zip.
+            hidden = summing.error or error.__context__
+            if not isinstance(hidden, OSError | KeyboardInterrupt | SystemExit):
                 raise
-            raise summing.error from None  # torch hides it behind an error from closing the zip.
+            raise hidden from None
         file.flush()
         os.fsync(file.fileno())
     return dict(summing.sum)
@@ -122,17 +125,18 @@ def read_manifest(path: Path) -> dict[str, Any]:
         if not file.is_file() or file.stat().st_size > _LARGEST_MANIFEST:
             raise ValueError("it is missing, or larger than 1 MiB")
         manifest = json.loads(file.read_bytes())
-        if not isinstance(manifest, dict) or type(manifest.get("format")) is not int:
+        version = manifest.get("format") if isinstance(manifest, dict) else None
+        if type(version) is not int or version < 1:
             raise ValueError("it has no format number")
-        if manifest["format"] > FORMAT:
+        if version > FORMAT:
             raise CheckpointError(
-                f"{path} has format {manifest['format']}, and this trainlib reads up to "
+                f"{path} has format {version}, and this trainlib reads up to "
                 f"{FORMAT}; upgrade trainlib"
             )
         _check_manifest(manifest)
     except (OSError, ValueError, RecursionError) as error:
         raise DamagedError(f"{file} is not a sound manifest: {error}") from error
-    return manifest
+    return dict(manifest)
 
 
 def _check_manifest(manifest: dict[str, Any]) -> None:
@@ -144,8 +148,22 @@ def _check_manifest(manifest: dict[str, Any]) -> None:
             raise ValueError(f"it names {name!r}, which is not a file in its own directory")
         if not isinstance(sums, dict) or sums.keys() != {"bytes", "crc32"}:
             raise ValueError(f"it has no size and checksum for {name!r}")
+    for key, kind in _FIELDS.items():
+        if type(manifest.get(key)) is not kind:
+            raise ValueError(f"its {key!r} is missing, or is no {kind.__name__}")
+    if not are_bests(manifest.get("best")):
+        raise ValueError("its 'best' does not give an epoch and a value for each monitor")
     if manifest.pop("crc32", None) != _sum(manifest):
         raise ValueError("its own checksum does not match")
+
+
+def are_bests(bests: object) -> bool:
+    return isinstance(bests, dict) and all(
+        isinstance(best, dict)
+        and type(best.get("epoch")) is int
+        and type(best.get("value")) in (int, float)
+        for best in bests.values()
+    )
 
 
 def verify_file(path: Path, manifest: Mapping[str, Any], name: str) -> None:

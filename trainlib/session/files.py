@@ -26,9 +26,13 @@ def write_durably(path: Path, text: str) -> None:
         os.fsync(file.fileno())
 
 
+def draft_of(path: Path) -> Path:
+    return path.with_name(f".{path.name}.new")
+
+
 def replace_text(path: Path, text: str) -> None:
     """A reader sees the old text or the new, never a part."""
-    draft = path.with_name(f".{path.name}.new")
+    draft = draft_of(path)
     write_durably(draft, text)
     os.replace(draft, path)
 

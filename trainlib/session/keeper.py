@@ -5,7 +5,7 @@ Every process calls these methods. Only the main one touches the disk.
 
 import os
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from datetime import UTC, datetime
 from numbers import Integral
 from pathlib import Path
@@ -67,6 +67,8 @@ class Keeper:
         finally:
             self.is_open = False
             if self._store is not None:
+                with suppress(OSError):  # A save may have been interrupted just after its commit.
+                    self._store.refresh()
                 self._newest = self._store.entries[-1:]
                 self._store.close()
 
@@ -82,7 +84,7 @@ class Keeper:
 
     def discard(self) -> None:
         """Remove a session in which nothing happened."""
-        if self._store is not None and not self._store.entries:
+        if self._store is not None:
             self._store.discard()
 
     def read_latest(self) -> Contents | None:
@@ -91,6 +93,7 @@ class Keeper:
         def read() -> Contents | None:
             assert self._store is not None
             if not self._store.entries:
+                logger.info("nothing to resume, so session %r starts afresh", self.session.name)
                 return None
             home = Path(self.session.chkpt_dir or "")
             entry, contents = catalog.read_newest(home, WEIGHTS, AVERAGE, STATE)
@@ -132,10 +135,13 @@ class Keeper:
             self._store.prune(keep_last, bests)
             return os.path.join(self.session.chkpt_dir or "", entry.name)
 
-        return self._processes.on_main(write)
+        path = self._processes.on_main(write)
+        if kind in ("epoch", "partial"):
+            self._bests_in_memory.pop(about["epoch"], None)
+        return path
 
     def remember(self, epoch: int, contents: Contents, bests: Collection[int]) -> None:
-        """With checkpoints off, the best weights stay in memory."""
+        """Where they cannot go to disk, the best weights stay in memory."""
         kept = {**self._bests_in_memory, epoch: to_cpu(contents)}
         self._bests_in_memory = {key: value for key, value in kept.items() if key in bests}
 
@@ -174,6 +180,11 @@ def read_weights(
         if Path(epoch).suffix == ".safetensors" and Path(epoch).is_file():
             return {name: optional_import("safetensors.torch", "this file").load_file(epoch)}
         return catalog.read_path(Path(epoch), name)
+    if root is None and session is None:
+        raise CheckpointError(
+            f"cannot load {epoch!r}: with chkpt_dir=None only a run's best epochs are kept; "
+            "load 'best' after training, or name a session's directory"
+        )
     home = catalog.find_session(root, session)
     if epoch == "latest":
         return catalog.read_newest(home, name)[1]

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_AS_IS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size)
+_AS_IS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size)
 _TAG = "__trainlib__"
 
 
@@ -18,9 +18,11 @@ def plain(value: Any, path: str = "state") -> Any:
         return value
     if isinstance(value, Tensor):
         return value.detach()
-    if isinstance(value, np.generic):
-        return value.item()
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
+    if type(value) is bytes:
+        return value or {_TAG: "no bytes"}  # Empty bytes are pickled as a call that torch refuses.
+    if isinstance(value, np.generic) and not isinstance(item := value.item(), np.generic):
+        return plain(item, path)
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject and not value.dtype.names:
         data = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
         return {_TAG: "array", "dtype": value.dtype.str, "shape": value.shape, "data": data}
     if isinstance(value, deque):
@@ -45,6 +47,8 @@ def revived(value: Any) -> Any:
         return value
     if value.get(_TAG) == "array":
         return value["data"].numpy().view(value["dtype"]).reshape(value["shape"])
+    if value.get(_TAG) == "no bytes":
+        return b""
     if value.get(_TAG) == "deque":
         return deque(revived(value["items"]), value["maxlen"])
     return _like(value, {key: revived(each) for key, each in value.items()})

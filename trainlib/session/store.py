@@ -13,10 +13,10 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from trainlib.errors import SessionError, logger
+from trainlib.errors import CheckpointError, SessionError, logger
 from trainlib.session import catalog, checkpoint
 from trainlib.session.checkpoint import AVERAGE, DRAFT, MANIFEST, STATE, WEIGHTS, Entry
-from trainlib.session.files import replace_text, sync_directory, to_json
+from trainlib.session.files import draft_of, replace_text, sync_directory, to_json
 from trainlib.session.lock import Lock
 
 _DOOMED = ".pruning-"
@@ -60,17 +60,16 @@ class Store:
         try:
             for directory in directories:
                 self._make(directory, may_exist)
-            if self._home is not None:
-                self._lock = Lock(self._home)
-                self._clean(self._home)
-        except BaseException as error:
-            if isinstance(error, OSError):
-                self.discard()
-                raise SessionError(
-                    f"cannot write to {error.filename or self._home}: {error.strerror}; "
-                    "choose another chkpt_dir or tblog_dir, or None to do without"
-                ) from error
-            self.close() if may_exist else self.discard()
+                if directory == self._home:
+                    self._take(directory)
+        except OSError as error:
+            self.discard()
+            raise SessionError(
+                f"cannot write to {directory}: {error.strerror}; "
+                "choose another chkpt_dir or tblog_dir, or None to do without"
+            ) from error
+        except BaseException:
+            self.discard()
             raise
         self._with_state = [e for e in self.entries if (self._path(e) / STATE).exists()]
 
@@ -88,13 +87,23 @@ class Store:
                 ) from None
         tempfile.TemporaryFile(dir=directory).close()
 
-    def _clean(self, home: Path) -> None:
+    def _take(self, home: Path) -> None:
+        try:
+            self._lock = Lock(home)
+        except SessionError:
+            self._made.clear()  # Whoever made it, it is the other trainer's now.
+            raise
+        for name in (catalog.RECORD, catalog.ROWS):
+            draft_of(home / name).unlink(missing_ok=True)
         for path in list(home.iterdir()):
             if path.name.startswith(DRAFT) and Entry.parse(path.name.removeprefix(DRAFT)):
                 shutil.rmtree(path)
             elif path.name.startswith(_DOOMED) and Entry.parse(path.name.removeprefix(_DOOMED)):
                 _empty_out(path)
-        self.entries = checkpoint.entries(home)
+        self.refresh()
+
+    def refresh(self) -> None:
+        self.entries = [] if self._home is None else checkpoint.entries(self._home)
 
     def _path(self, entry: Entry) -> Path:
         assert self._home is not None
@@ -106,16 +115,21 @@ class Store:
             self._lock = None
 
     def discard(self) -> None:
-        """Close, and remove the directories that opening made."""
+        """Close, and remove the directories that opening made, unless a checkpoint is there."""
         self.close()
-        for directory in self._made:
+        for directory in self._made if not self.entries else ():
             shutil.rmtree(directory, ignore_errors=True)
 
     def set_aside_after(self, sound: Entry) -> None:
         """Take newer, damaged checkpoints out of the session without destroying them."""
         while self.entries[-1] != sound:
             path = self._path(self.entries.pop())
-            path.rename(path.with_name(f"damaged-{path.name}-{secrets.token_hex(2)}"))
+            try:
+                path.rename(path.with_name(f"damaged-{path.name}-{secrets.token_hex(2)}"))
+            except OSError as error:
+                raise CheckpointError(
+                    f"cannot set the damaged {path} aside: {error.strerror}; move it away"
+                ) from error
         self._with_state = [entry for entry in self._with_state if entry <= sound]
 
     def save(
@@ -132,11 +146,15 @@ class Store:
         doomed = {entry for entry in stale if entry.kind == "step"}
         if keep_last is not None:
             epochs = [entry for entry in self.entries if entry.kind in ("epoch", "partial")]
-            kept = {catalog.entry_of_epoch(self.entries, epoch) for epoch in bests}
-            doomed.update(set(epochs[:-keep_last]) - kept)
+            # An epoch that was cut short and taken up again counts once.
+            numbers = {*sorted({entry.number for entry in epochs})[-keep_last:], *bests}
+            kept = {catalog.entry_of_epoch(epochs, number) for number in numbers}
+            doomed.update(set(epochs) - kept - {self.entries[-1]})
+        self._with_state = [entry for entry in self._with_state if entry not in doomed]
         try:
-            for entry in stale:
-                (self._path(entry) / STATE).unlink(missing_ok=True)
+            for entry in set(stale) - doomed:
+                if not self._path(entry).is_symlink():
+                    (self._path(entry) / STATE).unlink(missing_ok=True)
             for entry in doomed:
                 self.entries.remove(entry)
                 if (path := self._path(entry)).exists():
@@ -166,6 +184,9 @@ class Store:
 
 
 def _empty_out(path: Path) -> None:
+    if path.is_symlink():  # What it points to is not this session's.
+        path.unlink()
+        return
     for name in (MANIFEST, WEIGHTS, AVERAGE, STATE):
         (path / name).unlink(missing_ok=True)
     try:
