@@ -6,10 +6,9 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import trainlib
 from trainlib.errors import SessionError, TrainlibError
-from trainlib.report.console import say
 from trainlib.report.columns import scalars, select
+from trainlib.report.console import say
 from trainlib.report.facts import settings
 from trainlib.report.plot import plot_history
 from trainlib.report.survey import Survey
@@ -17,6 +16,7 @@ from trainlib.report.text import printable, table
 from trainlib.session import catalog
 from trainlib.session.files import to_json
 from trainlib.session.history import brief
+from trainlib.version import VERSION
 
 _EXAMPLES = """examples:
   trainlib ls
@@ -52,7 +52,7 @@ def _parser() -> argparse.ArgumentParser:
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("--version", action="version", version=f"trainlib {trainlib.__version__}")
+    parser.add_argument("--version", action="version", version=f"trainlib {VERSION}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for run, about in (
         (_ls, "list sessions with their state, epochs and best score"),

@@ -35,11 +35,6 @@ def export(estimator: nn.Module, path: Path, batch: Mapping[str, Any]) -> None:
         optional_import(package, f"exporting to {path.suffix}")
     if path.is_dir():
         raise ValueError(f"{path} is a directory; give the name of a file")
-    if any(hasattr(parameter, "full_tensor") for parameter in estimator.parameters()):
-        raise TrainlibError(
-            "this estimator is sharded; load a checkpoint into a fresh one, in one process, "
-            "and export that"
-        )
     path.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as directory:
         draft = Path(directory, path.name)
@@ -253,7 +248,7 @@ def _quiet() -> Iterator[list[warnings.WarningMessage]]:
 
 
 def _program(adapter: nn.Module, example: Inputs, given: Inputs) -> torch.export.ExportedProgram:
-    shapes = torch.export.ShapesCollection()
+    shapes: Any = torch.export.ShapesCollection()
     for tensor, original in zip(_tensors(example), _tensors(given), strict=True):
         if _has_items(original, given):
             shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
@@ -280,6 +275,8 @@ def _write_onnx(adapter: nn.Module, example: Inputs, given: Inputs, path: Path) 
             output_names=outputs,
             verbose=False,
         )
+        axes = [axis for value in program.model.graph.inputs for axis in value.shape]
+        program.rename_axes({axis: "batch" for axis in axes if not isinstance(axis, int)})
         program.save(path)
     runtime = optional_import("onnxruntime", "exporting to .onnx")
     session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
@@ -307,7 +304,7 @@ def _write_pt(adapter: nn.Module, example: Inputs, given: Inputs, path: Path) ->
         loaded: Runner = torch.jit.load(path)
     inside_torch = os.path.dirname(torch.__file__)
     for each in caught:
-        if each.category is torch.jit.TracerWarning and not each.filename.startswith(inside_torch):
+        if each.category.__name__ == "TracerWarning" and not each.filename.startswith(inside_torch):
             logger.warning(
                 "%s:%d turns a tensor into a Python value, which %s keeps as a constant; "
                 "a .pt2 would refuse it if it mattered",

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import math
 import os
 import shutil
 import sys
@@ -11,6 +12,7 @@ import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from trainlib.callback import Callback
@@ -49,7 +51,13 @@ def _columns() -> int:
     return shutil.get_terminal_size((100, 24)).columns
 
 
-def _clear_bars(record: object = None) -> bool:
+def _from_here(path: str) -> Path:
+    with suppress(OSError, ValueError):
+        return Path(path).relative_to(Path.cwd())
+    return Path(path)
+
+
+def clear_bars(record: object = None) -> bool:
     """A cleared bar comes back at its next redraw, below whatever was written meanwhile."""
     for bar in _bars:
         bar.clear()
@@ -60,7 +68,7 @@ def say(text: str, stream: TextIO | None = None) -> None:
     stream = stream or sys.stdout
     encoding = getattr(stream, "encoding", None) or "utf-8"
     with suppress(AttributeError, OSError, ValueError):  # A closed pipe must not end a run.
-        _clear_bars()
+        clear_bars()
         stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
         stream.flush()
 
@@ -102,7 +110,7 @@ class Lines(Callback):
         if self._start is None:
             return
         self._say_row()
-        verb = "Finished" if error is None else f"Ended by {type(error).__name__}"
+        verb = self._ending(trainer) if error is None else f"Ended by {type(error).__name__}"
         elapsed = clock(time.monotonic() - self._start[0])
         self._say([f"{verb} after epoch {trainer.epoch}", f"step {trainer.step}", f"in {elapsed}"])
         if trainer.best_epoch is not None:
@@ -115,16 +123,25 @@ class Lines(Callback):
     def _say(self, parts: list[str]) -> None:
         say(wrapped(parts, sys.maxsize))
 
+    def _ending(self, trainer: Trainer[Any, Any]) -> str:
+        if self._share_done(trainer) == 1:
+            return "Finished"
+        return "Stopped early" if self._is_stagnant(trainer) else "Stopped"
+
+    def _is_stagnant(self, trainer: Trainer[Any, Any]) -> bool:
+        return bool((trainer.stagnation or 0) >= (self._options["stop_after_epochs"] or math.inf))
+
     def _say_row(self) -> None:
         if self._unsaid:
             self._say(self._unsaid)
             self._unsaid = []
 
     def _say_directories(self, trainer: Trainer[Any, Any]) -> None:
-        if trainer.session.chkpt_dir is not None:
-            say(printable(f"checkpoints  {trainer.session.chkpt_dir}"))
-        if trainer.session.tblog_dir is not None:
-            say(printable(f"TensorBoard logs  {trainer.session.tblog_dir}"))
+        session = trainer.session
+        directories = {"checkpoints": session.chkpt_dir, "TensorBoard logs": session.tblog_dir}
+        for label, directory in directories.items():
+            if directory is not None:
+                say(printable(f"{label}  {_from_here(directory)}"))
 
     def _epoch(self, epoch: int) -> str:
         most = self._options["max_epochs"]
@@ -137,15 +154,18 @@ class Lines(Callback):
         return [f"stagnant {count}" if most is None else f"stagnant {count}/{most}"]
 
     def _share_done(self, trainer: Trainer[Any, Any]) -> float | None:
-        if trainer.total_steps:
-            return min(1.0, trainer.step / trainer.total_steps)
-        counts = {"max_steps": trainer.step, "max_epochs": trainer.epoch}
-        shares = [done / self._options[k] for k, done in counts.items() if self._options[k]]
+        counts = (
+            (trainer.step, trainer.total_steps or self._options["max_steps"]),
+            (trainer.epoch, self._options["max_epochs"]),
+        )
+        shares = [done / total for done, total in counts if total]
         return min(1.0, max(shares)) if shares else None
 
     def _time_left(self, trainer: Trainer[Any, Any]) -> list[str]:
         share = self._share_done(trainer)
         if self._start is None or share is None or not self._start[1] < share < 1:
+            return []
+        if self._is_stagnant(trainer):
             return []
         pace = (time.monotonic() - self._start[0]) / (share - self._start[1])
         return [f"{clock(pace * (1 - share))} left"]
@@ -233,11 +253,11 @@ def messages_shown() -> Iterator[None]:
     if lowers:
         logger.setLevel(logging.INFO)
     logger.addHandler(handler)
-    logger.addFilter(_clear_bars)
+    logger.addFilter(clear_bars)
     try:
         yield
     finally:
-        logger.removeFilter(_clear_bars)
+        logger.removeFilter(clear_bars)
         logger.removeHandler(handler)
         if lowers:
             logger.setLevel(logging.NOTSET)

@@ -122,7 +122,7 @@ def _draw(axes: Any, runs: Sequence[History], names: Sequence[str], x: str, look
     drawn: list[float] = []
     for index, run in enumerate(runs):
         rows = list(run)
-        present = [name for name in names if name in run]
+        present = [name for name in names if name in run.names]
         marked = next((name for name in present if name.startswith("val/")), None)
         for name in present:
             look = looks.of(index, split(name)[0])

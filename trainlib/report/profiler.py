@@ -12,6 +12,7 @@ import torch
 
 from trainlib.callback import Callback
 from trainlib.errors import check_count, logger
+from trainlib.report.console import clear_bars
 from trainlib.report.text import table
 
 if TYPE_CHECKING:
@@ -63,6 +64,7 @@ class Profiler(Callback):
         self._seen += 1
         if self._seen == self._skip and trainer.is_main:
             self._profile = torch.profiler.profile(**{"acc_events": True, **self._options})
+            clear_bars()  # torch prints a line when it starts, and when it stops.
             self._profile.start()
             self._began = time.perf_counter()
         elif self._seen == self._skip + self._steps:
@@ -81,6 +83,7 @@ class Profiler(Callback):
         if profile is None:
             return
         elapsed, steps = time.perf_counter() - self._began, self._seen - self._skip
+        clear_bars()
         profile.stop()
         if not steps:
             return
@@ -109,7 +112,7 @@ def _seconds(events: Iterable[Any]) -> tuple[dict[str, float], dict[str, float]]
     for event in events:
         if event.name not in _PARTS:
             continue
-        if event.device_type != torch.autograd.DeviceType.CPU:
+        if event.device_type.name != "CPU":
             device[_PARTS[event.name]] += event.time_range.elapsed_us() / 1e6
             continue
         host[_PARTS[event.name]] += event.cpu_time_total / 1e6

@@ -24,7 +24,7 @@ class Survey:
         was_locked = is_locked(path)
         self.record: dict[str, Any] = self._tried(lambda: _record(path), {})
         self._is_running = was_locked or is_locked(path)
-        self.history = self._tried(lambda: catalog.read_history(path), History(name=self.name))
+        self.history = self._tried(lambda: _history(path), History(name=self.name))
         self.history.name = self.name
         self.bests: dict[str, Any] = self._tried(lambda: _bests(path), {})
 
@@ -105,6 +105,13 @@ def _record(path: Path) -> dict[str, Any]:
         if not isinstance(record.get(key, {}), dict):
             raise SessionError(f"cannot read {path / catalog.RECORD}: {key!r} is not an object")
     return record
+
+
+def _history(path: Path) -> History:
+    history = catalog.read_history(path)
+    if not all("epoch" in row and "step" in row for row in history):
+        raise SessionError(f"cannot read {path / catalog.ROWS}: a row has no epoch or step")
+    return history
 
 
 def _bests(path: Path) -> dict[str, Any]:

@@ -124,6 +124,7 @@ class Model(nn.Module):
     def __init__(self, estimator: nn.Module, arguments: Mapping[str, Any]) -> None:
         super().__init__()
         self.estimator = estimator
+        self._call: Callable[[Iterator[Tensor]], Any]
         self._call = lambda tensors: estimator(**map_tensors(lambda _: next(tensors), arguments))
 
     def forward(self, *tensors: Tensor) -> tuple[Tensor, ...]:

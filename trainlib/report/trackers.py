@@ -18,6 +18,7 @@ from trainlib.errors import logger, optional_import
 from trainlib.report.columns import scalars
 from trainlib.report.facts import settings
 from trainlib.runtime.randomness import seeded
+from trainlib.runtime.signals import SIGNALS
 from trainlib.session.checkpoint import AVERAGE, WEIGHTS
 
 if TYPE_CHECKING:
@@ -219,12 +220,11 @@ class ClearMLTracker(_Tracker):
     def _open(self, name: str, options: dict[str, Any], step: int) -> None:
         self._task = self._tasks.current_task()
         if self._task is None:
-            # 0, unlike False or True, continues the task and adds no offset to its steps.
-            resume = {"reuse_last_task_id": self.run_id, "continue_last_task": 0}
-            which = resume if self.run_id else {"reuse_last_task_id": False}
+            which = {"reuse_last_task_id": False, "continue_last_task": self.run_id or False}
             with _signals_kept():
                 self._task = self._tasks.init(**{"task_name": name, **self._init, **which})
             self._is_own = True
+            self._task.set_initial_iteration(0)  # Or a continued task would offset our steps.
         self.run_id = self._task.id
         self._task.update_parameters({f"trainlib/{key}": value for key, value in options.items()})
 
@@ -255,7 +255,7 @@ class ClearMLTracker(_Tracker):
 @contextmanager
 def _signals_kept() -> Iterator[None]:
     """ClearML takes over Ctrl-C and SIGTERM, on which the trainer must first save."""
-    before = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+    before = {number: signal.getsignal(number) for number in SIGNALS}
     try:
         yield
     finally:
