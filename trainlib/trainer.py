@@ -196,7 +196,8 @@ class Trainer(Generic[I, K]):
             feed = self._feed(batch_map, settings.dataloader_kwargs)
             measures = any(overrides(estimator, Estimator, m) for m in ("metrics", "epoch_write"))
             train_eval = measures or settings.eval_train == "all"
-            data = divide(dataset, settings, self._processes, train_eval)
+            with self._processes.together():
+                data = divide(dataset, settings, self._processes, train_eval)
             with halt.listening(), self._processes.together():
                 self._strategy.prepare()
                 given = (self._strategy, self._precision, self._callbacks, self._seed)

@@ -119,7 +119,7 @@ def take_step(run: Run) -> Outcome | None:
 
 def account(run: Run, outcome: Outcome) -> None:
     """Whatever follows from an update: sums, schedules, buffers and the average."""
-    outcome.count(run.tally)
+    outcome.count(run.tally, run.processes.size)
     for share in outcome.shares:
         optimizer = share.slot.optimizer
         if (rate := optimizer.param_groups[0].get("lr")) is not None:

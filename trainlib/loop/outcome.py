@@ -53,13 +53,14 @@ class Outcome:
             share.terms.append(("loss" if index is None else f"loss{share.slot.suffix}", weight))
             share.weight += weight
 
-    def count(self, tally: Tally) -> None:
+    def count(self, tally: Tally, processes: int) -> None:
         """Add the step to the epoch's sums. What was not finite stays out of them."""
         for share in self.shares:
             for name, _ in share.terms:
                 tally.claim(name, LOSS)
             if share.applied and share.row is not None:
-                tally.add_row([(f"grad_norm{share.slot.suffix}", 1), *share.terms], share.row)
+                norm = f"grad_norm{share.slot.suffix}", 1 / processes  # Each adds the same one.
+                tally.add_row([norm, *share.terms], share.row)
         for recorded, weight in self._recorded:
             if recorded:
                 tally.add_values(recorded, 0 if self.skipped else weight, RECORDED)

@@ -4,17 +4,26 @@ from __future__ import annotations
 
 import atexit
 import gc
+import logging
 import os
+import sys
+import time
 import traceback
+import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
+from weakref import WeakKeyDictionary
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainlib.errors import logger
+
 T = TypeVar("T")
+
+_GRACE_SECONDS = 1.0
 
 
 class Processes:
@@ -67,13 +76,13 @@ class Group(Processes):
 
     def __init__(self) -> None:
         self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        logger.addFilter(_from_main)
 
     def share(self, count: int) -> tuple[int, int]:
         # BatchNorm cannot train on a single item, so a process takes at least two, or none.
         busy = max(1, min(self.size, count // 2))
-        return -(-count * min(self.rank, busy) // busy), -(
-            -count * min(self.rank + 1, busy) // busy
-        )
+        start, stop = (-(-count * min(rank, busy) // busy) for rank in (self.rank, self.rank + 1))
+        return start, stop
 
     def start_sum(self, values: Sequence[float]) -> Callable[[], Sequence[float]]:
         tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
@@ -109,7 +118,8 @@ class Group(Processes):
         return result  # type: ignore[no-any-return]
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
-        on_host, on_device = [], []
+        on_host: list[Tensor] = []
+        on_device: list[Tensor] = []
         for tensor in tensors:
             (on_host if tensor.is_cpu else on_device).append(tensor.detach())
         for name, some in (("host", on_host), ("device", on_device)):
@@ -121,28 +131,57 @@ class Group(Processes):
         own_group("host"), own_group("device")
         try:
             yield
+            self.sum([0])  # None goes on before the files are written, or if another failed late.
         except BaseException as error:
-            # The others may be waiting for this process. Closing its sockets wakes them, even if
-            # the user catches the error and lives on; the sockets close with the last reference.
-            traceback.clear_frames(error.__traceback__)
-            while _groups:
-                dist.destroy_process_group(_groups.popitem()[1])
-            gc.collect()
+            self._leave(error)
             raise
 
+    def _leave(self, error: BaseException) -> None:
+        """Close the groups' sockets. That wakes the others, even if the user catches the error."""
+        store = own_group("host").get_group_store()
+        with suppress(RuntimeError):  # The store may have died with its host.
+            cause = f"Process {self.rank} failed first, with {type(error).__name__}: {error}"
+            first = store.compare_set("cause", "", cause.encode(errors="replace")).decode()
+            if store.check(["closed"]):
+                error.add_note(first)
+            # If all are about to raise this same error, closing now would give them another.
+            store.add("failed", 1)
+            deadline = time.monotonic() + _GRACE_SECONDS
+            while store.add("failed", 0) < self.size and time.monotonic() < deadline:
+                if store.check(["closed"]):
+                    break
+                time.sleep(0.005)
+            store.set("closed", "")
+        _close_groups()
+        # A socket closes with the last reference to its group, and frames hold some.
+        link: BaseException | None = error
+        while link is not None:
+            traceback.clear_frames(link.__traceback__)
+            link = link.__context__
+        gc.collect()
 
-_groups: dict[str, Any] = {}
-_parent: list[Any] = []
+
+def _from_main(record: logging.LogRecord) -> bool:
+    return not dist.is_initialized() or dist.get_rank() == 0
+
+
+# By default group, because the user may destroy theirs and make another.
+_groups: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
 
 def own_group(name: str) -> Any:
     """The group "device" for gradients, or "host", on gloo so that it never waits for a GPU."""
-    if _parent != [id(dist.group.WORLD)]:  # The user has made a new default group.
-        _parent[:] = [id(dist.group.WORLD)]
-        _groups.clear()
-    if name not in _groups:
-        _groups[name] = dist.new_group(backend="gloo" if name == "host" else None)
-    return _groups[name]
+    groups = _groups.setdefault(dist.group.WORLD, {})
+    if name not in groups:
+        groups[name] = dist.new_group(backend="gloo" if name == "host" else None)
+    return groups[name]
+
+
+def _close_groups() -> None:
+    for group in _groups.pop(dist.group.WORLD, {}).values():
+        if "nccl" in dist.get_backend(group):
+            group.abort()  # An orderly end would wait for reductions that can never finish.
+        dist.destroy_process_group(group)
 
 
 def _start_group(device: torch.device) -> None:
@@ -150,17 +189,34 @@ def _start_group(device: torch.device) -> None:
         torch.accelerator.set_device_index(device)
     store, rank, size = next(dist.rendezvous("env://"))
     # torchrun's store outlives a restart, and still holds the dead workers' addresses.
-    attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    attempt = _name_attempt(dist.PrefixStore("trainlib", store), rank, size)
     dist.init_process_group(
         dist.get_default_backend_for_device(device),
-        store=dist.PrefixStore(f"trainlib/{attempt}", store),
+        store=dist.PrefixStore(attempt, store),
         rank=rank,
         world_size=size,
     )
     atexit.register(_end_group)
 
 
+def _name_attempt(store: dist.Store, rank: int, size: int) -> str:
+    """A new name that all agree on. torchrun's count of restarts may differ between nodes."""
+    own = uuid.uuid4().hex
+    if rank:
+        store.set(f"asks/{rank}", own)
+        name = store.get(f"answer/{own}").decode()
+        store.set(f"{name}/heard/{rank}", "")
+        return name
+    waiting = list(range(1, size))
+    while waiting := [other for other in waiting if not store.check([f"{own}/heard/{other}"])]:
+        for other in waiting:  # The question may be a dead worker's, until its successor asks.
+            store.set(f"answer/{store.get(f'asks/{other}').decode()}", own)
+        time.sleep(0.01)
+    return own
+
+
 def _end_group() -> None:
     _groups.clear()
-    if dist.is_initialized():
+    # After an uncaught exception, the others may never join an orderly end.
+    if dist.is_initialized() and not hasattr(sys, "last_value"):
         dist.destroy_process_group()

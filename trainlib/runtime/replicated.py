@@ -5,6 +5,7 @@ a module that holds only its parameters and passes on the loss that it is given.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -13,7 +14,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from trainlib.runtime.processes import own_group
 from trainlib.runtime.signals import Halt
-from trainlib.runtime.strategy import Reducer, Strategy, spreading
+from trainlib.runtime.strategy import Reducer, Strategy, leaves_of, spreading
 
 
 class Replicated(Strategy):
@@ -43,7 +44,8 @@ class _Holder(nn.Module):
         self.dense = nn.ParameterList(p for p in parameters if id(p) not in inside)
 
     def forward(self, loss: Tensor, unreached: list[Tensor]) -> Any:
-        return _Tie.apply(loss, *unreached) if unreached else loss  # type: ignore[no-untyped-call]
+        tie: Any = _Tie
+        return tie.apply(loss, *unreached) if unreached else loss
 
 
 class _Averager(Reducer):
@@ -63,7 +65,7 @@ class _Averager(Reducer):
         if loss is None:
             return
         loss = spreading(loss) if self._spread else loss
-        reached = None if closing is None else _leaves_of(loss)
+        reached = None if closing is None else leaves_of(loss)
         if closing is None or reached is None:
             super().backward(loss, scale, retain)
         else:  # The last backward pass overlaps with the reduction.
@@ -74,44 +76,56 @@ class _Averager(Reducer):
             self._reduce(None, 1, set(), weight)
         assert self._ballot is not None
         sums, self._ballot = self._ballot(), None
-        count = len(self._parameters)
-        for parameter, users in zip(self._parameters, sums[1:], strict=False):
+        parameters = self._all()
+        for parameter, users in zip(parameters, sums[1:], strict=False):
             if not users:
                 parameter.grad = None  # As in one process: no momentum, no weight decay.
-        self._halt.decide(sums[1 + count :])
+        self._halt.decide(sums[1 + 2 * len(parameters) :])
         return sums[0]
 
     def release(self) -> None:
         self._wrapper, self._ballot, self._parameters = None, None, []
 
     def _reduce(self, loss: Tensor | None, scale: float, reached: set[int], weight: float) -> None:
-        trainable = [parameter for parameter in self._all() if parameter.requires_grad]
+        parameters = self._all()
+        for parameter in () if weight else parameters:
+            parameter.grad = None  # Left by the turn of another optimizer that shares it.
+        used = [id(p) in reached or p.grad is not None for p in parameters]
+        flags = [bool(weight) and p.requires_grad for p in parameters]
+        votes = [weight, *used, *flags, *self._halt.votes()]
+        self._ballot = self._strategy.processes.start_sum(votes)
+        if weight:
+            self._average(loss, scale, reached, list(compress(parameters, flags)))
+            return
+        # `loss` may freeze and unfreeze parameters, and may not have run here. Follow the others.
+        trainable = list(compress(parameters, self._ballot()[1 + len(parameters) :]))
+        frozen = [parameter for parameter in trainable if not parameter.requires_grad]
+        for parameter in frozen:
+            parameter.requires_grad_(True)
+        self._average(None, 1, reached, trainable)
+        for parameter in frozen:
+            parameter.requires_grad_(False)
+
+    def _average(
+        self, loss: Tensor | None, scale: float, reached: set[int], trainable: list[Tensor]
+    ) -> None:
+        if not trainable:
+            super().backward(loss, scale)
+            return
         if list(map(id, trainable)) != list(map(id, self._parameters)):
             self._wrap(trainable)  # DDP never notices a parameter that is unfrozen later.
-        used = [id(p) in reached or p.grad is not None for p in trainable]
-        self._ballot = self._strategy.processes.start_sum([weight, *used, *self._halt.votes()])
-        if trainable:
-            self._pass_through(loss, scale, [p for p in trainable if id(p) not in reached])
-        elif loss is not None:
-            super().backward(loss, scale)
+        self._pass_through(loss, scale, [p for p in trainable if id(p) not in reached])
 
     def _pass_through(self, loss: Tensor | None, scale: float, unreached: list[Tensor]) -> None:
         assert self._wrapper is not None
         for weight in self._wrapper.module.sparse.parameters():
             if weight.grad is None and any(weight is parameter for parameter in unreached):
-                weight.grad = (
-                    torch.zeros_like(weight[:0])
-                    .to_sparse(1)
-                    .sparse_resize_(weight.shape, 1, weight.ndim - 1)
-                    .detach()
-                )
+                weight.grad = _no_rows(weight)
         root = self._parameters[0].new_zeros(()).real if loss is None else loss
         super().backward(self._wrapper(root, unreached), scale)
 
     def _wrap(self, parameters: list[Tensor]) -> None:
         self._wrapper, self._parameters = None, parameters
-        if not parameters:
-            return
         own = set(map(id, parameters))
         sparse: list[nn.Module] = [
             module
@@ -120,15 +134,16 @@ class _Averager(Reducer):
             and module.sparse
             and id(module.weight) in own
         ]
+        # Put aside first: a new DDP moves gradients into its buckets, which the next pass fills.
+        kept = [parameter.grad for parameter in parameters]
+        for parameter in parameters:
+            parameter.grad = None
         holder = _Holder(parameters, sparse)
         self._wrapper = DistributedDataParallel(
             holder, process_group=own_group("device"), init_sync=False, gradient_as_bucket_view=True
         )
         # DDP lays its buckets out anew after one pass, which changes the order of its sums.
         # Spending that pass here makes the first step after a resume round like any other.
-        kept = [parameter.grad for parameter in parameters]
-        for parameter in parameters:
-            parameter.grad = None
         touches = [parameter.sum().real.float() for parameter in holder.dense]
         loss = torch.stack(touches).sum() if touches else None
         self._pass_through(loss, 1, list(holder.sparse.parameters()))
@@ -136,19 +151,7 @@ class _Averager(Reducer):
             parameter.grad = gradient
 
 
-def _leaves_of(loss: Tensor) -> set[int] | None:
-    """The ids of the tensors that `loss` will give a gradient; None if the graph hides some."""
-    found, seen, pending = set(), set(), [loss.grad_fn]
-    if loss.grad_fn is None:
-        return None
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if hasattr(node, "variable"):
-            found.add(id(node.variable))
-        elif hasattr(node, "run_function"):  # Reentrant activation checkpointing.
-            return None
-        pending.extend(child for child, _ in node.next_functions)
-    return found
+def _no_rows(weight: Tensor) -> Tensor:
+    """A sparse gradient of zero."""
+    empty = torch.zeros_like(weight[:0]).to_sparse(1)
+    return empty.sparse_resize_(weight.shape, 1, weight.ndim - 1)

@@ -1,8 +1,11 @@
 """The estimator's weights and optimizer state divided among processes, by FSDP2."""
 
+import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from itertools import chain
 from typing import Any, TypeVar
 
 import torch
@@ -12,9 +15,11 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from trainlib.nested import map_tensors
+from trainlib.nested import leaves, map_tensors
+from trainlib.runtime.device import Placement
+from trainlib.runtime.processes import Processes
 from trainlib.runtime.signals import Halt
-from trainlib.runtime.strategy import Reducer, Strategy, spreading
+from trainlib.runtime.strategy import Reducer, Strategy, leaves_of, spreading
 
 T = TypeVar("T")
 
@@ -22,54 +27,111 @@ T = TypeVar("T")
 class Sharded(Strategy):
     sharded = True
 
+    def __init__(self, estimator: nn.Module, placement: Placement, processes: Processes) -> None:
+        super().__init__(estimator, placement, processes)
+        self._units: dict[str, Any] = {}
+        self._gathered = False
+        # FSDP swaps other parameters in while a unit runs, the same ones each time.
+        self.swapped_in: dict[str, list[Tensor]] = {}
+
     def prepare(self) -> None:
-        estimator: Any = self.estimator
-        if isinstance(estimator, FSDPModule):
+        if self._units:
+            self.reshard()
             return
+        estimator: Any = self.estimator
+        if hasattr(estimator, "_run_gathered"):
+            raise ValueError(
+                "strategy='fsdp' cannot share an estimator between trainers; keep the first one"
+            )
         _refuse_unshardable(estimator)
-        if not self._units():  # Else the user has chosen the units, and seen to their weights.
-            self._broadcast_weights()
+        tensors = [*estimator.parameters(), *estimator.buffers()]
+        self._broadcast([tensor for tensor in tensors if not isinstance(tensor, DTensor)])
+        own_meshes = [tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor)]
+        if own_meshes:  # The user has chosen the units.
+            mesh = own_meshes[0]
+        else:
             mesh = init_device_mesh(self.placement.device.type, (self.processes.size,))
             for block in _blocks(estimator):
                 fully_shard(block, mesh=mesh)
+        root: Any = estimator
+        if not isinstance(estimator, FSDPModule):
             fully_shard(estimator, mesh=mesh)
-        else:
-            fully_shard(estimator)
+        _keep_whole(root, True)  # `loss` may go on after `forward`, and after a gradient penalty.
         # Registering `loss` itself would gather nothing for a generator, whose body runs later.
-        estimator._run_gathered = _run
-        register_fsdp_forward_method(estimator, "_run_gathered")
+        root._run_gathered = _run
+        register_fsdp_forward_method(root, "_run_gathered")
+        self._units = {name: m for name, m in root.named_modules() if isinstance(m, FSDPModule)}
+        for name, unit in list(self._units.items())[1:]:
+            unit.register_forward_pre_hook(partial(self._before_gathering, name), prepend=True)
+            unit.register_forward_pre_hook(partial(self._after_gathering, name))
+            unit.register_forward_hook(partial(self._after_running, name))
 
-    def _units(self) -> list[Any]:
-        return [module for module in self.estimator.modules() if isinstance(module, FSDPModule)]
+    def meet(self, place: str) -> None:
+        """FSDP pairs its exchanges by order alone, and would join the halves of different blocks."""
+        mark, processes = zlib.crc32(place.encode()) % 2**20, self.processes
+        total, squares = processes.sum([mark, mark**2])
+        if (total, squares) != (processes.size * mark, processes.size * mark**2):
+            places = processes.gather(place)
+            other = next(rank for rank, each in enumerate(places) if each != places[0])
+            raise ValueError(
+                f"strategy='fsdp' needs all processes to run the same blocks and skip the same "
+                f"losses, but process 0 came to {places[0]} and process {other} to "
+                f"{places[other]}; to leave a batch out, give it a batch_weight of 0, and for "
+                "other branches choose the blocks yourself with fully_shard"
+            )
+
+    def _before_gathering(self, name: str, *_: object) -> None:
+        if not self._gathered:
+            self.meet(f"the block {name!r}" if name else "the start of a loss")
+
+    def _after_gathering(self, name: str, *_: object) -> None:
+        if not self._gathered and name not in self.swapped_in:
+            parameters = self._units[name].parameters()
+            self.swapped_in[name] = [p for p in parameters if not isinstance(p, DTensor)]
+
+    def _after_running(self, name: str, unit: nn.Module, inputs: Any, output: Any) -> None:
+        for leaf in () if self._gathered else leaves(output):
+            if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
+                leaf.register_hook(partial(_refuse_double_backward, name))
 
     def reshard(self) -> None:
-        for unit in self._units():
+        for unit in self._units.values():
             unit.reshard()
 
     def reducer(self, parameters: Callable[[], list[Tensor]], halt: Halt, spread: bool) -> Reducer:
         return _Scatterer(self, halt, spread)
 
     def call(self, function: Callable[[], T]) -> T:
-        estimator: Any = self.estimator
-        result: T = estimator._run_gathered(function)
+        def inside() -> T:
+            self._after_gathering("")
+            return function()
+
+        self._before_gathering("")
+        result: T = self._units[""]._run_gathered(inside)
+        if not isinstance(result, Tensor):  # No update follows to put the shards back.
+            self.reshard()
         return result
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
         """Holds all the weights on each device, so that no forward pass waits for the others."""
-        estimator: Any = self.estimator
-        blocks = self._units()[1:]
+        if self._gathered:
+            yield
+            return
+        root, *blocks = self._units.values()
         with torch.no_grad():
             self.call(lambda: None)  # FSDP sets itself up in the root's first call.
         for block in blocks:
-            block.set_reshard_after_forward(False, recurse=False)
+            _keep_whole(block, True)
             block.unshard()
-        estimator.unshard()
+        root.unshard()
+        self._gathered = True
         try:
             yield
         finally:
+            self._gathered = False
             for block in blocks:
-                block.set_reshard_after_forward(True, recurse=False)
+                _keep_whole(block, False)
             self.reshard()
 
     def local(self, gradients: list[Tensor]) -> list[Tensor]:
@@ -94,6 +156,19 @@ class Sharded(Strategy):
         return value
 
 
+def _keep_whole(unit: Any, keep: bool) -> None:
+    unit.set_reshard_after_forward(not keep, recurse=False)
+    unit.set_reshard_after_backward(not keep, recurse=False)
+
+
+def _refuse_double_backward(name: str, gradient: Tensor) -> None:
+    if torch.is_grad_enabled():  # The second pass would read weights that FSDP has freed.
+        raise ValueError(
+            f"strategy='fsdp' cannot take a gradient penalty (create_graph=True) through the "
+            f"block {name!r}; keep that part of the model out of nn.ModuleList"
+        )
+
+
 def _run(*arguments: Any) -> Any:
     return arguments[-1]()
 
@@ -107,18 +182,39 @@ class _Scatterer(Reducer):
     def backward(
         self, loss: Tensor | None, scale: float, retain: bool = False, closing: float | None = None
     ) -> None:
-        processes = self._strategy.processes
-        (count,) = processes.sum([loss is not None])
-        if 0 < count < processes.size:
-            raise ValueError(
-                f"strategy='fsdp' cannot skip a loss on {processes.size - int(count)} of "
-                f"{processes.size} processes alone; give such batches a batch_weight of 0"
-            )
-        if loss is not None:
-            super().backward(spreading(loss) if self._spread and scale else loss, scale)
+        self._strategy.meet("a skipped loss" if loss is None else "a backward pass")
+        if loss is None:
+            return
+        self._fill_unreached(leaves_of(loss))
+        if scale:
+            super().backward(spreading(loss) if self._spread else loss, scale)
+            return
+        # A mean over nothing is NaN, and stays so when multiplied by its weight of zero.
+        with ExitStack() as hooks:
+            for parameter in chain(*self._strategy.swapped_in.values()):
+                if parameter.requires_grad:
+                    hooks.callback(parameter.register_hook(torch.zeros_like).remove)
+            super().backward(loss, 0)
+
+    def _fill_unreached(self, reached: set[int] | None) -> None:
+        """FSDP reduces the gradients that exist, so the same ones must exist in every process."""
+        strategy, units = self._strategy, self._strategy.swapped_in
+        parameters = list(chain(*units.values()))
+        used = [reached is not None and id(parameter) in reached for parameter in parameters]
+        blocks = [
+            name
+            for name in units
+            if name and not set(map(id, units[name])).isdisjoint(reached or ())
+        ]
+        strategy.meet(f"a loss that depends on the blocks {blocks}")
+        for parameter, own, users in zip(
+            parameters, used, strategy.processes.sum(used), strict=True
+        ):
+            if users and not own and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
 
     def settle(self, weight: float) -> float:
-        self._strategy.reshard()  # Weights gathered for a skipped loss would go stale.
+        self._strategy.reshard()  # Gathered weights would go stale.
         total, *votes = self._strategy.processes.sum([weight, *self._halt.votes()])
         self._halt.decide(votes)
         return total

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import torch
@@ -26,7 +27,7 @@ class Reducer:
         """
         if loss is not None:
             scaled = loss if scale == 1 else loss.to(_at_least_float(loss)) * scale
-            scaled.backward(retain_graph=retain)  # type: ignore[no-untyped-call]
+            scaled.backward(retain_graph=retain)
 
     def settle(self, weight: float) -> float:
         """Finish the gradients, and give the weight behind them over all processes."""
@@ -45,6 +46,25 @@ def spreading(loss: Tensor) -> Tensor:
     return loss * (loss.detach() * 0 + 1)
 
 
+def leaves_of(loss: Tensor) -> set[int] | None:
+    """The ids of the tensors that `loss` will give a gradient; None if the graph hides some."""
+    if loss.grad_fn is None:
+        return None
+    found, seen = set(), set()
+    pending: list[Any] = [loss.grad_fn]
+    while pending:
+        node = pending.pop()
+        if node is None or node in seen:
+            continue
+        seen.add(node)
+        if hasattr(node, "variable"):
+            found.add(id(node.variable))
+        elif hasattr(node, "run_function"):  # Reentrant activation checkpointing.
+            return None
+        pending.extend(child for child, _ in node.next_functions)
+    return found
+
+
 class Strategy:
     sharded = False
 
@@ -56,13 +76,20 @@ class Strategy:
     def prepare(self) -> None:
         """Put the estimator on its device, the same in every process."""
         self.placement.module(self.estimator)
-        self._broadcast_weights()
-
-    def _broadcast_weights(self) -> None:
         if self.processes.size > 1:
-            tensors = [*self.estimator.parameters(), *self.estimator.buffers()]
-            refuse_lazy(tensors, "training in several processes")
-            self.processes.broadcast(tensors)
+            self._broadcast([*self.estimator.parameters(), *self.estimator.buffers()])
+
+    def _broadcast(self, tensors: list[Tensor]) -> None:
+        refuse_lazy(tensors, "training in several processes")
+        shapes = self.processes.gather([tuple(tensor.shape) for tensor in tensors])
+        for rank, theirs in enumerate(shapes):
+            if theirs != shapes[0]:
+                main, other = next(p for p in zip_longest(shapes[0], theirs) if p[0] != p[1])
+                raise ValueError(
+                    f"a weight or buffer has the shape {main} in process 0 and {other} in process "
+                    f"{rank}; build the same estimator in every process"
+                )
+        self.processes.broadcast(tensors)
 
     def reducer(self, parameters: Callable[[], list[Tensor]], halt: Halt, spread: bool) -> Reducer:
         return Reducer()
