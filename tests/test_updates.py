@@ -411,5 +411,6 @@ def test_the_average_is_arithmetic_evaluated_saved_and_loadable():
     assert trainer.ema.w.item() == pytest.approx((-0.1 / 2 + -0.2) / 2)
     assert trainer.ema.count == 2
     assert trainer.history["val_ema/loss"] == pytest.approx([0, -0.5, -1.25])
+    assert trainer.evaluate(values(10), ema=True) == pytest.approx({"loss": -1.25})
     trainer.load_model(1, ema=True)
     assert estimator.w.item() == pytest.approx(-0.05)

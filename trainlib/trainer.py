@@ -12,7 +12,6 @@ from typing import (
     Any,
     Generic,
     Literal,
-    Protocol,
     Self,
     TypeAlias,
     TypeVar,
@@ -21,17 +20,17 @@ from typing import (
 
 import torch
 from torch.optim import Optimizer
-from torch.utils.data import ConcatDataset, DataLoader
+from torch.utils.data import DataLoader
 from typing_extensions import Unpack
 
 from trainlib.arguments import overrides
 from trainlib.callback import Callback
 from trainlib.dataset.base import BatchedDataset, I
 from trainlib.dataset.intake import source_of
+from trainlib.dataset.kinds import Foreign, Pairs, TorchDataset
 from trainlib.dataset.passes import Pass
-from trainlib.dataset.reader import LoaderOptions, check_loader_options
 from trainlib.dataset.stream import Batch
-from trainlib.errors import check_choice, check_count, check_names
+from trainlib.errors import check_count, check_names
 from trainlib.estimator import Estimator, K
 from trainlib.export import export
 from trainlib.loop.driver import Driver
@@ -39,16 +38,16 @@ from trainlib.loop.evaluation import Evaluation, evaluating
 from trainlib.loop.feed import Feed
 from trainlib.loop.losses import Caller
 from trainlib.loop.optimizers import named_optimizers, suffixes_of
-from trainlib.loop.options import DataOptions, Options, TrainOptions
+from trainlib.loop.options import DataOptions, Options, PassOptions, TrainOptions
 from trainlib.loop.parts import divide, loaders_of
 from trainlib.loop.run import Job, Run, draw_seed
 from trainlib.report.console import console, messages_shown
 from trainlib.report.tensorboard import TensorBoard
 from trainlib.runtime.device import Placement, resolve_device
+from trainlib.runtime.launch import strategy_named
 from trainlib.runtime.precision import Precision
 from trainlib.runtime.processes import Processes
 from trainlib.runtime.signals import Halt
-from trainlib.runtime.strategy import Strategy
 from trainlib.session.history import History
 from trainlib.session.store import Session
 from trainlib.supervised import SupervisedBatch
@@ -59,21 +58,7 @@ if TYPE_CHECKING:
     from trainlib.loop.compiled import Compiler
 
 B = TypeVar("B")
-T_co = TypeVar("T_co", covariant=True)
 Location: TypeAlias = str | os.PathLike[str]
-
-
-class _TorchDataset(Protocol[T_co]):
-    """Any torch `Dataset` but a `BatchedDataset`, which must match its batch map exactly."""
-
-    def __getitem__(self, index: Any, /) -> T_co: ...
-    def __add__(self, other: Any, /) -> ConcatDataset[Any]: ...
-
-
-Foreign: TypeAlias = _TorchDataset[I] | Iterable[Any]
-Pairs: TypeAlias = (
-    BatchedDataset[I, tuple[torch.Tensor, torch.Tensor]] | BatchedDataset[I, tuple[Any, Any]]
-)
 
 
 class Trainer(Generic[I, K]):
@@ -122,7 +107,7 @@ class Trainer(Generic[I, K]):
         self._seed = None if seed is None else check_count("seed", seed, 0)
         placement = Placement(resolve_device(device), channels_last)
         self._precision = Precision(precision, placement.device)
-        self._strategy = _strategy(strategy, estimator, placement, compile)
+        self._strategy = strategy_named(strategy, estimator, placement, compile)
         self._processes = self._strategy.processes
         self._compiler = _compiler(placement.device) if compile else None
         roots = _absolute(chkpt_dir), _absolute(tblog_dir)
@@ -232,65 +217,45 @@ class Trainer(Generic[I, K]):
         self,
         data: BatchedDataset[I, B],
         batch_map: Callable[[B, Self], K],
-        *,
-        batch_size: int = ...,
-        dataloader_kwargs: LoaderOptions | None = ...,
+        **options: Unpack[PassOptions],
     ) -> dict[str, float]: ...
     @overload
     def evaluate(
         self,
         data: BatchedDataset[I, B],
         batch_map: Callable[[B], K],
-        *,
-        batch_size: int = ...,
-        dataloader_kwargs: LoaderOptions | None = ...,
+        **options: Unpack[PassOptions],
     ) -> dict[str, float]: ...
     @overload
     def evaluate(
         self,
         data: BatchedDataset[I, K] | Foreign[I],
         batch_map: None = None,
-        *,
-        batch_size: int = ...,
-        dataloader_kwargs: LoaderOptions | None = ...,
+        **options: Unpack[PassOptions],
     ) -> dict[str, float]: ...
     @overload
     def evaluate(
         self: Trainer[I, SupervisedBatch],
         data: Pairs[I],
         batch_map: None = None,
-        *,
-        batch_size: int = ...,
-        dataloader_kwargs: LoaderOptions | None = ...,
+        **options: Unpack[PassOptions],
     ) -> dict[str, float]: ...
     @overload
     def evaluate(
-        self,
-        data: Foreign[I],
-        batch_map: Callable[[Any, Self], K],
-        *,
-        batch_size: int = ...,
-        dataloader_kwargs: LoaderOptions | None = ...,
+        self, data: Foreign[I], batch_map: Callable[[Any, Self], K], **options: Unpack[PassOptions]
     ) -> dict[str, float]: ...
     @overload
     def evaluate(
-        self,
-        data: Foreign[I],
-        batch_map: Callable[[Any], K],
-        *,
-        batch_size: int = ...,
-        dataloader_kwargs: LoaderOptions | None = ...,
+        self, data: Foreign[I], batch_map: Callable[[Any], K], **options: Unpack[PassOptions]
     ) -> dict[str, float]: ...
     def evaluate(
-        self,
-        data: Any,
-        batch_map: Callable[..., Any] | None = None,
-        *,
-        batch_size: int = 256,
-        dataloader_kwargs: LoaderOptions | None = None,
+        self, data: Any, batch_map: Callable[..., Any] | None = None, **options: Any
     ) -> dict[str, float]:
-        """Losses, recorded values and metrics over all of `data`, by name."""
-        with self._passing(data, batch_map, batch_size, dataloader_kwargs) as (evaluation, batches):
+        """Losses, recorded values and metrics over all of `data`, by name.
+
+        The options are `batch_size`, `dataloader_kwargs`, and `ema=True` for the average.
+        """
+        with self._passing(data, batch_map, options) as (evaluation, batches):
             return evaluation.score(batches, "the data")
 
     @overload
@@ -298,45 +263,37 @@ class Trainer(Generic[I, K]):
         self,
         data: BatchedDataset[Any, B],
         batch_map: Callable[[B, Self], Mapping[str, object]],
-        *,
-        batch_size: int = ...,
-        dataloader_kwargs: LoaderOptions | None = ...,
+        **options: Unpack[PassOptions],
     ) -> Any: ...
     @overload
     def predict(
         self,
         data: BatchedDataset[Any, B],
         batch_map: Callable[[B], Mapping[str, object]] | None = None,
-        *,
-        batch_size: int = ...,
-        dataloader_kwargs: LoaderOptions | None = ...,
+        **options: Unpack[PassOptions],
     ) -> Any: ...
     @overload
     def predict(
         self,
         data: Foreign[Any],
         batch_map: Callable[..., Mapping[str, object]] | None = None,
-        *,
-        batch_size: int = ...,
-        dataloader_kwargs: LoaderOptions | None = ...,
+        **options: Unpack[PassOptions],
     ) -> Any: ...
     def predict(
-        self,
-        data: Any,
-        batch_map: Callable[..., Any] | None = None,
-        *,
-        batch_size: int = 256,
-        dataloader_kwargs: LoaderOptions | None = None,
+        self, data: Any, batch_map: Callable[..., Any] | None = None, **options: Any
     ) -> Any:
-        """The outputs of `forward`, joined in order on the CPU. Needs only the keys it names."""
-        with self._passing(data, batch_map, batch_size, dataloader_kwargs) as (evaluation, batches):
+        """The outputs of `forward`, joined in order on the CPU.
+
+        It needs only the keys that `forward` names, and takes the options of `evaluate`.
+        """
+        with self._passing(data, batch_map, options) as (evaluation, batches):
             return evaluation.predict(batches)
 
     def get_batch_outputs(
         self, batch: Any, batch_map: Callable[..., Mapping[str, object]] | None = None
     ) -> Any:
         """The output for one batch (the first, if it is a tuple), in eval mode, on the CPU."""
-        with self._evaluation(batch_map, Processes()) as evaluation:
+        with self._evaluation(self._feed(batch_map), Processes()) as evaluation:
             output = evaluation.output(batch)
         return output[0] if isinstance(output, tuple) else output
 
@@ -344,12 +301,12 @@ class Trainer(Generic[I, K]):
         self, batch: Any, batch_map: Callable[..., K] | None = None
     ) -> dict[str, float]:
         """What `evaluate` would give for this one batch."""
-        with self._evaluation(batch_map, Processes()) as evaluation:
+        with self._evaluation(self._feed(batch_map), Processes()) as evaluation:
             return evaluation.score([Batch(batch, 1)], "the batch")
 
     @staticmethod
     def get_dataloaders(
-        dataset: BatchedDataset[Any, B] | _TorchDataset[Any],
+        dataset: BatchedDataset[Any, B] | TorchDataset[Any],
         batch_size: int,
         val_frac: float = 0.1,
         *,
@@ -451,9 +408,10 @@ class Trainer(Generic[I, K]):
 
     @property
     def stagnation(self) -> int | None:
-        """Evaluations in a row with no improvement; None if nothing is monitored."""
+        """Evaluations in a row with no improvement; None if they cannot stop the run."""
         run = self._driver.run
-        return run.scoreboard.stagnation if run and run.scoreboard.monitors else None
+        counts = run is not None and run.scoreboard.monitors and run.patience is not None
+        return run.scoreboard.stagnation if run and counts else None
 
     @property
     def history(self) -> History:
@@ -504,9 +462,11 @@ class Trainer(Generic[I, K]):
 
     @contextmanager
     def _evaluation(
-        self, batch_map: Any, processes: Processes, loading: Mapping[str, Any] | None = None
+        self, feed: Feed, processes: Processes, ema: bool = False
     ) -> Iterator[Evaluation]:
-        run, estimator = self._driver.run, self._estimator
+        run, estimator = self._driver.run, self.ema if ema else self._estimator
+        if estimator is None:
+            raise ValueError("ema=True needs an average, and the last train() had no ema_decay")
 
         @cache
         def suffixes() -> Sequence[str]:
@@ -517,21 +477,20 @@ class Trainer(Generic[I, K]):
         if run is not None:
             run.tally.park()  # The epoch under way may be using the same metric objects.
         with evaluating(estimator, self._strategy, run.counters.seed if run else self._seed or 0):
-            caller = Caller(estimator, self._precision)
-            yield Evaluation(caller, self._feed(batch_map, loading), processes, suffixes)
+            yield Evaluation(Caller(estimator, self._precision), feed, processes, suffixes)
 
     @contextmanager
     def _passing(
-        self, data: Any, batch_map: Any, batch_size: int, loading: Mapping[str, Any] | None
+        self, data: Any, batch_map: Any, options: Mapping[str, Any]
     ) -> Iterator[tuple[Evaluation, Pass]]:
-        check_loader_options(loading := loading or {})
-        processes, batch_size = self._processes, check_count("batch_size", batch_size)
-        batches = Pass(*source_of(data, "the data", batch_size, loading, processes), processes)
-        with (
-            self._together(),
-            batches,
-            self._evaluation(batch_map, processes, loading) as evaluation,
-        ):
+        check_names("option", options, PassOptions.__annotations__)
+        settings = Options.parse({key: value for key, value in options.items() if key != "ema"})
+        processes, loading = self._processes, settings.dataloader_kwargs
+        source = source_of(data, "the data", settings.batch_size, loading, processes)
+        context = self._evaluation(
+            self._feed(batch_map, loading), processes, options.get("ema", False)
+        )
+        with self._together(), Pass(*source, processes) as batches, context as evaluation:
             yield evaluation, batches
 
 
@@ -543,23 +502,3 @@ def _compiler(device: torch.device) -> Compiler:
     from trainlib.loop.compiled import Compiler
 
     return Compiler(device)
-
-
-def _strategy(
-    name: str, estimator: Estimator[Any], placement: Placement, compile: bool
-) -> Strategy:
-    check_choice("strategy", name, ("auto", "fsdp"))
-    if name == "fsdp" and (compile or placement.channels_last):
-        raise ValueError(
-            f"strategy='fsdp' cannot take {'compile' if compile else 'channels_last'}=True"
-        )
-    processes = Processes.launched(placement.device)
-    if processes.size == 1:
-        return Strategy(estimator, placement, processes)
-    if name == "fsdp":
-        from trainlib.runtime.sharded import Sharded
-
-        return Sharded(estimator, placement, processes)
-    from trainlib.runtime.replicated import Replicated
-
-    return Replicated(estimator, placement, processes)

@@ -22,6 +22,7 @@ from trainlib import (
     SequenceDataset,
     Supervised,
     Trainer,
+    ZippedDataset,
     per_step,
 )
 
@@ -73,6 +74,7 @@ trainer: Trainer[Pair, Batch] = Trainer(Classifier())
 loose = Trainer(Classifier())
 
 assert_type(pairs.split([0.5, 0.5], stratify=1)[0].batch([0]), Pair)
+assert_type(ZippedDataset(pairs, words.with_collate(encoded)).batch([0]), tuple[Pair, Batch])
 assert_type(SequenceDataset([1, 2]).with_transform(float)[0], float)
 assert_type(trainer.train(pairs, named, max_epochs=1), Estimator[Batch])
 assert_type(trainer.evaluate(pairs, named, batch_size=2), dict[str, float])

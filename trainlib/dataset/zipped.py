@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Hashable, Sequence
-from typing import Any, final
+from typing import Any, final, overload
 
 import numpy as np
 from torch.utils.data import Dataset
+from typing_extensions import TypeVar
 
 from trainlib.dataset.base import BatchedDataset, Blocks, Place, Positions, Root
 from trainlib.dataset.fingerprint import digest
@@ -17,8 +18,13 @@ from trainlib.dataset.view import View
 from trainlib.errors import check_count
 from trainlib.runtime.randomness import derive
 
+T = TypeVar("T")
+U = TypeVar("U")
+V = TypeVar("V")
+B = TypeVar("B", default=tuple[Any, ...])
 
-class ZippedDataset(BatchedDataset[tuple[Any, ...]]):
+
+class ZippedDataset(BatchedDataset[Any, B]):
     """A batch is a tuple with one batch from each dataset.
 
     The first dataset sets the length, the batch size and the keys of a split. The others cycle,
@@ -30,6 +36,31 @@ class ZippedDataset(BatchedDataset[tuple[Any, ...]]):
             In a single item, a dataset whose ratio is not the first's appears as a list.
     """
 
+    @overload
+    def __init__(
+        self: ZippedDataset[tuple[T, U]],
+        a: BatchedDataset[Any, T],
+        b: BatchedDataset[Any, U],
+        /,
+        *,
+        ratios: Sequence[int] | None = None,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: ZippedDataset[tuple[T, U, V]],
+        a: BatchedDataset[Any, T],
+        b: BatchedDataset[Any, U],
+        c: BatchedDataset[Any, V],
+        /,
+        *,
+        ratios: Sequence[int] | None = None,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: ZippedDataset[tuple[Any, ...]],
+        *datasets: Dataset[Any],
+        ratios: Sequence[int] | None = None,
+    ) -> None: ...
     def __init__(self, *datasets: Dataset[Any], ratios: Sequence[int] | None = None) -> None:
         if len(datasets) < 2:
             raise ValueError(f"ZippedDataset needs at least two datasets, not {len(datasets)}")
@@ -110,17 +141,17 @@ class ZippedDataset(BatchedDataset[tuple[Any, ...]]):
     def _blocks(self) -> tuple[Blocks, int] | None:
         return self._parts[0]._blocks()
 
-    def _of(self, parts: Sequence[View]) -> ZippedDataset:
+    def _of(self, parts: Sequence[View]) -> ZippedDataset[B]:
         other = copy.copy(self)
         other._parts, other._orders = list(parts), {}
         return other
 
-    def _without_post(self) -> ZippedDataset:
+    def _without_post(self) -> ZippedDataset[B]:
         if not any(part._has_post() for part in self._parts):
             return self
         return self._of([part._with_post(None) for part in self._parts])
 
-    def _apart(self, parts: Sequence[Positions], seed: int) -> Sequence[ZippedDataset]:
+    def _apart(self, parts: Sequence[Positions], seed: int) -> Sequence[ZippedDataset[B]]:
         """Divide the other datasets too. An item that several hold goes to one side in all."""
         shares = np.array([len(part) for part in parts]) / max(1, sum(map(len, parts)))
         if not shares.any():

@@ -43,6 +43,14 @@ class BalanceOptions(TypedDict, total=False):
     seed: int
 
 
+class PassOptions(TypedDict, total=False):
+    """The keyword arguments of `Trainer.evaluate` and `Trainer.predict`."""
+
+    batch_size: int
+    dataloader_kwargs: LoaderOptions | None
+    ema: bool
+
+
 class DataOptions(TypedDict, total=False):
     """The options that decide which batches are read."""
 
