@@ -145,7 +145,7 @@ def test_random_draws_kept_tensors_and_squeeze_do_not_stop_an_export(suffix):
 
 class Baked(Base):
     def forward(self, inputs):
-        return self.net(inputs) / int(inputs.shape[0])
+        return self.net(inputs) / len(inputs)
 
 
 @pytest.mark.parametrize("suffix", PROGRAMS)
@@ -156,11 +156,14 @@ def test_a_file_that_would_be_wrong_is_not_put_in_place(suffix):
     assert [path.read_text() for path in Path().iterdir()] == ["the last good one"]
 
 
-def test_a_trace_warns_of_a_branch_that_it_froze(caplog):
+def test_a_branch_on_values_is_refused_or_warned_of(caplog):
     class Branching(Base):
         def forward(self, inputs):
             return self.net(inputs if inputs.sum() > 0 else -inputs)
 
+    for path in ("m.pt2", "m.onnx"):
+        with pytest.raises(TrainlibError, match="branch"):
+            export(Branching(), path, {"inputs": torch.rand(3, 4)})
     export(Branching(), "m.pt", {"inputs": torch.rand(3, 4)})
     assert "test_export_formats.py" in caplog.text and "constant" in caplog.text
 
