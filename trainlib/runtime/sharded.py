@@ -67,7 +67,7 @@ class Sharded(Strategy):
             unit.register_forward_hook(partial(self._after_running, name))
 
     def meet(self, place: str) -> None:
-        """FSDP pairs its exchanges by order alone, and would join the halves of different blocks."""
+        """FSDP pairs its exchanges by order alone, and would join the shards of other blocks."""
         mark, processes = zlib.crc32(place.encode()) % 2**20, self.processes
         total, squares = processes.sum([mark, mark**2])
         if (total, squares) != (processes.size * mark, processes.size * mark**2):
