@@ -56,7 +56,7 @@ class Net(Estimator):
         return self.blocks[1](self.blocks[0](x))
 
     def forward(self, x):
-        return self.head(self.features(x))
+        return self.head(self.features(x)).view(-1, 1)  # FSDP warns of views.
 
     def loss(self, x, y):
         return F.mse_loss(self(x), y)

@@ -93,7 +93,10 @@ def reads():
     read = []
     trainer_of(Net()).train(
         items().with_transform(lambda item: read.append(int(item["index"])) or item),
-        batch_size=8, val_frac=0, max_epochs=1, eval_train="none",
+        batch_size=8,
+        val_frac=0,
+        max_epochs=1,
+        eval_train="none",
     )
     return read
 

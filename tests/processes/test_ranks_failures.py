@@ -12,6 +12,7 @@ import torchmetrics
 from rank_models import At, Net, assert_same, items, trained, trainer_of, weights
 from ranks import launch, rank
 from torch import nn
+from torch.distributed.fsdp import FSDPModule
 
 from trainlib import Callback
 
@@ -79,6 +80,38 @@ def test_an_exception_in_one_process_ends_all_even_if_it_is_caught(place, strate
         assert f"Process 1 failed first, with KeyError: '{place}'" in error
     if place in ("loss", "metrics") and strategy == "auto":  # All have tried again.
         assert_same([result[1:] for result in results], [(10, trained(Net)[0])] * 3)
+
+
+class FailingEverywhere(Net):
+    def __init__(self, backward):
+        super().__init__()
+        self.backward, self.armed = backward, True
+
+    def fail(self, *_):
+        self.armed = False
+        raise KeyError
+
+    def features(self, x):
+        hidden = self.blocks[0](x)
+        if self.armed and self.progress.step == 2:
+            hidden.register_hook(self.fail) if self.backward else self.fail()
+        return self.blocks[1](hidden)
+
+
+def trying_again(backward):
+    trainer = trainer_of(FailingEverywhere(backward), strategy="fsdp")
+    options = {"batch_size": 8, "max_epochs": 2, "val_data": items(5)}
+    assert caught(trainer.train, items(), **options).startswith("KeyError")
+    return caught(trainer.train, items(), **options), weights(trainer.estimator)
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_fsdp_goes_on_rightly_after_an_exception_or_refuses_to(backward):
+    for error, learnt in launch(2, trying_again, backward):
+        if hasattr(FSDPModule, "reset_iter_state"):
+            assert_same(learnt, trained(Net)[0])
+        else:
+            assert "cannot go on after an exception" in error
 
 
 def meeting_a_nan(strategy):
@@ -154,15 +187,21 @@ def test_a_failed_save_raises_the_same_error_in_all():
     assert errors == errors[:1] * 3
 
 
-def with_other_shapes():
+class LooseTensor(Net):
+    def optimizers(self):
+        return models.sgd([*self.parameters(), torch.ones(1, requires_grad=True)])
+
+
+def unequal():
     net = Net()
     net.head = nn.Linear(4, 1 + rank())
-    return caught(trainer_of, net)
+    return caught(trainer_of, net), caught(trained, LooseTensor)
 
 
-def test_estimators_that_differ_are_refused():
-    for error in launch(2, with_other_shapes):
-        assert "(1, 4) in process 0 and (2, 4) in process 1" in error
+def test_weights_that_cannot_be_kept_equal_are_refused():
+    for shapes, loose in launch(2, unequal):
+        assert "(1, 4) in process 0 and (2, 4) in process 1" in shapes
+        assert "not a parameter of the estimator" in loose
 
 
 class Scalar(Net):

@@ -54,6 +54,23 @@ def test_a_run_saved_on_two_processes_goes_on_from_the_same_item(saver, size, re
     assert_same(resumed[:2], trained(Gan, count=35))
 
 
+class Meddling(Callback):
+    def on_step_end(self, trainer, values):
+        if trainer.step == 2:
+            trainer.evaluate(items(5)), trainer.save_model()
+        with torch.no_grad():
+            for parameter in trainer.estimator.parameters():
+                parameter.clamp_(-0.3, 0.3)
+
+
+def meddled(strategy):
+    return trained(Gan, {"strategy": strategy, "callbacks": [Meddling()], "chkpt_dir": "chkpt"})
+
+
+def test_a_callback_evaluates_saves_and_clips_sharded_weights():
+    assert_same(launch(2, meddled, "fsdp"), [meddled("auto")] * 2)
+
+
 class Disagreeing(Callback):
     """The score gets worse from epoch 2 on the main process, and always better on the others."""
 

@@ -23,6 +23,13 @@ def refuse_combinations(
                 f"{type(slot.optimizer).__name__} evaluates the loss many times in a step, and "
                 f"cannot be combined with {next(name for name in clashes if clashes[name])}"
             )
+    own = set(map(id, strategy.estimator.parameters()))
+    for slot in slots if strategy.processes.size > 1 else ():
+        if not own.issuperset(map(id, slot.parameters())):
+            raise ValueError(
+                f"optimizer {slot.name!r} holds a tensor that is not a parameter of the estimator, "
+                "so processes cannot keep it equal; make it an nn.Parameter attribute"
+            )
     if strategy.sharded and options.ema_decay is not None:
         raise ValueError("strategy='fsdp' cannot keep an average of the weights; drop ema_decay")
 

@@ -1,5 +1,6 @@
 """The estimator's weights and optimizer state divided among processes, by FSDP2."""
 
+import warnings
 import zlib
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -30,7 +31,7 @@ class Sharded(Strategy):
     def __init__(self, estimator: nn.Module, placement: Placement, processes: Processes) -> None:
         super().__init__(estimator, placement, processes)
         self._units: dict[str, Any] = {}
-        self._gathered = False
+        self._gathered = self._stuck = False
         # FSDP swaps other parameters in while a unit runs, the same ones each time.
         self.swapped_in: dict[str, list[Tensor]] = {}
 
@@ -57,6 +58,8 @@ class Sharded(Strategy):
         if not isinstance(estimator, FSDPModule):
             fully_shard(estimator, mesh=mesh)
         _keep_whole(root, True)  # `loss` may go on after `forward`, and after a gradient penalty.
+        # FSDP fears for its hook on `forward`'s output, but the one on the loss does that work.
+        warnings.filterwarnings("ignore", rf".* \({type(root).__name__}\) returned a view tensor")
         # Registering `loss` itself would gather nothing for a generator, whose body runs later.
         root._run_gathered = _run
         register_fsdp_forward_method(root, "_run_gathered")
@@ -107,10 +110,27 @@ class Sharded(Strategy):
             return function()
 
         self._before_gathering("")
-        result: T = self._units[""]._run_gathered(inside)
+        with self.recovering():
+            result: T = self._units[""]._run_gathered(inside)
         if not isinstance(result, Tensor):  # No update follows to put the shards back.
             self.reshard()
         return result
+
+    @contextmanager
+    def recovering(self) -> Iterator[None]:
+        """Left in the middle of a pass, FSDP would show the next optimizers its gathered copies."""
+        if self._stuck:
+            raise ValueError(
+                f"with torch {torch.__version__}, strategy='fsdp' cannot go on after an exception "
+                "in the model; build the estimator anew and pass resume_latest=True"
+            )
+        try:
+            yield
+        except BaseException:
+            self._stuck = not hasattr(FSDPModule, "reset_iter_state")
+            if not self._stuck:
+                self._units[""].reset_iter_state()
+            raise
 
     @contextmanager
     def gathered(self) -> Iterator[None]:
@@ -186,15 +206,12 @@ class _Scatterer(Reducer):
         if loss is None:
             return
         self._fill_unreached(leaves_of(loss))
-        if scale:
-            super().backward(spreading(loss) if self._spread else loss, scale)
-            return
-        # A mean over nothing is NaN, and stays so when multiplied by its weight of zero.
-        with ExitStack() as hooks:
-            for parameter in chain(*self._strategy.swapped_in.values()):
+        with self._strategy.recovering(), ExitStack() as hooks:
+            # A mean over nothing is NaN, and stays so when multiplied by its weight of zero.
+            for parameter in () if scale else chain(*self._strategy.swapped_in.values()):
                 if parameter.requires_grad:
                     hooks.callback(parameter.register_hook(torch.zeros_like).remove)
-            super().backward(loss, 0)
+            super().backward(spreading(loss) if self._spread else loss, scale)
 
     def _fill_unreached(self, reached: set[int] | None) -> None:
         """FSDP reduces the gradients that exist, so the same ones must exist in every process."""
@@ -218,6 +235,11 @@ class _Scatterer(Reducer):
         total, *votes = self._strategy.processes.sum([weight, *self._halt.votes()])
         self._halt.decide(votes)
         return total
+
+    def release(self) -> None:
+        self._strategy.reshard()
+        for parameter in chain(*self._strategy.swapped_in.values()):
+            parameter.grad = None  # A failed step may have left some.
 
 
 def _refuse_unshardable(estimator: nn.Module) -> None:
