@@ -53,6 +53,7 @@ def race(title, runs, check, rounds):
 
 def in_new_process(code):
     environment = {**os.environ, "PYTHONPATH": str(Path(__file__).absolute().parent)}
+    environment.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     return float(output.split()[-1])
 

@@ -92,6 +92,15 @@ def test_f1_is_not_a_mean_of_batches():
     assert scores == pytest.approx({"loss": 0.4, "f1": 0.75, "mean": 0.8})
 
 
+def test_supervised_scores_a_batch_with_one_forward_pass():
+    model, passes = nn.Linear(4, 2), []
+    model.register_forward_hook(lambda module, inputs, output: passes.append(len(output)))
+    estimator = Supervised(model, F.cross_entropy, metrics={"top": lambda output, _: output.max()})
+    scores = quiet(estimator).evaluate(ArrayDataset(*points()))
+    assert passes == [50]
+    assert scores["top"] == model(points()[0]).max().item()
+
+
 def test_an_evaluation_from_a_callback_leaves_the_epoch_s_metrics_alone():
     runs = [
         quiet(Measured(), seed=0, callbacks=callbacks)

@@ -11,7 +11,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from typing_extensions import TypedDict, TypeVar, Unpack
 
-from trainlib.arguments import Arguments
+from trainlib.arguments import Arguments, overrides
 from trainlib.errors import check_callable
 
 
@@ -184,6 +184,10 @@ class Estimator(nn.Module, ABC, Generic[K]):
     def progress(self) -> Progress:
         """The steps and epochs finished so far, for ramps and update ratios."""
         return Progress(self._link.step, self._link.epoch)
+
+    def _measures(self) -> bool:
+        """Whether evaluating it gives anything but losses."""
+        return overrides(self, Estimator, "metrics") or overrides(self, Estimator, "epoch_write")
 
     def _as_kwargs(self, batch: Any) -> Any:
         """The batch map used when the caller gives none."""

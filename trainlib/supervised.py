@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import Unpack
 
+from trainlib.arguments import overrides
 from trainlib.errors import check_callable, nearest
 from trainlib.estimator import Estimator, EstimatorKwargs, Metrics, OptimizerKwargs, Value
 
@@ -45,6 +46,7 @@ class Supervised(Estimator[SupervisedBatch]):
         self.model = model
         self.loss_fn = loss_fn
         self._make_optimizer = _optimizer_factory(optimizer or "Adam")
+        self._scored: list[tuple[Any, Any]] = []
         self._metrics: dict[str, Any] = {}
         for name, metric in (metrics or {}).items():
             check_callable(f"metric {name!r}", metric)
@@ -59,11 +61,16 @@ class Supervised(Estimator[SupervisedBatch]):
         return self.model(inputs)
 
     def loss(self, inputs: Any, labels: Any) -> Tensor:
-        return self.loss_fn(self(inputs), labels)
+        output = self(inputs)
+        if self._metrics and not self.training and self._link.recorded is not None:
+            self._scored[:] = [(inputs, output)]  # The trainer calls `metrics` next.
+        return self.loss_fn(output, labels)
 
     def metrics(self, inputs: Any, labels: Any) -> Metrics:
         values = {}
-        output = self(inputs) if self._metrics else None
+        seen, output = self._scored.pop() if self._scored else (None, None)
+        if self._metrics and seen is not inputs:
+            output = self(inputs)
         for name, metric in self._metrics.items():
             if hasattr(metric, "compute"):
                 metric.update(output, labels)
@@ -79,6 +86,10 @@ class Supervised(Estimator[SupervisedBatch]):
         if eps is None or isinstance(eps.default, tuple) or "eps" in preset:
             return self._make_optimizer(self.parameters(), lr=kwargs["lr"])
         return self._make_optimizer(self.parameters(), **kwargs)
+
+    def _measures(self) -> bool:
+        own = any(overrides(self, Supervised, name) for name in ("metrics", "epoch_write"))
+        return own or bool(self._metrics)
 
     def _as_kwargs(self, batch: Any) -> Any:
         if isinstance(batch, Tensor):

@@ -23,7 +23,6 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from typing_extensions import Unpack
 
-from trainlib.arguments import overrides
 from trainlib.callback import Callback
 from trainlib.dataset.base import BatchedDataset, I
 from trainlib.dataset.intake import source_of
@@ -179,8 +178,7 @@ class Trainer(Generic[I, K]):
             self._halt = halt = Halt()
             stack.callback(setattr, self, "_halt", None)
             feed = self._feed(batch_map, settings.dataloader_kwargs)
-            measures = any(overrides(estimator, Estimator, m) for m in ("metrics", "epoch_write"))
-            train_eval = measures or settings.eval_train == "all"
+            train_eval = estimator._measures() or settings.eval_train == "all"
             with self._processes.together():
                 data = divide(dataset, settings, self._processes, train_eval)
             with halt.listening(), self._processes.together():

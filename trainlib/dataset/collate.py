@@ -18,7 +18,9 @@ def as_tensor(array: NDArray[Any]) -> Tensor:
     if not array.dtype.isnative:
         array = array.astype(array.dtype.newbyteorder("="))
     tensor = torch.from_numpy(array)
-    return tensor.to(torch.get_default_dtype()) if array.dtype == np.float64 else tensor
+    tensor = tensor.to(torch.get_default_dtype()) if array.dtype == np.float64 else tensor
+    # BLAS may round differently at another alignment, and NumPy's varies from run to run.
+    return tensor.clone() if tensor.data_ptr() % 64 else tensor
 
 
 def collate(items: Sequence[Any], path: str = "item") -> Any:

@@ -10,6 +10,8 @@ from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimize
 
 _DEVICES = {Adam: ("cpu", "cuda"), AdamW: ("cpu", "cuda"), SGD: ("cpu", "cuda"), Adagrad: ("cpu",)}
 
+_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+
 
 def fuse(optimizer: Optimizer) -> None:
     """Turn `fused` on, unless the optimizer's author has made a choice."""
@@ -23,12 +25,16 @@ def fuse(optimizer: Optimizer) -> None:
 
 
 def _fits(parameter: Tensor, devices: Iterable[str]) -> bool:
-    if type(parameter) is not nn.Parameter or parameter.device.type not in devices:
+    if parameter.device.type not in devices or parameter.dtype not in (
+        torch.float32,
+        torch.float64,
+    ):
         return False
-    dense = parameter.layout is torch.strided and (
-        parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)
-    )
-    return dense and parameter.dtype in (torch.float32, torch.float64)
+    if nn.parameter.is_lazy(parameter):  # Dense once built, and a resume must choose alike.
+        return True
+    if type(parameter) is not nn.Parameter or parameter.layout is not torch.strided:
+        return False
+    return parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)
 
 
 def laid_out_as(tensor: Tensor, parameter: Tensor) -> Tensor:
@@ -39,8 +45,8 @@ def laid_out_as(tensor: Tensor, parameter: Tensor) -> Tensor:
 
 
 class Stepper:
-    """Steps one optimizer. For Adam it calls the kernel directly, which saves a third of a small
-    model's step over `optimizer.step`; the state and the result are the same."""
+    """Steps one optimizer. For Adam it calls the kernel directly, which spares a small model
+    the Python of `optimizer.step`; the state and the result are the same."""
 
     def __init__(self, optimizer: Optimizer) -> None:
         self._optimizer = optimizer
@@ -106,7 +112,10 @@ class Stepper:
             steps = [state["step"] for state in states]
             kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
             with torch.no_grad():
-                torch._foreach_add_(steps, 1)
+                if steps[0].is_cpu:  # There, a plain 1 is made into a tensor once for each step.
+                    torch._foreach_add_(steps, _ONE, alpha=1.0)
+                else:
+                    torch._foreach_add_(steps, 1)
                 kernel(
                     parameters,
                     [p.grad for p in parameters],
