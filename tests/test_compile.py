@@ -1,4 +1,4 @@
-"""A compiled run is the eager run. Only one test pays for generating machine code."""
+"""A compiled run is the eager run. Only two tests pay for generating machine code."""
 
 import logging
 import random
@@ -153,7 +153,41 @@ def test_simultaneous_losses(graphs):
     assert len(graphs) == 1
 
 
-def test_a_yielding_loss_runs_eagerly_and_says_so(graphs, caplog):
+class Adversaries(Classifier):
+    def __init__(self):
+        super().__init__()
+        self.critic = nn.Sequential(nn.Linear(2, 8), nn.Tanh(), nn.Linear(8, 1))
+
+    def loss(self, x):
+        fake = self(torch.randn_like(x))
+        yield (F.softplus(-self.critic(x[:, :2])) + F.softplus(self.critic(fake.detach()))).mean()
+        yield F.softplus(-self.critic(fake)).mean() if self.progress.step % 2 else None
+
+    def optimizers(self, lr):
+        return [torch.optim.Adam(net.parameters(), lr) for net in (self.critic, self.net)]
+
+
+def test_a_yielding_loss_sees_the_update_before_it(caplog):
+    caplog.set_level(logging.INFO, "trainlib")
+    assert_like_eager(Adversaries)
+    assert "clipping and update run as one graph" in caplog.text
+    assert "eagerly" not in caplog.text
+
+
+def test_a_graph_from_before_the_update_is_still_refused(graphs):
+    def loss(self):
+        h = self.g * self.d
+        yield h
+        yield h**2
+
+    def optimizers(self):
+        return torch.optim.Adam([self.g]), torch.optim.Adam([self.d])
+
+    with pytest.raises(RuntimeError, match="return the losses as a tuple"):
+        quiet(variant(Two, loss=loss, optimizers=optimizers), compile=True).train(values(1, 1))
+
+
+def test_a_yielding_loss_with_other_optimizers_runs_eagerly_and_says_so(graphs, caplog):
     assert_like_eager(Two, values(1, 1), val_frac=0)
     assert "loss yields" in caplog.text
     assert not graphs

@@ -64,16 +64,20 @@ class Compiler:
 
     def attach(self, update: Update, accumulate: int, batch_size: int) -> None:
         """Batches with fewer than `batch_size` items run eagerly, which saves a second graph."""
-        if not self.given_up and (reason := _why_nothing(update)):
-            self.give_up(reason)
-        if not self.given_up:
+        if reason := _why_nothing(update, accumulate):
+            self.say(f"steps run eagerly, because {reason}")
+        elif not self.given_up:
             update.capture = _Capture(self, update, accumulate, batch_size)
 
 
-def _why_nothing(update: Update) -> str | None:
+def _yields(update: Update) -> bool:
+    return inspect.isgeneratorfunction(inspect.unwrap(update.caller.estimator.loss))
+
+
+def _why_nothing(update: Update, accumulate: int) -> str | None:
     estimator = update.caller.estimator
-    if inspect.isgeneratorfunction(inspect.unwrap(estimator.loss)):
-        return "loss yields, and an optimizer steps between its parts"
+    if _yields(update) and (reason := _why_not_whole(update, accumulate)):
+        return f"loss yields between updates, and {reason}"
     if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in estimator.parameters()):
         return "a parameter has a gradient hook, which a graph would not call"
     if any(getattr(module, "sparse", False) is True for module in estimator.modules()):
@@ -109,7 +113,8 @@ class _Capture:
         precision = update.caller.precision
         self._autocast = precision.dtype and (precision.device_type, precision.dtype)
         self._factor = torch.ones_like(update.guard.flag)
-        refuse_shared(update.slots)
+        if not _yields(update):
+            refuse_shared(update.slots)
 
     def __call__(self, batch: Weighted, total: float, outcome: Outcome) -> bool:
         """False, with nothing done, if the batch is left to the eager path."""

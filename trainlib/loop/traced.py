@@ -1,6 +1,6 @@
 """The tensor work of a step, written so that `torch.compile` captures it as one graph."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -33,26 +33,51 @@ def traced_step(
     halted: Tensor | None,
 ) -> tuple[Any, list[Any]]:
     """The losses and, for each optimizer, its gradients; or with `adams`, its row once updated."""
-    if autocast is None:
-        result: Any = estimator.loss(**arguments)
-    else:
-        with torch.autocast(*autocast, cache_enabled=False):
-            result = estimator.loss(**arguments)
+    result: Any = _under(autocast, lambda: estimator.loss(**arguments))
     if isinstance(result, tuple | list):
         pairs = zip(result, parameters, strict=True)
         found = [_gradients(loss, own, factor) for loss, own in pairs]
-        result = losses = [None if loss is None else loss.detach() for loss in result]
-    else:
+        result = losses = [_detached(loss) for loss in result]
+    elif result is None or isinstance(result, Tensor):
         shared, found = _gradients(result, [p for own in parameters for p in own], factor), []
         for own in parameters:
             found.append(shared[: len(own)])
             shared = shared[len(own) :]
-        result = None if result is None else result.detach()
+        result = _detached(result)
         losses = [result] * len(parameters)
+    else:
+        assert adams is not None, "a loss that yields needs its updates in the graph"
+        return _in_turn(result, autocast, parameters, adams, halted)
     if adams is None:
         return result, found
-    with torch.no_grad():
-        return result, [_update(*each, halted) for each in zip(adams, found, losses, strict=True)]
+    return result, [_update(*each, halted) for each in zip(adams, found, losses, strict=True)]
+
+
+def _in_turn(
+    turns: Iterator[Any],
+    autocast: tuple[str, torch.dtype] | None,
+    parameters: Sequence[list[Tensor]],
+    adams: Sequence[list[AdamGroup]],
+    halted: Tensor | None,
+) -> tuple[Any, list[Any]]:
+    losses, rows = [], []
+    for own, groups in zip(parameters, adams, strict=True):
+        loss = _under(autocast, lambda: next(turns))
+        losses.append(_detached(loss))
+        rows.append(_update(groups, _gradients(loss, own, None), losses[-1], halted))
+    assert not _under(autocast, lambda: list(turns)), "more losses than optimizers"
+    return losses, rows
+
+
+def _under(autocast: tuple[str, torch.dtype] | None, function: Callable[[], Any]) -> Any:
+    if autocast is None:
+        return function()
+    with torch.autocast(*autocast, cache_enabled=False):
+        return function()
+
+
+def _detached(loss: Tensor | None) -> Tensor | None:
+    return None if loss is None else loss.detach().clone()  # It may be a weight, about to move.
 
 
 def _gradients(loss: Tensor | None, parameters: list[Tensor], factor: Tensor | None) -> list[Any]:
@@ -64,6 +89,7 @@ def _gradients(loss: Tensor | None, parameters: list[Tensor], factor: Tensor | N
     return list(torch.autograd.grad(loss, parameters, retain_graph=True, allow_unused=True))
 
 
+@torch.no_grad()
 def _update(
     groups: list[AdamGroup], gradients: list[Any], loss: Any, halted: Tensor | None
 ) -> Tensor | None:
