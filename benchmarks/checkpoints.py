@@ -81,7 +81,7 @@ def large_save(directory: Path, millions: int, repeats: int) -> None:
         )
     print(f"  ratio               {medians[1] / medians[0]:.2f}")
     if Path("/proc/self/clear_refs").exists():
-        print(f"  extra memory        {extra_mib(trainer.save_model):.0f} MiB")
+        print(f"  extra memory        {max(0, extra_mib(trainer.save_model)):.0f} MiB")
 
 
 class Clock(Callback):

@@ -1,6 +1,7 @@
 import json
 import multiprocessing
 import os
+import shutil
 import signal
 import threading
 import time
@@ -214,6 +215,14 @@ def test_one_writer_within_a_process_too():
         assert in_child(resume, session_name="run") == 1  # The refusal has not dropped the lock.
 
     assert train(make(AtStep(6, intrude)), session_name="run").step == 12
+
+
+def test_a_backup_from_a_hook_does_not_free_the_lock_for_good():
+    backup = AtEpoch(1, lambda trainer: shutil.copytree(trainer.session.chkpt_dir, "backup"))
+    codes = []
+    intrude = AtStep(6, lambda _: codes.append(in_child(resume, session_name="run")))
+    train(make(backup, intrude), session_name="run")
+    assert codes == [1]
 
 
 def test_a_trainer_that_was_overtaken_does_not_write():

@@ -33,26 +33,38 @@ def _is_refusal(error: OSError) -> bool:
     return error.errno in (errno.EACCES, errno.EAGAIN)
 
 
+def _busy(directory: Path) -> SessionError:
+    return SessionError(
+        f"{directory} is being written by another trainer; wait for it to end, "
+        "or use another session_name"
+    )
+
+
 class Lock:
     def __init__(self, directory: Path) -> None:
         self._path = directory.resolve() / LOCK
-        busy = SessionError(
-            f"{directory} is being written by another trainer; wait for it to end, "
-            "or use another session_name"
-        )
         if self._path in _held:
-            raise busy
+            raise _busy(directory)
         self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             _take(self._descriptor)
         except OSError as error:
             if _is_refusal(error):
                 os.close(self._descriptor)
-                raise busy from None
+                raise _busy(directory) from None
             logger.warning(
                 "%s cannot be locked (%s); run one job on it at a time", directory, error
             )
         _held.add(self._path)
+
+    def renew(self) -> None:
+        """Take it again, in case a hook has copied the directory and so opened the file."""
+        try:
+            if sys.platform != "win32":
+                _take(self._descriptor)
+        except OSError as error:
+            if _is_refusal(error):
+                raise _busy(self._path.parent) from None
 
     def release(self) -> None:
         _held.discard(self._path)

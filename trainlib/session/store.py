@@ -135,6 +135,8 @@ class Store:
     def save(
         self, kind: str, number: int, contents: Mapping[str, Any], about: Mapping[str, Any]
     ) -> Entry:
+        if self._lock is not None:
+            self._lock.renew()
         entry = Entry(self.entries[-1].serial + 1 if self.entries else 1, kind, number)
         checkpoint.write(self._path(entry), contents, about)
         self.entries.append(entry)
