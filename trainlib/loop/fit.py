@@ -167,7 +167,9 @@ def evaluate_groups(run: Run, row: dict[str, float]) -> bool:
         caller = Caller(model, run.job.precision)
         evaluation = Evaluation(caller, run.job.feed, run.processes, suffixes.copy)
         losses = label != "train_eval" or run.options.eval_train == "all"
-        write = None if writer is None else partial(_write, caller, writer, run.counters.step, label)
+        write = (
+            None if writer is None else partial(_write, caller, writer, run.counters.step, label)
+        )
         scores = {}
         with evaluating(model, run.strategy, run.counters.seed), _unless_cut_short(run):
             scores = evaluation.score(_until_signal(run, batches), repr(label), losses, write)
