@@ -105,13 +105,14 @@ if __name__ == "__main__":
     images, labels = load("t10k", 500 if args.quick else None)
     test = ArrayDataset(Batch(images=images, labels=labels))
 
-    model = Classifier(cnn() if args.model == "cnn" else mlp())
+    net, lr, epochs = (cnn(), 1e-2, 30) if args.model == "cnn" else (mlp(), 2e-3, 20)
+    model = Classifier(net)
     trainer = Trainer(model, channels_last=True)
     trainer.train(
         train,
-        lr=1e-2 if args.model == "cnn" else 2e-3,
+        lr=lr,
         batch_size=128,
-        max_epochs=2 if args.quick else 30,
+        max_epochs=2 if args.quick else epochs,
         val_frac=0.05,
         dataset_split_kwargs={"stratify": "labels"},
         train_batch_transform=augment,
