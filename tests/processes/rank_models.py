@@ -99,6 +99,17 @@ class Branching(Net):
         return loss + self.rare(x[rare]).square().sum() / len(x) if rare.any() else loss
 
 
+class Crowded(Branching):
+    """Has so many parameters that processes compare their use by an all-reduce."""
+
+    def __init__(self):
+        super().__init__()
+        self.spare = nn.ParameterList(torch.ones(1) for _ in range(700))
+        self.register_buffer("mask", torch.ones(3, dtype=torch.bool))
+        self.register_buffer("turned", torch.ones(2, 3).T)
+        self.register_buffer("nothing", torch.ones(0))
+
+
 class Thawing(Net):
     def __init__(self):
         super().__init__()

@@ -32,6 +32,7 @@ REPLICATED = {
     "tuple of losses": (models.Simultaneous, {"accumulate": 2}),
     "sparse": (models.Sparse, {"max_grad_norm": 0.3}),
     "sparse beside dense": (models.SparseBesideDense, {"accumulate": 2}),
+    "many parameters and odd buffers": (models.Crowded, {}),
     "average": (Net, {"ema_decay": 0.5}),
 }
 

@@ -15,6 +15,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
@@ -24,6 +25,7 @@ from trainlib.errors import logger
 T = TypeVar("T")
 
 _GRACE_SECONDS = 1.0
+_MOST_SENT_DIRECTLY = 4096
 
 
 class Processes:
@@ -85,12 +87,20 @@ class Group(Processes):
         return start, stop
 
     def start_sum(self, values: Sequence[float]) -> Callable[[], Sequence[float]]:
-        tensor = torch.tensor(values, dtype=torch.float64, device="cpu")
-        work = dist.all_reduce(tensor, group=own_group("host"), async_op=True)
+        group, direct = own_group("host"), self.size * len(values) <= _MOST_SENT_DIRECTLY
+        sent = np.array([values] * (self.size if direct else 1), np.float64)
+        if direct:  # One round of messages, where gloo's all-reduce goes twice round a ring.
+            rows = np.empty_like(sent)
+            tensors = torch.from_numpy(rows), torch.from_numpy(sent)
+            work = dist.all_to_all_single(*tensors, group=group, async_op=True)
+        else:
+            rows = sent
+            work = dist.all_reduce(torch.from_numpy(rows), group=group, async_op=True)
 
         def result() -> list[float]:
             work.wait()
-            return tensor.tolist()
+            sums: list[float] = rows.sum(0).tolist()
+            return sums
 
         return result
 
@@ -121,7 +131,7 @@ class Group(Processes):
         on_host: list[Tensor] = []
         on_device: list[Tensor] = []
         for tensor in tensors:
-            (on_host if tensor.is_cpu else on_device).append(tensor.detach())
+            (on_host if tensor.is_cpu else on_device).append(_as_bytes(tensor.detach()))
         for name, some in (("host", on_host), ("device", on_device)):
             if some:
                 dist._broadcast_coalesced(own_group(name), some, 2**26, 0)
@@ -159,6 +169,13 @@ class Group(Processes):
             traceback.clear_frames(link.__traceback__)
             link = link.__context__
         gc.collect()
+
+
+def _as_bytes(tensor: Tensor) -> Tensor:
+    """A view, where there is one. Each dtype would need a broadcast of its own."""
+    if tensor.layout is not torch.strided or not tensor.is_contiguous():
+        return tensor
+    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def _from_main(record: logging.LogRecord) -> bool:

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 
 from trainlib.runtime.device import Placement
 from trainlib.runtime.processes import Processes
@@ -50,18 +51,18 @@ def leaves_of(loss: Tensor) -> set[int] | None:
     """The ids of the tensors that `loss` will give a gradient; None if the graph hides some."""
     if loss.grad_fn is None:
         return None
-    found, seen = set(), set()
+    found, seen = set(), {None}
     pending: list[Any] = [loss.grad_fn]
-    while pending:
-        node = pending.pop()
-        if node is None or node in seen:
-            continue
-        seen.add(node)
-        if hasattr(node, "variable"):
+    for node in pending:
+        if children := node.next_functions:
+            if isinstance(node, BackwardCFunction) and hasattr(node, "run_function"):
+                return None  # Reentrant activation checkpointing.
+            for child, _ in children:
+                if child not in seen:
+                    seen.add(child)
+                    pending.append(child)
+        elif hasattr(node, "variable"):
             found.add(id(node.variable))
-        elif hasattr(node, "run_function"):  # Reentrant activation checkpointing.
-            return None
-        pending.extend(child for child, _ in node.next_functions)
     return found
 
 
