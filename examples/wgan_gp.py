@@ -104,6 +104,8 @@ if __name__ == "__main__":
         batch_size=64,
         max_epochs=3 if args.quick else 12,
         eval_train="none",
+        monitor="val/distance",  # The losses of a GAN say little about its pictures.
+        stop_after_epochs=None,
         keep_last=2,
     )
     first, last = (trainer.history[epoch]["val/distance"] for epoch in (0, -1))
