@@ -16,7 +16,7 @@ lint: .venv/test.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
-	$(BIN)/mypy --ignore-missing-imports examples
+	$(BIN)/mypy examples
 	$(BIN)/lint-imports --no-cache
 
 docs: .venv/test.done

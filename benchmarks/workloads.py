@@ -50,7 +50,7 @@ def small_mlp(device):
     generator = torch.Generator().manual_seed(0)
     x = torch.randn(102_400, 32, generator=generator)
     y = (x @ torch.randn(32, 4, generator=generator)).argmax(1)
-    return Workload(lambda: dense(32, 64, 64, 4), x, y, 256, 4, device, "compile")
+    return Workload(lambda: dense(32, 64, 64, 4), x, y, 256, 3, device, "compile")
 
 
 def fashion_mlp(device):
@@ -66,7 +66,7 @@ def fashion_cnn(device):
         ]
         return nn.Sequential(*blocks[0], *blocks[1], nn.Flatten(), nn.Linear(32 * 7 * 7, 10))
 
-    return Workload(layers, *fashion(16_000), 128, 1, device, "channels_last")
+    return Workload(layers, *fashion(12_800), 128, 1, device, "channels_last")
 
 
 class Residual(nn.Module):

@@ -1,4 +1,5 @@
 import os
+import signal
 
 import pytest
 import torch
@@ -8,6 +9,8 @@ os.environ.update(
     OMP_NUM_THREADS="1", GLOO_SOCKET_IFNAME="lo0" if os.uname()[0] == "Darwin" else "lo"
 )
 torch.set_num_threads(1)
+# A job started in the background inherits an ignored SIGINT, which the trainer would respect.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

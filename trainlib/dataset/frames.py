@@ -1,6 +1,7 @@
 """Columns of pandas and polars frames, and text, as NumPy arrays. Imports neither library."""
 
 import datetime
+import math
 from collections.abc import Sequence
 from numbers import Number
 from typing import Any
@@ -61,7 +62,7 @@ def _unboxed(values: NDArray[Any], label: str) -> NDArray[Any]:
 
 def _is_missing(value: Any) -> bool:
     if isinstance(value, float | np.floating):
-        return bool(value != value)
+        return math.isnan(value)
     return value is None or type(value).__name__ in ("NAType", "NaTType")
 
 

@@ -42,7 +42,8 @@ class Compiler:
         code = traced_step.__code__.replace(co_name=f"traced_step_{next(_serial)}")
         options: dict[str, Any] = {"fallback_random": True}  # Dropout draws as it does eagerly.
         if device.type == "cpu":
-            options |= {"cpp_wrapper": True, "size_asserts": False}
+            # Threads only for loops as long as those that torch's own kernels share out.
+            options |= {"cpp_wrapper": True, "size_asserts": False, "cpp.min_chunk_size": 32768}
         own = types.FunctionType(code, traced_step.__globals__)
         self.function = torch.compile(own, fullgraph=True, options=options)
         self.given_up = False
@@ -113,6 +114,7 @@ class _Capture:
         precision = update.caller.precision
         self._autocast = precision.dtype and (precision.device_type, precision.dtype)
         self._factor = torch.ones_like(update.guard.flag)
+        self._ballast: object = None
         if not _yields(update):
             refuse_shared(update.slots)
 
@@ -131,7 +133,7 @@ class _Capture:
         try:
             with span("trainlib.forward"):
                 estimator = update.caller.estimator
-                losses, results = self._compiler.function(
+                losses, gradients, rows = self._compiler.function(
                     estimator, arguments, self._autocast, parameters, *rest
                 )
         except (
@@ -147,9 +149,11 @@ class _Capture:
             self._news = None
         self._enter(losses, batch.weight, outcome)
         if self._adams is None:
-            _accumulate(parameters, results)
+            _accumulate(parameters, gradients)
         else:
-            self._enter_rows(results, outcome)
+            self._enter_rows(rows, outcome)
+            # Freeing them all at once makes malloc hand pages back and fault them in each step.
+            self._ballast = gradients if self._factor.is_cpu else None
         return True
 
     def _enter(self, losses: Any, weight: float, outcome: Outcome) -> None:

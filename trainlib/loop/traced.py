@@ -31,8 +31,8 @@ def traced_step(
     factor: Tensor | None,
     adams: Sequence[list[AdamGroup]] | None,
     halted: Tensor | None,
-) -> tuple[Any, list[Any]]:
-    """The losses and, for each optimizer, its gradients; or with `adams`, its row once updated."""
+) -> tuple[Any, list[Any], list[Any]]:
+    """The losses, each optimizer's gradients and, if `adams` are given to update, its row."""
     result: Any = _under(autocast, lambda: estimator.loss(**arguments))
     if isinstance(result, tuple | list):
         pairs = zip(result, parameters, strict=True)
@@ -49,8 +49,9 @@ def traced_step(
         assert adams is not None, "a loss that yields needs its updates in the graph"
         return _in_turn(result, autocast, parameters, adams, halted)
     if adams is None:
-        return result, found
-    return result, [_update(*each, halted) for each in zip(adams, found, losses, strict=True)]
+        return result, found, []
+    rows = [_update(*each, halted) for each in zip(adams, found, losses, strict=True)]
+    return result, found, rows
 
 
 def _in_turn(
@@ -59,14 +60,15 @@ def _in_turn(
     parameters: Sequence[list[Tensor]],
     adams: Sequence[list[AdamGroup]],
     halted: Tensor | None,
-) -> tuple[Any, list[Any]]:
-    losses, rows = [], []
+) -> tuple[Any, list[Any], list[Any]]:
+    losses, found, rows = [], [], []
     for own, groups in zip(parameters, adams, strict=True):
         loss = _under(autocast, lambda: next(turns))
         losses.append(_detached(loss))
-        rows.append(_update(groups, _gradients(loss, own, None), losses[-1], halted))
+        found.append(_gradients(loss, own, None))
+        rows.append(_update(groups, found[-1], losses[-1], halted))
     assert not _under(autocast, lambda: list(turns)), "more losses than optimizers"
-    return losses, rows
+    return losses, found, rows
 
 
 def _under(autocast: tuple[str, torch.dtype] | None, function: Callable[[], Any]) -> Any:
@@ -98,33 +100,37 @@ def _update(
         return None
     norm = norm_of(present)
     row = torch.stack([norm, loss.to(norm.dtype)])
-    go = None if halted is None else (norm + loss).isfinite() & (halted == 0)
+    one = torch.ones_like(norm)
+    go = one if halted is None else one * ((norm + loss).isfinite() & (halted == 0))
     for group in groups:
         count = len(group.parameters)
         own, gradients = gradients[:count], gradients[count:]
-        factor = clip_factor(norm, group.numbers[5].to(norm.dtype)) if group.clips else None
+        factor = clip_factor(norm, group.numbers[5].to(norm.dtype)) if group.clips else one
         for index, gradient in enumerate(own):
             if gradient is not None:
-                _adam(group, index, gradient if factor is None else gradient * factor, go)
+                _adam(group, index, gradient, -factor if group.maximize else factor, go)
     return row
 
 
-def _adam(group: AdamGroup, index: int, gradient: Tensor, go: Tensor | None) -> None:
-    """The arithmetic of `torch.optim.Adam`, which the compiler can fuse with what precedes it."""
+def _adam(group: AdamGroup, index: int, gradient: Tensor, factor: Tensor, go: Tensor) -> None:
+    """The arithmetic of `torch.optim.Adam` on `factor * gradient`, applied if `go` is 1."""
     lr, beta1, beta2, eps, decay, _ = group.numbers.unbind()
     before = (group.parameters[index], group.means[index], group.squares[index], group.steps[index])
     weight, mean, square, step = before
-    kind = weight.dtype
-    gradient = -gradient if group.maximize else gradient
-    if group.decay == "coupled":
-        gradient = gradient + decay.to(kind) * weight
-    elif group.decay == "decoupled":
-        weight = weight * (1 - lr * decay).to(kind)
     step = step + 1
-    mean = mean + (gradient - mean) * (1 - beta1).to(kind)
-    square = square * beta2.to(kind) + gradient * gradient * (1 - beta2).to(kind)
-    # Stacked, or the compiler would work out the powers again for every element.
-    size, correction = torch.stack([lr / (1 - beta1**step), (1 - beta2**step).rsqrt()]).to(kind)
-    weight = weight - size * mean / (square.sqrt() * correction + eps.to(kind))
+    decay = 1 - lr * decay if group.decay == "decoupled" else decay
+    size, correction = lr / (1 - beta1**step), (1 - beta2**step).rsqrt()
+    # Stacked, or the compiler would work each of these out again for every element.
+    scalars = [size, correction, 1 - beta1, 1 - beta2, eps, decay, factor, go]
+    stacked = torch.stack([scalar.to(weight.dtype) for scalar in scalars])
+    size, correction, pull1, pull2, eps, decay, factor, go = stacked.unbind()
+    gradient = gradient * factor
+    if group.decay == "coupled":
+        gradient = gradient + decay * weight
+    elif group.decay == "decoupled":
+        weight = weight * decay
+    mean = mean + (gradient - mean) * pull1
+    square = square + (gradient * gradient - square) * pull2
+    weight = weight - size * mean / (square.sqrt() * correction + eps)
     for old, new in zip(before, (weight, mean, square, step), strict=True):
-        old.copy_(new if go is None else torch.where(go, new, old))
+        old.copy_(torch.where(go > 0, new, old))

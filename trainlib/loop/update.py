@@ -69,6 +69,7 @@ class Update:
         return outcome
 
     def release(self) -> None:
+        self.capture = None
         for slot, reducer in zip(self.slots, self._reducers, strict=True):
             slot.clear()
             reducer.release()

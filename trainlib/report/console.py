@@ -97,7 +97,8 @@ class Lines(Callback):
     def on_epoch_end(self, trainer: Trainer[Any, Any], row: Mapping[str, float]) -> None:
         names = select(row)
         monitors = trainer.facts["monitors"]
-        names.sort(key=lambda name: name not in monitors and "/loss" not in name)
+        # Monitors and losses first, and values by class ("recall_3") last.
+        names.sort(key=lambda n: (n not in monitors and "/loss" not in n) * (1 + n[-1].isdigit()))
         parts = [self._epoch(int(row["epoch"]))]
         parts += [f"{name} {brief(row[name])}" for name in names[:_MOST_VALUES]]
         parts += [f"and {len(names) - _MOST_VALUES} more"] if len(names) > _MOST_VALUES else []

@@ -55,7 +55,7 @@ class TensorBoard(Callback):
             self.writer = _open_last(Path(trainer.session.tblog_dir), self._purge_step)
         if self.writer is None:
             return
-        from tensorboard.plugins.hparams.summary_v2 import hparams_pb  # type: ignore[import-untyped]
+        from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
         hparams = {name: _hparam(value) for name, value in settings(trainer.facts).items()}
         # `add_hparams` would make a second run, apart from the curves.
@@ -66,7 +66,7 @@ class TensorBoard(Callback):
     def on_epoch_end(self, trainer: Trainer[Any, Any], row: Mapping[str, float]) -> None:
         if self.writer is None:
             return
-        from tensorboard.compat.proto.summary_pb2 import Summary  # type: ignore[import-untyped]
+        from tensorboard.compat.proto.summary_pb2 import Summary
 
         if row["epoch"] and not self._has_graph and (batch := self._example()) is not None:
             self._has_graph = True
