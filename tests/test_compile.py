@@ -17,6 +17,12 @@ from trainlib import NonFiniteError, Trainer, per_step
 OPTIONS = {"batch_size": 16, "max_epochs": 3, "lr": 0.02, "max_grad_norm": 0.3}
 
 
+@pytest.fixture(autouse=True)
+def needs_a_recent_torch(request):
+    if torch.__version__ < "2.13" and "older_torch" not in request.node.name:
+        pytest.skip("compile=True runs eagerly before torch 2.13")
+
+
 @pytest.fixture
 def graphs(monkeypatch, caplog):
     """Captures with dynamo as usual, but runs the graphs uncompiled. Collects them."""
@@ -142,6 +148,20 @@ def test_gradients_alone_are_captured_where_the_update_cannot_be(
     assert_like_eager(partial(variant, Classifier, **methods), **options)
     assert len(graphs) == 1
     assert reason in caplog.text
+
+
+def test_an_attribute_that_keeps_changing_ends_in_eager_steps(graphs, caplog):
+    with torch._dynamo.config.patch(recompile_limit=1):
+        assert_like_eager(partial(variant, Classifier, **CHANGING["attribute"]))
+    assert len(graphs) == 1
+    assert "run eagerly" in caplog.text
+
+
+def test_an_older_torch_runs_eagerly_and_says_so(graphs, caplog, monkeypatch):
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.11.0"))
+    assert_like_eager(partial(variant, Classifier, **CHANGING["attribute"]))
+    assert not graphs
+    assert "needs torch 2.13" in caplog.text
 
 
 def test_simultaneous_losses(graphs):

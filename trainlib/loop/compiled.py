@@ -77,6 +77,8 @@ def _yields(update: Update) -> bool:
 
 def _why_nothing(update: Update, accumulate: int) -> str | None:
     estimator = update.caller.estimator
+    if torch.__version__ < "2.13":  # 2.11 goes on with the old value of a changed attribute.
+        return "capturing a step safely needs torch 2.13 or later"
     if _yields(update) and (reason := _why_not_whole(update, accumulate)):
         return f"loss yields between updates, and {reason}"
     if any(p._backward_hooks or p._post_accumulate_grad_hooks for p in estimator.parameters()):
