@@ -1,0 +1,44 @@
+"""A session that the release wrote must resume to where the release would have taken it."""
+
+import numpy as np
+import pytest
+from release_kit import FIXTURES, assert_close, recorded
+from release_sessions import CASES, fixture_of, resumed
+
+RESUMES = [(name, how) for name, case in CASES.items() for how in case.resumes]
+
+
+def end_of(name, how):
+    return recorded(fixture_of(name) / "ends.json")[how]
+
+
+@pytest.mark.parametrize(("name", "how"), RESUMES)
+def test_it_resumes_to_the_recorded_end(name, how):
+    end = resumed(name, how)
+    already_over = (name, how) == ("stopped-early", "same")
+    assert end["warnings"] == (["nothing left to do"] if already_over else [])
+    assert_close(end, end_of(name, how), CASES[name].tolerance)
+
+
+def test_every_recorded_end_is_tested():
+    files = FIXTURES.glob("format-1-*/ends.json")
+    found = {(file.parent, how) for file in files for how in recorded(file)}
+    assert found == {(fixture_of(name), how) for name, how in RESUMES}
+
+
+class OtherOrder(np.random.Generator):
+    """Reverses the order of the 24 training items. The split, which is of 30, stays as it was."""
+
+    def permutation(self, items):
+        order = super().permutation(items)
+        return order[::-1].copy() if len(order) == 24 else order
+
+
+@pytest.mark.parametrize(("name", "how"), [("shuffled", "unnamed"), ("fp16", "same")])
+def test_another_order_would_be_noticed(name, how, monkeypatch):
+    monkeypatch.setattr(np.random, "default_rng", lambda seed: OtherOrder(np.random.PCG64(seed)))
+    end, expected = resumed(name, how), end_of(name, how)
+    for unchanged in ("session", "steps_taken", "warnings"):
+        assert end[unchanged] == expected[unchanged]
+    with pytest.raises(AssertionError):
+        assert_close(end["weights"], expected["weights"], 2 * CASES[name].tolerance)
