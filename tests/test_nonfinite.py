@@ -19,7 +19,7 @@ from toys import (
 )
 
 from trainlib import NonFiniteError, Trainer
-from trainlib.loop import guard
+from trainlib.training import guard
 
 OPTIMIZERS = {
     "adam": torch.optim.Adam,

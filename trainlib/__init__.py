@@ -1,12 +1,17 @@
 """A typed estimator/trainer framework for PyTorch."""
 
 from trainlib.callback import Callback
-from trainlib.dataset.arrays import ArrayDataset
-from trainlib.dataset.base import BatchedDataset
-from trainlib.dataset.sequence import SequenceDataset
-from trainlib.dataset.sharded import ShardedDataset
-from trainlib.dataset.windows import WindowDataset
-from trainlib.dataset.zipped import ZippedDataset
+from trainlib.callbacks.norms import LayerNorms
+from trainlib.callbacks.profiler import Profiler
+from trainlib.callbacks.trackers import ClearMLTracker, MLflowTracker, WandbTracker
+from trainlib.checkpoint.history import History
+from trainlib.checkpoint.store import Session
+from trainlib.data.arrays import ArrayDataset
+from trainlib.data.base import BatchedDataset
+from trainlib.data.sequence import SequenceDataset
+from trainlib.data.sharded import ShardedDataset
+from trainlib.data.windows import WindowDataset
+from trainlib.data.zipped import ZippedDataset
 from trainlib.errors import CheckpointError, NonFiniteError, SessionError, TrainlibError
 from trainlib.estimator import (
     Estimator,
@@ -18,16 +23,11 @@ from trainlib.estimator import (
     per_epoch,
     per_step,
 )
-from trainlib.loop.monitor import Monitor
-from trainlib.loop.options import TrainOptions
-from trainlib.report.norms import LayerNorms
-from trainlib.report.plot import plot_history
-from trainlib.report.profiler import Profiler
-from trainlib.report.trackers import ClearMLTracker, MLflowTracker, WandbTracker
-from trainlib.session.history import History
-from trainlib.session.store import Session
+from trainlib.plot import plot_history
 from trainlib.supervised import Supervised, SupervisedBatch
 from trainlib.trainer import Trainer
+from trainlib.training.monitor import Monitor
+from trainlib.training.options import TrainOptions
 from trainlib.transform import Transform
 from trainlib.version import VERSION
 

@@ -6,16 +6,16 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from trainlib.callbacks.columns import scalars, select
+from trainlib.callbacks.console import say
+from trainlib.callbacks.facts import settings
+from trainlib.callbacks.survey import Survey
+from trainlib.callbacks.text import printable, table
+from trainlib.checkpoint import catalog
+from trainlib.checkpoint.files import to_json
+from trainlib.checkpoint.history import brief
 from trainlib.errors import SessionError, TrainlibError
-from trainlib.report.columns import scalars, select
-from trainlib.report.console import say
-from trainlib.report.facts import settings
-from trainlib.report.plot import plot_history
-from trainlib.report.survey import Survey
-from trainlib.report.text import printable, table
-from trainlib.session import catalog
-from trainlib.session.files import to_json
-from trainlib.session.history import brief
+from trainlib.plot import plot_history
 from trainlib.version import VERSION
 
 _EXAMPLES = """examples:

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from trainlib.arguments import arguments_of
+from trainlib.checkpoint.weights import bare
 from trainlib.errors import TrainlibError, check_choice, listed, logger, optional_import
-from trainlib.nested import children, leaves, map_tensors, to_cpu
-from trainlib.runtime.randomness import seeded
-from trainlib.session.weights import bare
+from trainlib.rng import seeded
+from trainlib.tree import children, leaves, map_tensors, to_cpu
 
 Inputs = tuple[Any, ...]
 Runner = Callable[..., Any]

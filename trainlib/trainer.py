@@ -24,37 +24,37 @@ from torch.utils.data import DataLoader
 from typing_extensions import Unpack
 
 from trainlib.callback import Callback
-from trainlib.dataset.base import BatchedDataset, I
-from trainlib.dataset.intake import source_of
-from trainlib.dataset.kinds import Foreign, Pairs, TorchDataset
-from trainlib.dataset.passes import Pass
-from trainlib.dataset.stream import Batch
+from trainlib.callbacks.console import console, messages_shown
+from trainlib.callbacks.tensorboard import TensorBoard
+from trainlib.checkpoint.history import History
+from trainlib.checkpoint.store import Session
+from trainlib.data.base import BatchedDataset, I
+from trainlib.data.intake import source_of
+from trainlib.data.kinds import Foreign, Pairs, TorchDataset
+from trainlib.data.passes import Pass
+from trainlib.data.stream import Batch
+from trainlib.distributed.comm import Processes
+from trainlib.distributed.launch import strategy_named
 from trainlib.errors import check_count, check_names
 from trainlib.estimator import Estimator, K
 from trainlib.export import export
-from trainlib.loop.driver import Driver
-from trainlib.loop.evaluation import Evaluation, evaluating
-from trainlib.loop.feed import Feed
-from trainlib.loop.losses import Caller
-from trainlib.loop.optimizers import named_optimizers, suffixes_of
-from trainlib.loop.options import DataOptions, Options, PassOptions, TrainOptions
-from trainlib.loop.parts import divide, loaders_of
-from trainlib.loop.run import Job, Run, draw_seed
-from trainlib.report.console import console, messages_shown
-from trainlib.report.tensorboard import TensorBoard
 from trainlib.runtime.device import Placement, resolve_device
-from trainlib.runtime.launch import strategy_named
 from trainlib.runtime.precision import Precision
-from trainlib.runtime.processes import Processes
 from trainlib.runtime.signals import Halt
-from trainlib.session.history import History
-from trainlib.session.store import Session
 from trainlib.supervised import SupervisedBatch
+from trainlib.training.driver import Driver
+from trainlib.training.evaluation import Evaluation, evaluating
+from trainlib.training.feed import Feed
+from trainlib.training.losses import Caller
+from trainlib.training.optimizers import named_optimizers, suffixes_of
+from trainlib.training.options import DataOptions, Options, PassOptions, TrainOptions
+from trainlib.training.parts import divide, loaders_of
+from trainlib.training.run import Job, Run, draw_seed
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
-    from trainlib.loop.compiled import Compiler
+    from trainlib.training.compiled import Compiler
 
 B = TypeVar("B")
 Location: TypeAlias = str | os.PathLike[str]
@@ -497,6 +497,6 @@ def _absolute(directory: Location | None) -> Path | None:
 
 
 def _compiler(device: torch.device) -> Compiler:
-    from trainlib.loop.compiled import Compiler
+    from trainlib.training.compiled import Compiler
 
     return Compiler(device)

@@ -18,7 +18,7 @@ from trainlib import (
     WindowDataset,
     ZippedDataset,
 )
-from trainlib.nested import leaves, map_tensors
+from trainlib.tree import leaves, map_tensors
 
 N = 30
 

@@ -34,7 +34,7 @@ from trainlib import (
     WindowDataset,
     ZippedDataset,
 )
-from trainlib.nested import map_tensors
+from trainlib.tree import map_tensors
 
 
 class Witness(Estimator[Any]):

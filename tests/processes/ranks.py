@@ -20,7 +20,7 @@ import torch.distributed as dist
 CONTEXT = multiprocessing.get_context("forkserver")
 CONTEXT.set_forkserver_preload(
     [
-        *("pytest", "trainlib", "trainlib.runtime.replicated", "trainlib.runtime.sharded"),
+        *("pytest", "trainlib", "trainlib.distributed.ddp", "trainlib.distributed.fsdp"),
         *("torch._dynamo", "torch.utils.tensorboard", "torchmetrics", "sklearn.metrics"),
     ]
 )

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainlib.nested import children, rebuild
+from trainlib.tree import children, rebuild
 
 
 def resolve_device(device: torch.device | str | int | None) -> torch.device:

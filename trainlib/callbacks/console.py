@@ -1,0 +1,264 @@
+"""Progress on standard output: a bar in a terminal or notebook, plain lines anywhere else."""
+
+from __future__ import annotations
+
+import logging
+import math
+import os
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from functools import cache
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TextIO
+
+from trainlib.callback import Callback
+from trainlib.callbacks.columns import select
+from trainlib.callbacks.text import clock, printable, wrapped
+from trainlib.checkpoint.history import brief
+from trainlib.errors import logger
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from trainlib.trainer import Trainer
+
+_REDRAW_SECONDS = 0.1
+_MOST_VALUES = 16
+_bars: list[Any] = []
+
+
+def console(summarize_every: int) -> Callback:
+    return (Bar if _in_terminal() or _in_notebook() else Lines)(summarize_every)
+
+
+def _in_terminal() -> bool:
+    with suppress(AttributeError, ValueError):  # There is no stdout, or it is closed.
+        return sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
+    return False
+
+
+def _in_notebook() -> bool:
+    return type(sys.stdout).__module__.startswith(("ipykernel", "google.colab"))
+
+
+def _columns() -> int:
+    with suppress(AttributeError, OSError, ValueError):
+        return os.get_terminal_size(sys.stdout.fileno()).columns or 80
+    return shutil.get_terminal_size((100, 24)).columns
+
+
+def _from_here(path: str) -> Path:
+    with suppress(OSError, ValueError):
+        return Path(path).relative_to(Path.cwd())
+    return Path(path)
+
+
+def clear_bars(record: object = None) -> bool:
+    """A cleared bar comes back at its next redraw, below whatever was written meanwhile."""
+    for bar in _bars:
+        bar.clear()
+    return True
+
+
+def say(text: str, stream: TextIO | None = None) -> None:
+    stream = stream or sys.stdout
+    encoding = getattr(stream, "encoding", None) or "utf-8"
+    with suppress(AttributeError, OSError, ValueError):  # A closed pipe must not end a run.
+        clear_bars()
+        stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+        stream.flush()
+
+
+class Lines(Callback):
+    """A summary at the start, every few epochs, and at the end."""
+
+    def __init__(self, summarize_every: int) -> None:
+        self._every = summarize_every
+        self._unsaid: list[str] = []
+        self._start: tuple[float, float] | None = None
+
+    def on_train_start(self, trainer: Trainer[Any, Any]) -> None:
+        facts = trainer.facts
+        self._options = facts["options"]
+        self._start = (time.monotonic(), self._share_done(trainer) or 0.0)
+        parts = [f"Training {facts['estimator']}", f"{facts['parameters']:,} parameters"]
+        parts.append(f"on {facts['device']}")
+        parts += [f"{facts['processes']} processes"] if facts["processes"] > 1 else []
+        parts += [f"from step {trainer.step}"] if trainer.step else []
+        self._say(parts)
+        sizes = facts["sizes"].items()
+        self._say(["items", *(f"{k} {'unknown' if n is None else f'{n:,}'}" for k, n in sizes)])
+        self._say_directories(trainer)
+
+    def on_epoch_end(self, trainer: Trainer[Any, Any], row: Mapping[str, float]) -> None:
+        names = select(row)
+        monitors = trainer.facts["monitors"]
+        # Monitors and losses first, and values by class ("recall_3") last.
+        names.sort(key=lambda n: (n not in monitors and "/loss" not in n) * (1 + n[-1].isdigit()))
+        parts = [self._epoch(int(row["epoch"]))]
+        parts += [f"{name} {brief(row[name])}" for name in names[:_MOST_VALUES]]
+        parts += [f"and {len(names) - _MOST_VALUES} more"] if len(names) > _MOST_VALUES else []
+        parts += [*self._stagnation(trainer), *self._time_left(trainer)] if row["epoch"] else []
+        self._unsaid = parts
+        if row["epoch"] % self._every == 0:
+            self._say_row()
+
+    def on_train_end(self, trainer: Trainer[Any, Any], error: BaseException | None) -> None:
+        if self._start is None:
+            return
+        self._say_row()
+        verb = self._ending(trainer) if error is None else f"Ended by {type(error).__name__}"
+        elapsed = clock(time.monotonic() - self._start[0])
+        self._say([f"{verb} after epoch {trainer.epoch}", f"step {trainer.step}", f"in {elapsed}"])
+        if trainer.best_epoch is not None:
+            row = trainer.history[trainer.best_epoch]
+            scores = [f"{n} {brief(row[n])}" for n in trainer.facts["monitors"][:1] if n in row]
+            self._say([f"best epoch {trainer.best_epoch}", *scores])
+        if error is None or trainer.step:
+            self._say_directories(trainer)
+
+    def _say(self, parts: list[str]) -> None:
+        say(wrapped(parts, sys.maxsize))
+
+    def _ending(self, trainer: Trainer[Any, Any]) -> str:
+        if self._share_done(trainer) == 1:
+            return "Finished"
+        return "Stopped early" if self._is_stagnant(trainer) else "Stopped"
+
+    def _is_stagnant(self, trainer: Trainer[Any, Any]) -> bool:
+        return bool((trainer.stagnation or 0) >= (self._options["stop_after_epochs"] or math.inf))
+
+    def _say_row(self) -> None:
+        if self._unsaid:
+            self._say(self._unsaid)
+            self._unsaid = []
+
+    def _say_directories(self, trainer: Trainer[Any, Any]) -> None:
+        session = trainer.session
+        directories = {"checkpoints": session.chkpt_dir, "TensorBoard logs": session.tblog_dir}
+        for label, directory in directories.items():
+            if directory is not None:
+                say(printable(f"{label}  {_from_here(directory)}"))
+
+    def _epoch(self, epoch: int) -> str:
+        most = self._options["max_epochs"]
+        return f"epoch {epoch}" if most is None else f"epoch {epoch}/{most}"
+
+    def _stagnation(self, trainer: Trainer[Any, Any]) -> list[str]:
+        count, most = trainer.stagnation, self._options["stop_after_epochs"]
+        if count is None:
+            return []
+        return [f"stagnant {count}" if most is None else f"stagnant {count}/{most}"]
+
+    def _share_done(self, trainer: Trainer[Any, Any]) -> float | None:
+        counts = (
+            (trainer.step, trainer.total_steps or self._options["max_steps"]),
+            (trainer.epoch, self._options["max_epochs"]),
+        )
+        shares = [done / total for done, total in counts if total]
+        return min(1.0, max(shares)) if shares else None
+
+    def _time_left(self, trainer: Trainer[Any, Any]) -> list[str]:
+        share = self._share_done(trainer)
+        if self._start is None or share is None or not self._start[1] < share < 1:
+            return []
+        if self._is_stagnant(trainer):
+            return []
+        pace = (time.monotonic() - self._start[0]) / (share - self._start[1])
+        return [f"{clock(pace * (1 - share))} left"]
+
+
+@cache
+def _bar_type() -> Any:
+    from tqdm import tqdm
+
+    # tqdm's defaults would start a thread, and fix multiprocessing's start method for the user.
+    kind: Any = type("QuietBar", (tqdm,), {"monitor_interval": 0})
+    kind.set_lock(threading.RLock())
+    return kind
+
+
+class Bar(Lines):
+    """The same lines, above one bar for the whole run."""
+
+    def __init__(self, summarize_every: int) -> None:
+        super().__init__(summarize_every)
+        self._bar: Any = None
+        self._due = 0.0
+        self._losses: list[str] = []
+
+    def on_step_end(self, trainer: Trainer[Any, Any], values: Mapping[str, Tensor]) -> None:
+        if time.monotonic() >= self._due:  # Only now is anything read from the device.
+            names = [name for name in values if name == "loss" or name.startswith("loss_")]
+            self._losses = [f"{n} {brief(float(values[n].detach()))}" for n in names[:3]]
+            self._draw(trainer, trainer.epoch + 1)
+            self._due = time.monotonic() + _REDRAW_SECONDS
+
+    def on_epoch_end(self, trainer: Trainer[Any, Any], row: Mapping[str, float]) -> None:
+        super().on_epoch_end(trainer, row)
+        if not self._unsaid:
+            self._draw(trainer, trainer.epoch)
+
+    def on_train_end(self, trainer: Trainer[Any, Any], error: BaseException | None) -> None:
+        if self._bar is not None:
+            _bars.remove(self._bar)
+            self._bar.close()
+            self._bar = None
+        super().on_train_end(trainer, error)
+
+    def _say(self, parts: list[str]) -> None:
+        say(wrapped(parts, _columns() - 1))
+
+    def _draw(self, trainer: Trainer[Any, Any], epoch: int) -> None:
+        if self._bar is None:
+            self._bar = _bar_type()(total=1.0, file=sys.stdout, leave=False, bar_format=" ")
+            _bars.append(self._bar)
+        width, share = _columns() - 1, self._share_done(trainer)
+        # Most wanted first: a narrow terminal loses them from the end.
+        parts = [self._epoch(epoch), *self._losses[:1], *self._time_left(trainer)]
+        parts += [*self._stagnation(trainer), *self._losses[1:], f"step {trainer.step}"]
+        text = wrapped(parts, width).partition("\n")[0]
+        has_room = share is not None and width - len(text) >= 12
+        self._bar.bar_format = "{percentage:3.0f}%|{bar}| {desc}" if has_room else "{desc}"
+        self._bar.ncols, self._bar.n, self._bar.desc = width, share or 0.0, text
+        self._bar.refresh()
+
+
+class _Messages(logging.Handler):
+    """Speaks only where the user has set up no handler of their own."""
+
+    def emit(self, record: logging.LogRecord) -> None:
+        inherited = logger.propagate and logger.parent is not None and logger.parent.hasHandlers()
+        if inherited or any(
+            type(h) not in (_Messages, logging.NullHandler) for h in logger.handlers
+        ):
+            return
+        is_warning = record.levelno >= logging.WARNING
+        text = "\n".join(map(printable, self.format(record).split("\n")))
+        prefix = f"trainlib {record.levelname.lower()}" if is_warning else "trainlib"
+        say(f"{prefix}: {text}", sys.stderr if is_warning else sys.stdout)
+
+
+@contextmanager
+def messages_shown() -> Iterator[None]:
+    """Show the logger's INFO and above, unless the user has given it a level."""
+    if any(isinstance(handler, _Messages) for handler in logger.handlers):
+        yield
+        return
+    handler = _Messages()
+    lowers = logger.level == logging.NOTSET and not logger.isEnabledFor(logging.INFO)
+    if lowers:
+        logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    logger.addFilter(clear_bars)
+    try:
+        yield
+    finally:
+        logger.removeFilter(clear_bars)
+        logger.removeHandler(handler)
+        if lowers:
+            logger.setLevel(logging.NOTSET)

@@ -1,0 +1,81 @@
+"""`WindowDataset`: sliding windows over a series."""
+
+from collections.abc import Hashable, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor
+
+from trainlib.data.arrays import Field
+from trainlib.data.base import BatchedDataset, Place, Positions
+from trainlib.data.columns import Column
+from trainlib.data.fingerprint import digest, sample_positions
+from trainlib.errors import check_count
+
+
+class WindowDataset(BatchedDataset[tuple[Tensor, Tensor]]):
+    """Items `(past, future)` cut from a series as they are read, with no stored copies.
+
+    Its splits and folds are in time order, and drop the windows that would overlap.
+
+    Args:
+        series: Time along the first dimension.
+        lookback: Time steps in `past`.
+        horizon: Time steps in `future`, which follows at once.
+        stride: Time steps between the starts of neighbouring windows.
+        targets: A series of the same length to take `future` from.
+    """
+
+    def __init__(
+        self,
+        series: Field,
+        lookback: int,
+        horizon: int = 1,
+        *,
+        stride: int = 1,
+        targets: Field | None = None,
+    ) -> None:
+        self._series = Column(series, "series")
+        self._targets = self._series if targets is None else Column(targets, "targets")
+        self._lookback = check_count("lookback", lookback)
+        self._span = lookback + check_count("horizon", horizon, 0)
+        self._stride = check_count("stride", stride)
+        steps = len(self._series)
+        if len(self._targets) != steps:
+            raise ValueError(f"series has {steps} time steps but targets has {len(self._targets)}")
+        if steps < self._span:
+            raise ValueError(
+                f"a series of {steps} time steps is too short for lookback={lookback} "
+                f"and horizon={horizon}"
+            )
+
+    def __len__(self) -> int:
+        return (len(self._series) - self._span) // self._stride + 1
+
+    def read(self, indices: Sequence[int]) -> Sequence[tuple[Tensor, Tensor]]:
+        return list(zip(*self._windows(self._checked(indices)), strict=True))
+
+    def _windows(self, positions: Positions) -> tuple[Tensor, Tensor]:
+        steps = positions[:, None] * self._stride + np.arange(self._span)
+        past, future = steps[:, : self._lookback], steps[:, self._lookback :]
+        return _cut(self._series, past), _cut(self._targets, future)
+
+    def _gather(self, positions: Positions, place: Place | None) -> Any:
+        return self._windows(positions) if self._columnar() else super()._gather(positions, place)
+
+    def _columnar(self) -> bool:
+        return type(self) is WindowDataset
+
+    def _identity(self) -> Hashable:
+        return (self._series.identity(), self._span, self._stride)
+
+    def _overlap(self) -> int:
+        return (self._span - 1) // self._stride
+
+    def _fingerprint(self, positions: Positions, may_read: bool) -> str:
+        return digest(self._windows(sample_positions(positions, 8)))
+
+
+def _cut(column: Column, steps: Positions) -> Tensor:
+    rows = column.gather(steps.ravel())
+    return rows.reshape(*steps.shape, *rows.shape[1:])

@@ -1,0 +1,1 @@
+"""Training in several processes: communication, and the DDP and FSDP strategies."""

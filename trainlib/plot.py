@@ -1,0 +1,145 @@
+"""Learning curves."""
+
+from __future__ import annotations
+
+import io
+import math
+import os
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trainlib.callbacks.columns import select, split
+from trainlib.callbacks.text import printable
+from trainlib.checkpoint import catalog
+from trainlib.checkpoint.history import History
+from trainlib.errors import check_choice, optional_import
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_STYLES = {"val": "-", "train": "--", "train_eval": ":"}
+_OTHER_STYLES = ("-.", (0, (6, 1, 1, 1, 1, 1)), (0, (8, 3)), (0, (1, 3)))
+_BEST = {"marker": "o", "markersize": 9, "markerfacecolor": "none", "linestyle": "none"}
+
+
+def plot_history(
+    *histories: History | str | os.PathLike[str],
+    metrics: Sequence[str] | None = None,
+    x: str = "epoch",
+    path: str | os.PathLike[str] | None = None,
+) -> Figure:
+    """Draw one panel per metric, with training against validation and the best epoch ringed.
+
+    Args:
+        *histories: Histories, or sessions' directories. Several are overlaid, a colour each.
+        metrics: Names such as "loss" (every group), "val/loss" (one) or "grad_norm/" (a whole
+            group). By default, the losses and metrics.
+        x: "epoch" or "step".
+        path: Where to save the picture, if anywhere. Its suffix sets the format.
+
+    Returns:
+        A matplotlib figure, which a notebook shows. pyplot's state is not touched.
+    """
+    check_choice("x", x, ("epoch", "step"))
+    runs = [_history(each) for each in histories]
+    panels = _panels(runs, [metrics] if isinstance(metrics, str) else metrics)
+    columns = 2 if len(panels) == 4 else min(3, len(panels))
+    rows = math.ceil(len(panels) / columns)
+    figure: Figure = optional_import("matplotlib.figure", "plot_history").Figure(
+        figsize=(max(6.0, 4.6 * columns), 3.3 * rows + 0.7), layout="constrained"
+    )
+    looks = _Looks(runs, [name for names in panels.values() for name in names])
+    for index, (title, names) in enumerate(panels.items()):
+        axes = figure.add_subplot(rows, columns, index + 1, xlabel=x)
+        axes.set_title(printable(title), parse_math=False)
+        _draw(axes, runs, names, x, looks)
+    looks.add_legend(figure, 2 * columns if len(runs) > 1 else 4)
+    vars(figure)["_repr_png_"] = partial(_png, figure)  # Needs no `%matplotlib inline`.
+    if path is not None:
+        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        figure.savefig(path, dpi=120)
+    return figure
+
+
+def _history(given: object) -> History:
+    if isinstance(given, str | os.PathLike):
+        path = Path(given)
+        return catalog.read_history(catalog.find_session(path.parent, path.name or path.resolve()))
+    if not isinstance(given, History):
+        raise TypeError(
+            f"plot_history takes histories or sessions' directories, not a {type(given).__name__}; "
+            "pass trainer.history, and several as separate arguments"
+        )
+    return given
+
+
+def _panels(runs: Sequence[History], metrics: Sequence[str] | None) -> dict[str, list[str]]:
+    chosen = select([name for run in runs for name in run.names], metrics)
+    if not chosen:
+        raise ValueError("there is nothing to plot; pass the history of a trainer that has trained")
+    panels: dict[str, list[str]] = {}
+    for name in chosen:
+        panels.setdefault(split(name)[1], []).append(name)
+    return panels
+
+
+class _Looks:
+    """A line style for each group; a colour for each session, or for each group of a lone one."""
+
+    def __init__(self, runs: Sequence[History], columns: Sequence[str]) -> None:
+        self._runs = runs
+        groups = dict.fromkeys(split(column)[0] for column in columns)
+        self._groups = [group for group in _STYLES if group in groups]
+        self._groups += [group for group in groups if group and group not in _STYLES]
+
+    def of(self, run: int, group: str) -> dict[str, Any]:
+        place = self._groups.index(group) if group else 0
+        style = _STYLES.get(group or "val", _OTHER_STYLES[place % len(_OTHER_STYLES)])
+        return {"color": f"C{run if len(self._runs) > 1 else place}", "linestyle": style}
+
+    def add_legend(self, figure: Figure, columns: int) -> None:
+        from matplotlib.lines import Line2D
+
+        keys = [(group, self.of(0, group)) for group in self._groups]
+        if len(self._runs) > 1:
+            keys = [(group, {**look, "color": "0.3"}) for group, look in keys]
+            for index, run in enumerate(self._runs):
+                keys.append((run.name or f"history {index + 1}", self.of(index, "")))
+        if any(run.best_epoch is not None for run in self._runs):
+            keys.append(("best epoch", {**_BEST, "color": "0.3"}))
+        lines = [Line2D([], [], **look) for _, look in keys]
+        legend = figure.legend(
+            lines, ["?"] * len(keys), loc="outside lower center", ncols=columns, frameon=False
+        )
+        # Set afterwards: a legend drops a name that starts with "_", and reads "$" as TeX.
+        for text, (label, _) in zip(legend.get_texts(), keys, strict=True):
+            text.set(text=printable(label), parse_math=False)
+
+
+def _draw(axes: Any, runs: Sequence[History], names: Sequence[str], x: str, looks: _Looks) -> None:
+    drawn: list[float] = []
+    for index, run in enumerate(runs):
+        rows = list(run)
+        present = [name for name in names if name in run.names]
+        marked = next((name for name in present if name.startswith("val/")), None)
+        for name in present:
+            look = looks.of(index, split(name)[0])
+            points = [(row[x], row[name]) for row in rows if name in row]
+            dots = "." if len(points) <= 30 else ""
+            axes.plot(*zip(*points, strict=True), label=name, marker=dots, **look)
+            drawn += [value for _, value in points if math.isfinite(value)]
+            for row in rows if name == (marked or present[0]) else ():
+                if row["epoch"] == run.best_epoch and name in row:
+                    axes.plot(row[x], row[name], label="best epoch", color=look["color"], **_BEST)
+    if drawn and 0 < 100 * min(drawn) < max(drawn):
+        axes.set_yscale("log")
+    axes.xaxis.get_major_locator().set_params(integer=True)
+    axes.grid(alpha=0.3)
+
+
+def _png(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="png")
+    return buffer.getvalue()
