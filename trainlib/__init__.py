@@ -7,11 +7,12 @@ from trainlib.callbacks.trackers import ClearMLTracker, MLflowTracker, WandbTrac
 from trainlib.checkpoint.history import History
 from trainlib.checkpoint.store import Session
 from trainlib.data.arrays import ArrayDataset
-from trainlib.data.base import BatchedDataset
+from trainlib.data.combine import ZippedDataset
+from trainlib.data.dataset import BatchedDataset
 from trainlib.data.sequence import SequenceDataset
 from trainlib.data.sharded import ShardedDataset
+from trainlib.data.transforms import Transform
 from trainlib.data.windows import WindowDataset
-from trainlib.data.zipped import ZippedDataset
 from trainlib.errors import CheckpointError, NonFiniteError, SessionError, TrainlibError
 from trainlib.estimator import (
     Estimator,
@@ -28,7 +29,6 @@ from trainlib.supervised import Supervised, SupervisedBatch
 from trainlib.trainer import Trainer
 from trainlib.training.monitor import Monitor
 from trainlib.training.options import TrainOptions
-from trainlib.transform import Transform
 from trainlib.version import VERSION
 
 __version__ = VERSION

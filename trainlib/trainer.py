@@ -28,10 +28,10 @@ from trainlib.callbacks.console import console, messages_shown
 from trainlib.callbacks.tensorboard import TensorBoard
 from trainlib.checkpoint.history import History
 from trainlib.checkpoint.store import Session
-from trainlib.data.base import BatchedDataset, I
+from trainlib.data.dataset import BatchedDataset, I
 from trainlib.data.intake import source_of
-from trainlib.data.kinds import Foreign, Pairs, TorchDataset
 from trainlib.data.passes import Pass
+from trainlib.data.sequence import ExternalData, PairDataset, TorchDataset
 from trainlib.data.stream import Batch
 from trainlib.distributed.comm import Processes
 from trainlib.distributed.launch import strategy_named
@@ -134,27 +134,30 @@ class Trainer(Generic[I, K]):
     @overload
     def train(
         self,
-        dataset: BatchedDataset[I, K] | Foreign[I],
+        dataset: BatchedDataset[I, K] | ExternalData[I],
         batch_map: None = None,
         **options: Unpack[TrainOptions],
     ) -> Estimator[K]: ...
     @overload
     def train(
         self: Trainer[I, SupervisedBatch],
-        dataset: Pairs[I],
+        dataset: PairDataset[I],
         batch_map: None = None,
         **options: Unpack[TrainOptions],
     ) -> Estimator[K]: ...
     @overload
     def train(
         self,
-        dataset: Foreign[I],
+        dataset: ExternalData[I],
         batch_map: Callable[[Any, Self], K],
         **options: Unpack[TrainOptions],
     ) -> Estimator[K]: ...
     @overload
     def train(
-        self, dataset: Foreign[I], batch_map: Callable[[Any], K], **options: Unpack[TrainOptions]
+        self,
+        dataset: ExternalData[I],
+        batch_map: Callable[[Any], K],
+        **options: Unpack[TrainOptions],
     ) -> Estimator[K]: ...
     def train(
         self, dataset: Any, batch_map: Callable[..., Any] | None = None, **options: Any
@@ -227,24 +230,27 @@ class Trainer(Generic[I, K]):
     @overload
     def evaluate(
         self,
-        data: BatchedDataset[I, K] | Foreign[I],
+        data: BatchedDataset[I, K] | ExternalData[I],
         batch_map: None = None,
         **options: Unpack[PassOptions],
     ) -> dict[str, float]: ...
     @overload
     def evaluate(
         self: Trainer[I, SupervisedBatch],
-        data: Pairs[I],
+        data: PairDataset[I],
         batch_map: None = None,
         **options: Unpack[PassOptions],
     ) -> dict[str, float]: ...
     @overload
     def evaluate(
-        self, data: Foreign[I], batch_map: Callable[[Any, Self], K], **options: Unpack[PassOptions]
+        self,
+        data: ExternalData[I],
+        batch_map: Callable[[Any, Self], K],
+        **options: Unpack[PassOptions],
     ) -> dict[str, float]: ...
     @overload
     def evaluate(
-        self, data: Foreign[I], batch_map: Callable[[Any], K], **options: Unpack[PassOptions]
+        self, data: ExternalData[I], batch_map: Callable[[Any], K], **options: Unpack[PassOptions]
     ) -> dict[str, float]: ...
     def evaluate(
         self, data: Any, batch_map: Callable[..., Any] | None = None, **options: Any
@@ -273,7 +279,7 @@ class Trainer(Generic[I, K]):
     @overload
     def predict(
         self,
-        data: Foreign[Any],
+        data: ExternalData[Any],
         batch_map: Callable[..., Mapping[str, object]] | None = None,
         **options: Unpack[PassOptions],
     ) -> Any: ...

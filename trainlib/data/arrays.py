@@ -1,21 +1,25 @@
-"""`ArrayDataset`: tensors, arrays, memory maps and data frames."""
+"""`ArrayDataset` and its columns: tensors, arrays, memory maps and data frames."""
 
 from __future__ import annotations
 
 import copy
+import mmap
+import os
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Self, TypeAlias, TypeVar, overload
 
+import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
 from trainlib.arguments import overrides
-from trainlib.data.base import BatchedDataset, I, Place, Positions
-from trainlib.data.columns import Column
+from trainlib.data.collate import as_tensor
+from trainlib.data.dataset import BatchedDataset, I
 from trainlib.data.fingerprint import digest, sample_positions
-from trainlib.data.frames import frame_field, is_frame
-from trainlib.data.keys import field_of
+from trainlib.data.frames import as_array, frame_field, is_frame, series_field
+from trainlib.data.source import BatchContext, ClassesByField, Positions
+from trainlib.data.split import field_of
 from trainlib.errors import check_names
 
 M = TypeVar("M", bound=Mapping[str, object])
@@ -64,7 +68,7 @@ class ArrayDataset(BatchedDataset[I, I]):
         if len(set(lengths.values())) > 1:
             raise ValueError(f"fields need one row per item, but their lengths are {lengths}")
         self._size = next(iter(lengths.values()))
-        # A subclass that reads in its own way must not be bypassed.
+        # Batches come straight from the columns, unless that would bypass a subclass's `read`.
         self._direct = not overrides(self, ArrayDataset, "read")
 
     @staticmethod
@@ -111,36 +115,41 @@ class ArrayDataset(BatchedDataset[I, I]):
         return self._size
 
     def read(self, indices: Sequence[int]) -> Sequence[I]:
-        positions = self._checked(indices)
+        positions = self._as_positions(indices)
         rows = zip(*(c.gather(positions).unbind() for c in self._columns.values()), strict=True)
-        items: list[Any] = [self._shaped(row) for row in rows]
+        items: list[Any] = [self._as_item(row) for row in rows]
         return items
 
     def read_field(self, field: int | str, indices: Sequence[int]) -> Any:
         if not self._direct:
             return super().read_field(field, indices)
-        return self._keys(field, self._checked(indices))
+        return self._key_values(field, self._as_positions(indices))
 
-    def _shaped(self, values: Sequence[Any]) -> Any:
+    def _as_item(self, values: Sequence[Any]) -> Any:
+        """One value per field, in the mapping or tuple that an item is."""
         return dict(zip(self._columns, values, strict=True)) if self._named else tuple(values)
 
-    def _gather(self, positions: Positions, place: Place | None) -> Any:
+    def _batch_at(self, positions: Positions, context: BatchContext | None) -> Any:
         if not self._direct:
-            return super()._gather(positions, place)
-        return self._shaped([column.gather(positions) for column in self._columns.values()])
+            return super()._batch_at(positions, context)
+        if self._named:
+            return {key: column.gather(positions) for key, column in self._columns.items()}
+        return tuple([column.gather(positions) for column in self._columns.values()])
 
-    def _field(self, field: int | str, positions: Positions) -> Any:
+    def _field_at(self, field: int | str, positions: Positions) -> Any:
         if self._direct and not overrides(self, ArrayDataset, "read_field"):
-            return self._keys(field, positions)  # Spares a list of every position.
-        return super()._field(field, positions)
+            # Going through `read_field` would build a Python list of every position.
+            return self._key_values(field, positions)
+        return super()._field_at(field, positions)
 
-    def _keys(self, field: int | str, positions: Positions) -> Any:
-        return field_of(self._shaped(list(self._columns.values())), field).keys(positions)
+    def _key_values(self, field: int | str, positions: Positions) -> Any:
+        column = field_of(self._as_item(list(self._columns.values())), field)
+        return column.key_values(positions)
 
-    def _columnar(self) -> bool:
+    def _is_plain_gather(self) -> bool:
         return self._direct and not overrides(self, BatchedDataset, "batch")
 
-    def _numbering(self) -> dict[Any, list[Any]]:
+    def _classes_by_field(self) -> ClassesByField:
         return self.classes
 
     def _identity(self) -> Hashable:
@@ -149,3 +158,98 @@ class ArrayDataset(BatchedDataset[I, I]):
     def _fingerprint(self, positions: Positions, may_read: bool) -> str:
         rows = sample_positions(positions, 32)
         return digest([column.gather(rows) for column in self._columns.values()])
+
+
+class Column:
+    """One field of an array-backed dataset, with a row for each item.
+
+    Tensors and numeric arrays are shared with the caller and never copied whole. Text and
+    categories are stored as class numbers, and `classes` lists the label of each number.
+    """
+
+    def __init__(self, given: Any, label: str) -> None:
+        self.classes: Sequence[Any] | None = None
+        values = given
+        if is_frame(given):
+            values, _ = frame_field(given, list(given.columns))
+        elif hasattr(given, "to_numpy"):
+            values, self.classes = series_field(given, label)
+        elif not isinstance(given, Tensor | np.ndarray):
+            values = _from_list(given, label)
+        if values.ndim == 0:
+            raise ValueError(f"{label} is a single value; it needs one row per item")
+        if isinstance(values, np.ndarray) and values.dtype.kind not in "biufc":
+            values, self.classes = series_field(values, label)
+        self.values: Any = values.detach() if isinstance(values, Tensor) else values
+        # Holding the caller's object keeps Python from reusing its `id`, which is the identity.
+        self._given = given
+
+    def __len__(self) -> int:
+        return len(self.values)
+
+    def identity(self) -> Hashable:
+        return id(self._given)
+
+    def gather(self, positions: Positions) -> Tensor:
+        """The rows at `positions`, as a new tensor."""
+        values = self.values
+        if not isinstance(values, Tensor):
+            # `take` is faster than indexing, but it first copies the whole of a strided array.
+            contiguous = values.flags.c_contiguous and values.flags.aligned
+            rows = values.take(positions, 0) if contiguous else values[positions]
+            return as_tensor(np.ascontiguousarray(rows))
+        index = torch.from_numpy(positions)
+        if not values.is_cpu:
+            index = index.to(values.device, non_blocking=values.is_cuda)
+        return values.index_select(0, index)
+
+    def key_values(self, positions: Positions) -> Any:
+        """Values to split or balance by: text stays text, and float64 keeps all of its digits."""
+        if isinstance(self.values, Tensor):
+            values = self.gather(positions)
+        else:
+            values = self.values[positions]
+        if self.classes is None:
+            return values
+        names = np.fromiter(self.classes, object, len(self.classes))
+        return names[values.cpu().numpy() if isinstance(values, Tensor) else values]
+
+    def to(self, device: torch.device | str) -> Column:
+        values = self.values
+        if not isinstance(values, Tensor):
+            values = as_tensor(np.array(values))
+        # `copy.copy` would go through `__getstate__`, which drops the identity.
+        moved = object.__new__(Column)
+        vars(moved).update(vars(self), values=values.to(device))
+        return moved
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A memory map travels to a spawned worker as its file's name, not its contents."""
+        state = {"classes": self.classes, "values": self.values}
+        root = self.values
+        while isinstance(root, np.ndarray) and isinstance(root.base, np.ndarray):
+            root = root.base
+        mapped = isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap)
+        if mapped and root.mode != "c" and os.path.isfile(root.filename or ""):
+            values = self.values
+            start = root.offset + values.ctypes.data - root.ctypes.data
+            state["values"] = (root.filename, values.shape, values.dtype, start, values.strides)
+        return state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self.classes, self.values = state["classes"], state["values"]
+        if isinstance(self.values, tuple):
+            path, shape, dtype, start, strides = self.values
+            self.values = np.ndarray(shape, dtype, np.memmap(path, mode="r"), start, strides)
+        self._given = self.values
+
+
+def _from_list(given: Any, label: str) -> Any:
+    if not isinstance(given, Sequence) or isinstance(given, str):
+        raise TypeError(
+            f"{label} must be a tensor, array, column or list, not {type(given).__name__}"
+        )
+    try:
+        return as_array(given)
+    except ValueError:
+        raise ValueError(f"{label} has rows of unequal length; use a SequenceDataset") from None

@@ -1,4 +1,7 @@
-"""Cheap marks that tell one set of data from another, in any process."""
+"""Cheap hashes that tell one dataset from another, in any process.
+
+Sessions store them to find the run to resume, so they are part of the on-disk format.
+"""
 
 import hashlib
 import os
@@ -18,6 +21,7 @@ def sample_positions(positions: NDArray[np.int64], count: int) -> NDArray[np.int
 
 
 def digest_positions(positions: NDArray[np.int64]) -> str:
+    """A checksum of which items are selected, and in what order."""
     return f"{zlib.crc32(np.ascontiguousarray(positions, dtype='<i8').data):08x}"
 
 

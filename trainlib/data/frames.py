@@ -16,14 +16,15 @@ _TIMES = (datetime.date, datetime.time, datetime.timedelta)
 
 
 def is_frame(data: object) -> bool:
-    # Asked of the type: a user's dataset may well have an attribute named `columns`.
+    # The type is checked, because a user's dataset may well have an attribute named `columns`.
     return hasattr(type(data), "columns") and hasattr(type(data), "to_numpy")
 
 
 def as_array(column: Any) -> NDArray[Any]:
     values = np.asarray(column.to_numpy() if hasattr(column, "to_numpy") else column)
     if values.dtype.kind == "U" and isinstance(column, list | tuple):
-        return np.array(column, dtype=object)  # Or a NaN among the text would become "nan".
+        # In an array of strings, a NaN among the text would become "nan".
+        return np.array(column, dtype=object)
     return values
 
 
@@ -37,13 +38,13 @@ def column_values(column: Any, label: str) -> NDArray[Any]:
         _refuse_rows(column.is_null().to_numpy(), label, "missing")
     values = as_array(column)
     if values.dtype == object and values.size:
-        values = _unboxed(values, label)
+        values = _objects_to_numbers(values, label)
     if values.dtype.kind == "f":
         _refuse_rows(~np.isfinite(values), label, "NaN or infinite")
     return values
 
 
-def _unboxed(values: NDArray[Any], label: str) -> NDArray[Any]:
+def _objects_to_numbers(values: NDArray[Any], label: str) -> NDArray[Any]:
     """Objects as a numeric array, if they are numbers or rows of numbers."""
     kinds = set(map(type, values.flat))
     if kinds == {str}:
@@ -57,7 +58,8 @@ def _unboxed(values: NDArray[Any], label: str) -> NDArray[Any]:
         raise ValueError(
             f"{label} has rows of unequal length; pad them, or use a SequenceDataset"
         ) from None
-    return values.astype(float) if values.dtype.hasobject else values  # Decimals.
+    # Numbers that NumPy has no type for, such as `Decimal`, are still objects here.
+    return values.astype(float) if values.dtype.hasobject else values
 
 
 def _is_missing(value: Any) -> bool:
@@ -91,10 +93,10 @@ def factorize(values: NDArray[Any], label: str) -> tuple[NDArray[np.int64], Sequ
         names = sorted(set(items))
     except TypeError as error:
         raise TypeError(f"{label} mixes values that cannot be compared: {error}") from None
-    return _codes(items, names, label), names
+    return _encode(items, names, label), names
 
 
-def _codes(items: list[Any], names: Sequence[Any], label: str) -> NDArray[np.int64]:
+def _encode(items: list[Any], names: Sequence[Any], label: str) -> NDArray[np.int64]:
     code_of = {name: code for code, name in enumerate(names)}
     try:
         return np.fromiter(map(code_of.__getitem__, items), np.int64, len(items))
@@ -122,6 +124,7 @@ def frame_field(
 def series_field(
     series: Any, label: str, classes: Sequence[Any] | None = None
 ) -> tuple[NDArray[Any], Sequence[Any] | None]:
+    """One column as numbers, and its classes if it is text, boolean or categorical."""
     values = column_values(series, label)
     first = next(iter(values.flat), None)
     if values.dtype.kind in "mM" or isinstance(first, _TIMES):
@@ -132,12 +135,13 @@ def series_field(
             "or one label per item"
         )
     if classes is None and hasattr(getattr(series, "dtype", None), "categories"):
-        declared = series.dtype.categories  # Fixed by the type in pandas, and in a polars Enum.
+        # A pandas categorical and a polars Enum list their classes in their type.
+        declared = series.dtype.categories
         classes = declared.to_list() if hasattr(declared, "to_list") else None
     if classes is None and values.dtype == bool and values.ndim == 1:
         classes = [False, True]  # True is 1 even where no row is False.
     if classes is not None:
-        return _codes(values.tolist(), classes, label), list(classes)
+        return _encode(values.tolist(), classes, label), list(classes)
     if values.dtype.kind in "OUST":
         return factorize(values, label)
     return values.astype(np.int64 if values.dtype.kind in "biu" else np.float64), None

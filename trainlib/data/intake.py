@@ -14,10 +14,10 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
+from trainlib.data.dataset import DatasetView
 from trainlib.data.fingerprint import digest
 from trainlib.data.frames import is_frame
-from trainlib.data.sequence import adopted, is_indexed
-from trainlib.data.view import View
+from trainlib.data.sequence import as_view, is_map_style
 from trainlib.distributed.comm import Processes
 from trainlib.errors import logger
 
@@ -25,17 +25,17 @@ from trainlib.errors import logger
 class Source(NamedTuple):
     """Data, and how to read it if it is a view."""
 
-    data: View | Iterable[Any]
+    data: DatasetView | Iterable[Any]
     batch_size: int
     options: Mapping[str, Any]
 
     def fingerprint(self, may_read: bool) -> str:
         data: Any = self.data
-        if isinstance(data, DataLoader) and is_indexed(data.dataset):
-            sampler, data = data.sampler, adopted(data.dataset)._view()
+        if isinstance(data, DataLoader) and is_map_style(data.dataset):
+            sampler, data = data.sampler, as_view(data.dataset)
             if isinstance(sampler, SubsetRandomSampler):
                 data = data.subset(sampler.indices)
-        if isinstance(data, View):
+        if isinstance(data, DatasetView):
             return data._fingerprint(np.arange(len(data)), may_read)
         return digest([len(data), data[:1], data[-1:]] if isinstance(data, list | tuple) else None)
 
@@ -60,11 +60,11 @@ def source_of(
                 "or dataset gives each process other items",
                 label,
             )
-    if isinstance(data, list | tuple) or not is_indexed(data):
+    if isinstance(data, list | tuple) or not is_map_style(data):
         if not isinstance(data, Iterable):
             raise TypeError(f"{label} must be a dataset or an iterable of batches, not a {kind}")
         return Source(data, batch_size, options)
-    view = adopted(data)._view()
+    view = as_view(data)
     if len(view) == 0:
         raise ValueError(f"{label} is empty")
     if options.get("collate_fn") is not None:
@@ -87,6 +87,6 @@ def _shared_out(loader: DataLoader[Any], training: bool) -> Source | None:
         return None
     names = ("num_workers", "pin_memory", "drop_last", "timeout", "worker_init_fn")
     options = {name: getattr(loader, name) for name in (*names, "multiprocessing_context")}
-    view = adopted(dataset)._view()._with(collate_fn=loader.collate_fn, batch_steps=())
+    view = as_view(dataset)._with(collate_fn=loader.collate_fn, batch_steps=())
     batch_size = loader.batch_size * (sampler.num_replicas if padded else 1)
     return Source(view, batch_size, {**options, "shuffle": shuffled})

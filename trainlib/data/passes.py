@@ -5,10 +5,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from trainlib.data.base import Place
+from trainlib.data.dataset import BatchRequest, DatasetView
 from trainlib.data.reader import Reader
+from trainlib.data.source import BatchContext
 from trainlib.data.stream import Batch, Cursor, IndexedStream
-from trainlib.data.view import Request, View
 from trainlib.distributed.comm import Processes
 
 
@@ -22,11 +22,11 @@ class InOrder:
     def __len__(self) -> int:
         return len(self._starts)
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[BatchRequest]:
         for start in self._starts:
             stop = min(start + self._starts.step, self._high)
             # One seed for all passes, so that a random transform does not move the score.
-            yield Request(np.arange(start, stop), Place(start, None), 0)
+            yield BatchRequest(np.arange(start, stop), BatchContext(start, None), 0)
 
 
 class Shuffled:
@@ -39,7 +39,7 @@ class Shuffled:
     def __len__(self) -> int:
         return self._stream.steps_left(0)
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[BatchRequest]:
         self._turn += 1
         for plan in self._stream.plan(Cursor(self._turn - 1)):
             yield from plan.requests
@@ -50,20 +50,20 @@ class Pass:
 
     def __init__(
         self,
-        data: View | Iterable[Any],
+        data: DatasetView | Iterable[Any],
         batch_size: int,
         options: Mapping[str, Any],
         processes: Processes,
     ) -> None:
         self._data = data
         self._reader = None
-        if isinstance(data, View):
+        if isinstance(data, DatasetView):
             self._reader = Reader(data, options)
             self._requests = InOrder(len(data), batch_size, processes)
 
     def __iter__(self) -> Iterator[Batch]:
         if self._reader is None:
-            assert not isinstance(self._data, View)
+            assert not isinstance(self._data, DatasetView)
             return (Batch(data, None) for data in self._data)
         sizes = (len(request.positions) for request in self._requests)
         return map(Batch, self._reader.read(self._requests), sizes)

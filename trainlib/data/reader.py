@@ -9,7 +9,7 @@ import torch
 from torch.utils.data import DataLoader
 from typing_extensions import TypedDict
 
-from trainlib.data.view import Request, View
+from trainlib.data.dataset import BatchRequest, DatasetView
 from trainlib.errors import check_count, check_names
 from trainlib.runtime.signals import SIGNALS
 
@@ -43,7 +43,7 @@ def check_loader_options(options: Mapping[str, Any]) -> None:
 
 
 def loader_of(
-    view: View, requests: Iterable[Request], options: Mapping[str, Any]
+    view: DatasetView, requests: Iterable[BatchRequest], options: Mapping[str, Any]
 ) -> DataLoader[Any]:
     workers = options.get("num_workers", 0)
     passed = (*_FOR_WORKERS, "persistent_workers") if workers else ()
@@ -62,20 +62,20 @@ def loader_of(
 class Reader:
     """Workers start at the first read and live until `close`."""
 
-    def __init__(self, view: View, options: Mapping[str, Any]) -> None:
+    def __init__(self, view: DatasetView, options: Mapping[str, Any]) -> None:
         self._view = view
         self._options = options
-        self._requests: Iterable[Request] = ()
+        self._requests: Iterable[BatchRequest] = ()
         self._loader: DataLoader[Any] | None = None
 
-    def __iter__(self) -> Iterator[Request]:
+    def __iter__(self) -> Iterator[BatchRequest]:
         return iter(self._requests)  # The reader is its loader's sampler.
 
-    def read(self, requests: Iterable[Request]) -> Iterator[Any]:
+    def read(self, requests: Iterable[BatchRequest]) -> Iterator[Any]:
         view = self._view
         if not self._options.get("num_workers"):
-            if view._columnar():  # Nothing random runs, so seeding would only cost time.
-                return (view._gather(request.positions, request.place) for request in requests)
+            if view._is_plain_gather():  # Nothing random runs, so seeding would only cost time.
+                return (view._batch_at(request.positions, request.context) for request in requests)
             return map(view.__getitem__, requests)
         self._requests = requests
         if self._loader is None:

@@ -1,20 +1,37 @@
-"""`SequenceDataset`, and the adoption of torch's own datasets."""
+"""Data that is not a `BatchedDataset`: its types, `SequenceDataset`, and torch's own datasets."""
 
-from collections.abc import Hashable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
 from torch import Tensor
 from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, TensorDataset
 
 from trainlib.data.arrays import ArrayDataset
-from trainlib.data.base import BatchedDataset, I, Positions
-from trainlib.data.joined import Joined
+from trainlib.data.dataset import BatchedDataset, DatasetView, I
+from trainlib.data.source import ConcatSource, Positions
 
 T_co = TypeVar("T_co", covariant=True)
 
 
-class Indexed(Protocol[T_co]):
+class TorchDataset(Protocol[T_co]):
+    """Any torch `Dataset` but a `BatchedDataset`, which must match its batch map exactly."""
+
+    def __getitem__(self, index: Any, /) -> T_co: ...
+    def __add__(self, other: Any, /) -> ConcatDataset[Any]: ...
+
+
+# Data whose batch type a type checker cannot know: a torch dataset, or an iterable of batches.
+ExternalData: TypeAlias = TorchDataset[I] | Iterable[Any]
+# A dataset whose batches are pairs of inputs and labels.
+PairDataset: TypeAlias = (
+    BatchedDataset[I, tuple[Tensor, Tensor]] | BatchedDataset[I, tuple[Any, Any]]
+)
+
+
+class MapStyle(Protocol[T_co]):
+    """Anything with a length whose items are read by index, such as a list."""
+
     def __len__(self) -> int: ...
     def __getitem__(self, index: int, /) -> T_co: ...
 
@@ -22,8 +39,8 @@ class Indexed(Protocol[T_co]):
 class SequenceDataset(BatchedDataset[I, I]):
     """The items of a list or of any map-style dataset, through `__getitems__` if it has one."""
 
-    def __init__(self, items: Indexed[I] | Dataset[I]) -> None:
-        if not is_indexed(items) or isinstance(items, Mapping) or hasattr(items, "to_numpy"):
+    def __init__(self, items: MapStyle[I] | Dataset[I]) -> None:
+        if not is_map_style(items) or isinstance(items, Mapping) or hasattr(items, "to_numpy"):
             raise TypeError(
                 f"SequenceDataset needs a list or a map-style dataset, not {type(items).__name__}"
             )
@@ -46,20 +63,26 @@ class SequenceDataset(BatchedDataset[I, I]):
         return super()._fingerprint(positions, may_read or in_memory)
 
 
-def is_indexed(data: object) -> bool:
+def is_map_style(data: object) -> bool:
+    """Whether `data` is read by index, rather than by iterating over it."""
     if isinstance(data, IterableDataset):
         return False
     return hasattr(data, "__len__") and hasattr(data, "__getitem__")
 
 
-def adopted(data: Any) -> BatchedDataset[Any, Any]:
-    """A map-style dataset as a `BatchedDataset`, seeing through torch's own wrappers."""
+def as_view(data: Any) -> DatasetView:
+    """A new view of any map-style dataset."""
+    return _as_batched(data)._view()
+
+
+def _as_batched(data: Any) -> BatchedDataset[Any, Any]:
+    """Torch's own wrappers are unwrapped, so that batches are read whole and copies are known."""
     if isinstance(data, BatchedDataset):
         return data
     if type(data) is TensorDataset:
         return ArrayDataset(*data.tensors)
     if type(data) is Subset:
-        return adopted(data.dataset).subset(data.indices)
+        return _as_batched(data.dataset).subset(data.indices)
     if type(data) is ConcatDataset:
-        return Joined([adopted(part)._view() for part in data.datasets])
+        return DatasetView(ConcatSource([as_view(part) for part in data.datasets]))
     return SequenceDataset(data)

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from itertools import tee
 from typing import Any, NamedTuple, Self
 
-from trainlib.data.base import Place
-from trainlib.data.order import order_of
+from trainlib.data.dataset import BatchRequest, DatasetView
+from trainlib.data.order import epoch_order
 from trainlib.data.reader import Reader
-from trainlib.data.view import Request, View
+from trainlib.data.source import BatchContext
 from trainlib.distributed.comm import Processes
 from trainlib.rng import fold_in
 
@@ -35,7 +35,7 @@ class Step(NamedTuple):
 
 
 class Plan(NamedTuple):
-    requests: list[Request]
+    requests: list[BatchRequest]
     sizes: list[int]
     items: int
     after: Cursor
@@ -46,7 +46,7 @@ class IndexedStream:
 
     def __init__(
         self,
-        view: View,
+        view: DatasetView,
         batch_size: int,
         accumulate: int,
         seed: int,
@@ -94,7 +94,7 @@ class IndexedStream:
 
     def plan(self, cursor: Cursor) -> Iterator[Plan]:
         """The steps from `cursor` to the end of its pass, with nothing read."""
-        order = order_of(self._view, self._shuffle, cursor.turn)
+        order = epoch_order(self._view, self._shuffle, cursor.turn)
         served = cursor.turn * len(order)
         for start in range(cursor.offset, self._usable, self._span):
             stop = min(start + self._span, self._usable)
@@ -105,8 +105,10 @@ class IndexedStream:
                 if high > low or self._stand_ins:
                     sizes.append(high - low)
                     low, high = (low, high) if high > low else (0, min(2, count))
-                    place = Place(served + first + low, self._shuffle)
-                    requests.append(Request(order[first + low : first + high], place, self._seed))
+                    context = BatchContext(served + first + low, self._shuffle)
+                    requests.append(
+                        BatchRequest(order[first + low : first + high], context, self._seed)
+                    )
             after = Cursor(cursor.turn + 1) if stop == self._usable else Cursor(cursor.turn, stop)
             yield Plan(requests, sizes, stop - start, after)
 

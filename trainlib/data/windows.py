@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
-from trainlib.data.arrays import Field
-from trainlib.data.base import BatchedDataset, Place, Positions
-from trainlib.data.columns import Column
+from trainlib.data.arrays import Column, Field
+from trainlib.data.dataset import BatchedDataset
 from trainlib.data.fingerprint import digest, sample_positions
+from trainlib.data.source import BatchContext, Positions
 from trainlib.errors import check_count
 
 
@@ -53,29 +53,32 @@ class WindowDataset(BatchedDataset[tuple[Tensor, Tensor]]):
         return (len(self._series) - self._span) // self._stride + 1
 
     def read(self, indices: Sequence[int]) -> Sequence[tuple[Tensor, Tensor]]:
-        return list(zip(*self._windows(self._checked(indices)), strict=True))
+        return list(zip(*self._windows(self._as_positions(indices)), strict=True))
 
     def _windows(self, positions: Positions) -> tuple[Tensor, Tensor]:
         steps = positions[:, None] * self._stride + np.arange(self._span)
         past, future = steps[:, : self._lookback], steps[:, self._lookback :]
-        return _cut(self._series, past), _cut(self._targets, future)
+        return _gather_windows(self._series, past), _gather_windows(self._targets, future)
 
-    def _gather(self, positions: Positions, place: Place | None) -> Any:
-        return self._windows(positions) if self._columnar() else super()._gather(positions, place)
+    def _batch_at(self, positions: Positions, context: BatchContext | None) -> Any:
+        if self._is_plain_gather():
+            return self._windows(positions)
+        return super()._batch_at(positions, context)
 
-    def _columnar(self) -> bool:
-        return type(self) is WindowDataset
+    def _is_plain_gather(self) -> bool:
+        return type(self) is WindowDataset  # A subclass may read in its own way.
 
     def _identity(self) -> Hashable:
         return (self._series.identity(), self._span, self._stride)
 
-    def _overlap(self) -> int:
+    def _window_overlap(self) -> int:
         return (self._span - 1) // self._stride
 
     def _fingerprint(self, positions: Positions, may_read: bool) -> str:
         return digest(self._windows(sample_positions(positions, 8)))
 
 
-def _cut(column: Column, steps: Positions) -> Tensor:
+def _gather_windows(column: Column, steps: Positions) -> Tensor:
+    """The column's values at `steps`, a matrix with the time steps of one window in each row."""
     rows = column.gather(steps.ravel())
     return rows.reshape(*steps.shape, *rows.shape[1:])

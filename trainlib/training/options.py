@@ -11,8 +11,8 @@ from torch.utils.data import Dataset
 from typing_extensions import TypedDict
 
 from trainlib.checkpoint.store import check_name
-from trainlib.data.base import Key
 from trainlib.data.reader import LoaderOptions, check_loader_options
+from trainlib.data.split import Key
 from trainlib.errors import check_callable, check_choice, check_count, check_names, check_number
 from trainlib.training.monitor import Monitor
 

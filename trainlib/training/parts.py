@@ -6,12 +6,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch.utils.data import DataLoader
 
+from trainlib.data.dataset import DatasetView
 from trainlib.data.intake import Source, source_of
-from trainlib.data.keys import narrowed
 from trainlib.data.passes import InOrder, Shuffled
 from trainlib.data.reader import loader_of
+from trainlib.data.split import key_for_subset
 from trainlib.data.stream import IndexedStream
-from trainlib.data.view import View
 from trainlib.distributed.comm import Processes
 from trainlib.errors import logger
 from trainlib.training.options import Options
@@ -28,7 +28,9 @@ class Parts(NamedTuple):
 
     def sizes(self) -> dict[str, int | None]:
         sources = {"train": self.train, **self.groups}
-        return {k: len(s.data) if isinstance(s.data, View) else None for k, s in sources.items()}
+        return {
+            k: len(s.data) if isinstance(s.data, DatasetView) else None for k, s in sources.items()
+        }
 
 
 def divide(dataset: Any, options: Options, processes: Processes, train_eval: bool) -> Parts:
@@ -41,7 +43,7 @@ def divide(dataset: Any, options: Options, processes: Processes, train_eval: boo
     train = source(dataset, "the training data", training=True)
     held_out = {} if options.val_data is None else {"val": source(options.val_data, "val_data")}
     held_out |= {label: source(data, repr(label)) for label, data in options.aux_loaders.items()}
-    if not isinstance(train.data, View) or hasattr(dataset, "batch_sampler"):
+    if not isinstance(train.data, DatasetView) or hasattr(dataset, "batch_sampler"):
         _check_ready_made(options, held_out)
         return Parts(train, _for_evaluation(held_out, options))
     view = train.data
@@ -53,9 +55,10 @@ def divide(dataset: Any, options: Options, processes: Processes, train_eval: boo
         held_out["train_eval"] = train._replace(data=_sample(view, options.eval_train))
     if options.dataset_balance_kwargs:
         given = dict(options.dataset_balance_kwargs)
-        view = view.balance(narrowed(given.pop("by"), train.data, view), **given)._view()
+        by = key_for_subset(given.pop("by"), train.data.indices, view.indices)
+        view = view.balance(by, **given)._view()
     if options.train_transform is not None:
-        view = view._with_post(options.train_transform)
+        view = view._with_post_transform(options.train_transform)
     if options.train_batch_transform is not None:
         view = view.with_batch_transform(options.train_batch_transform)._view()
     return Parts(train._replace(data=view), _for_evaluation(held_out, options))
@@ -68,7 +71,7 @@ def loaders_of(
     alone = Processes()
     (train, batch_size, loading), groups = divide(dataset, options, alone, train_eval=False)
     val = groups["val"].data if "val" in groups else None
-    if not isinstance(train, View) or not isinstance(val, View | None):
+    if not isinstance(train, DatasetView) or not isinstance(val, DatasetView | None):
         raise TypeError("get_dataloaders needs map-style datasets, not ready-made batches")
     val = train._select(np.arange(0)) if val is None else val
     shuffled = Shuffled(IndexedStream(train, batch_size, 1, seed, loading, alone))
@@ -76,7 +79,7 @@ def loaders_of(
     return loader_of(train, shuffled, loading), loader_of(val, in_order, loading)
 
 
-def _sample(view: View, how: str) -> View:
+def _sample(view: DatasetView, how: str) -> DatasetView:
     if how == "all":
         return view
     chosen = np.random.default_rng(0).choice(len(view), -(-len(view) // 10), replace=False)
@@ -90,8 +93,10 @@ def _for_evaluation(groups: dict[str, Source], options: Options) -> dict[str, So
                 f"the data of {label!r} is a {type(source.data).__name__}, which can be read only "
                 "once, and it is needed for every evaluation; pass a list or a DataLoader"
             )
-        if options.val_transform is not None and isinstance(source.data, View):
-            groups[label] = source._replace(data=source.data._with_post(options.val_transform))
+        if options.val_transform is not None and isinstance(source.data, DatasetView):
+            groups[label] = source._replace(
+                data=source.data._with_post_transform(options.val_transform)
+            )
         elif options.val_transform is not None and label == "val":
             raise ValueError("val_transform needs items, but val_data is ready-made batches")
     return groups
@@ -99,7 +104,7 @@ def _for_evaluation(groups: dict[str, Source], options: Options) -> dict[str, So
 
 def _check_ready_made(options: Options, held_out: dict[str, Source]) -> None:
     refused = [name for name in _NEED_ITEMS if name in options.given]
-    if any(isinstance(source.data, View) for source in held_out.values()):
+    if any(isinstance(source.data, DatasetView) for source in held_out.values()):
         refused = [name for name in refused if name != "batch_size"]
     elif options.dataloader_kwargs:
         refused.append("dataloader_kwargs")

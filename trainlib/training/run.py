@@ -16,10 +16,10 @@ from trainlib.arguments import overrides
 from trainlib.callback import Callback
 from trainlib.checkpoint.history import History, HistoryState
 from trainlib.checkpoint.keeper import Keeper
+from trainlib.data.dataset import DatasetView
 from trainlib.data.passes import Pass
 from trainlib.data.ready import ReadyStream
 from trainlib.data.stream import IndexedStream
-from trainlib.data.view import View
 from trainlib.distributed.strategy import Strategy
 from trainlib.estimator import Estimator
 from trainlib.rng import RandomStream, fold_in
@@ -116,7 +116,7 @@ class Run:
     def _stream(self) -> IndexedStream | ReadyStream:
         data, batch_size, loading = self.job.data.train
         accumulate, sharded = self.options.accumulate, self.strategy.sharded
-        if not isinstance(data, View):
+        if not isinstance(data, DatasetView):
             return ReadyStream(data, accumulate, self.processes, sharded)
         seed = self.counters.seed
         return IndexedStream(data, batch_size, accumulate, seed, loading, self.processes, sharded)

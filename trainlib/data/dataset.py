@@ -1,0 +1,393 @@
+"""`BatchedDataset`, the base of every dataset, and the views that its methods return."""
+
+from __future__ import annotations
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, Literal, NamedTuple, overload
+
+import numpy as np
+from torch.utils.data import Dataset
+from typing_extensions import TypeVar
+
+from trainlib.data.fingerprint import digest_positions
+from trainlib.data.source import (
+    BatchContext,
+    ClassesByField,
+    ConcatSource,
+    DataSource,
+    Indices,
+    Positions,
+    Roots,
+    ShardLayout,
+    check_same_classes,
+)
+from trainlib.data.split import Key, Splitter, balanced_positions, field_of, scan_items
+from trainlib.data.transforms import Transform, TransformChain, read_transformed, with_empty_caches
+from trainlib.errors import check_callable
+from trainlib.rng import fold_in, seeded
+from trainlib.tree import map_tensors, private_copy
+
+I = TypeVar("I", default=Any)
+B = TypeVar("B", default=I)
+T = TypeVar("T")
+U = TypeVar("U")
+
+
+class BatchedDataset(Dataset[I], DataSource, ABC, Generic[I, B]):
+    """A map-style dataset of items `I` that reads many at once and hands out batches `B`.
+
+    A subclass gives `__len__` and `read`. Every other method returns a light view and leaves its
+    parent alone.
+
+    A *key* (`stratify`, `groups`, `by`) is a field's index or name, a function of the item, an
+    array with one value per item, or a list of such keys.
+
+    Attributes:
+        post_transform: One more per-item transform, applied last. Assigning it changes this
+            dataset alone. `train_transform` and `val_transform` replace it.
+    """
+
+    post_transform: Transform[I] | None = None
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def read(self, indices: Sequence[int]) -> Sequence[I]:
+        """The items at `indices`, in that order."""
+
+    def read_field(self, field: int | str, indices: Sequence[int]) -> Any:
+        """One field's values at `indices`, before any transform.
+
+        Splitting and balancing read keys through this. Override it if your source can give a
+        label without decoding the item.
+        """
+        return scan_items(self, np.asarray(indices), lambda item: field_of(item, field))
+
+    def __getitem__(self, index: int) -> I:
+        item: I = self._view()._items_at(self._as_positions([index]), None)[0]
+        return item
+
+    def __getitems__(self, indices: Indices) -> list[I]:
+        """Many items in one read, which is how a plain `DataLoader` asks for a batch."""
+        return list(self._view()._items_at(self._as_positions(indices), None))
+
+    def batch(self, indices: Indices) -> B:
+        """The items at `indices`, transformed and collated."""
+        positions = self._as_positions(indices)
+        source = self if self.post_transform is None else self._view()
+        batch: B = source._batch_at(positions, None)
+        return batch
+
+    @property
+    def indices(self) -> Positions:
+        """The position in the source of each item."""
+        return np.arange(len(self))
+
+    def subset(self, indices: Indices) -> BatchedDataset[I, B]:
+        """The items at `indices`, or where a boolean mask is true."""
+        return self._view()._select(self._as_positions(indices))
+
+    def split(
+        self,
+        fracs: Sequence[float],
+        *,
+        stratify: Key | None = None,
+        groups: Key | None = None,
+        shuffle: bool = True,
+        gap: int = 0,
+        seed: int = 0,
+    ) -> tuple[BatchedDataset[I, B], ...]:
+        """Disjoint views that cover the data, less any gap. Copies of an item stay together.
+
+        Args:
+            fracs: Each part's fraction of the items; they sum to 1.
+            stratify: A key whose classes are divided in proportion.
+            groups: A key whose groups are never divided.
+            shuffle: False cuts the data in order.
+            gap: Items dropped between neighbouring parts; needs `shuffle=False`.
+            seed: The only source of the split's randomness.
+        """
+        view = self._view()
+        splits = Splitter(view, stratify, groups, shuffle, gap, seed).split(fracs)
+        return view._select_splits(splits, seed)
+
+    def kfold(
+        self,
+        k: int,
+        *,
+        stratify: Key | None = None,
+        groups: Key | None = None,
+        shuffle: bool = True,
+        gap: int = 0,
+        seed: int = 0,
+    ) -> list[tuple[BatchedDataset[I, B], BatchedDataset[I, B]]]:
+        """`k` pairs of `(train, val)`, with the options of `split`."""
+        view = self._view()
+        folds = Splitter(view, stratify, groups, shuffle, gap, seed).folds(k)
+        pairs = (view._select_splits(fold, seed) for fold in folds)
+        return [(train, val) for train, val in pairs]
+
+    def balance(
+        self,
+        by: Key,
+        *,
+        strategy: Literal["oversample", "undersample"] = "oversample",
+        min_size: int | None = None,
+        max_size: int | None = None,
+        seed: int = 0,
+    ) -> BatchedDataset[I, B]:
+        """Bring every class to the size of the largest, or with "undersample" the smallest.
+
+        That size is held within `min_size` and `max_size`: a smaller class is repeated to reach
+        it, and a larger one is cut.
+        """
+        view = self._view()
+        return view._select(balanced_positions(view, by, strategy, min_size, max_size, seed))
+
+    @overload
+    def with_transform(
+        self: BatchedDataset[T, T], fn: Callable[[T], U], *, cache: bool = False
+    ) -> BatchedDataset[U, U]: ...
+    @overload
+    def with_transform(
+        self, fn: Callable[[I], I], *, cache: bool = False
+    ) -> BatchedDataset[I, B]: ...
+    def with_transform(
+        self, fn: Callable[[Any], Any], *, cache: bool = False
+    ) -> BatchedDataset[Any, Any]:
+        """Apply `fn` to each item: on every read, or with `cache` only on the first."""
+        check_callable("a transform", fn)
+        view = self._view()
+        return view._with(steps=(*view._steps, (fn, {} if cache else None)))
+
+    def with_batch_transform(self, fn: Callable[[B], U]) -> BatchedDataset[I, U]:
+        """Apply `fn` to each batch, so that augmentation stays vectorised."""
+        check_callable("a batch transform", fn)
+        view = self._view()
+        return view._with(batch_steps=(*view._batch_steps, fn))
+
+    def with_collate(self, fn: Callable[[Sequence[I]], U]) -> BatchedDataset[I, U]:
+        """Make batches with `fn` in place of stacking."""
+        check_callable("a collate function", fn)
+        return self._view()._with(collate_fn=fn)
+
+    def __add__(self, other: BatchedDataset[I, B]) -> BatchedDataset[I, B]:  # type: ignore[override]
+        """This dataset's items, then the other's."""
+        if not isinstance(other, BatchedDataset):
+            raise TypeError(f"cannot add a {type(other).__name__}; wrap it in a SequenceDataset")
+        return _concatenate(self._view(), other._view())
+
+    def _view(self) -> DatasetView:
+        """A new view of all the items, which the caller may change."""
+        return DatasetView(self, self.post_transform)
+
+    def _items_at(self, positions: Positions, context: BatchContext | None) -> Sequence[Any]:
+        items = self.read(positions.tolist())
+        if len(items) != len(positions):
+            raise ValueError(
+                f"{type(self).__name__}.read gave {len(items)} items for {len(positions)} indices"
+            )
+        return items
+
+    def _field_at(self, field: int | str, positions: Positions) -> Any:
+        return self.read_field(field, positions.tolist())
+
+
+class BatchRequest(NamedTuple):
+    """One batch to read. It holds all that the result depends on, so any worker can serve it."""
+
+    positions: Positions
+    context: BatchContext
+    seed: int
+
+
+class DatasetView(BatchedDataset[Any, Any]):
+    """A selection of a source's items, and what is done to them on the way to a batch.
+
+    Views never nest: a view of a view is another view of the same source.
+    """
+
+    def __init__(self, source: DataSource, post_transform: Transform[Any] | None = None) -> None:
+        # Users' pickles hold these attribute names.
+        self._source = source
+        self._chosen: Positions | None = None  # None selects every item.
+        self._steps: TransformChain = ()
+        self._collate_fn: Callable[[Any], Any] | None = None
+        self._batch_steps: tuple[Callable[[Any], Any], ...] = ()
+        self.post_transform = post_transform
+
+    def __len__(self) -> int:
+        return len(self._source if self._chosen is None else self._chosen)
+
+    def __repr__(self) -> str:
+        return f"<{len(self)} items of a {type(self._source).__name__}>"
+
+    def __getitem__(self, index: int | BatchRequest) -> Any:
+        """One item, or for a loader's request a whole batch, read under the request's seed."""
+        if not isinstance(index, BatchRequest):
+            return super().__getitem__(index)
+        with seeded(fold_in(index.seed, index.context.items_before)):
+            return self._batch_at(index.positions, index.context)
+
+    def read(self, indices: Sequence[int]) -> Sequence[Any]:
+        return self._items_at(self._as_positions(indices), None)
+
+    def read_field(self, field: int | str, indices: Sequence[int]) -> Any:
+        return self._field_at(field, self._as_positions(indices))
+
+    @property
+    def indices(self) -> Positions:
+        if self._chosen is None:
+            return super().indices
+        read_only = self._chosen.view()
+        read_only.flags.writeable = False
+        return read_only
+
+    def _view(self) -> DatasetView:
+        return copy.copy(self)
+
+    def _with(self, **changes: Any) -> DatasetView:
+        """A copy with some private attributes replaced, named without their underscore."""
+        view = self._view()
+        vars(view).update({f"_{name}": value for name, value in changes.items()})
+        return view
+
+    def _with_source(self, source: DataSource) -> DatasetView:
+        """This view of a variant of its source, whose items may differ from the cached ones."""
+        if source is self._source:
+            return self
+        return self._with(source=source, steps=with_empty_caches(self._steps))
+
+    def _with_post_transform(self, transform: Transform[Any]) -> DatasetView:
+        """A copy in which `transform` replaces every `post_transform`, the parts' included."""
+        view = self._without_post_transforms()._view()
+        view.post_transform = transform
+        return view
+
+    def _without_post_transforms(self) -> DatasetView:
+        view = self._with_source(self._source._without_post_transforms())
+        if view.post_transform is not None:
+            view = view._view()
+            view.post_transform = None
+        return view
+
+    def _select(self, positions: Positions) -> DatasetView:
+        return self._with(chosen=self._in_source(positions))
+
+    def _select_splits(self, splits: Sequence[Positions], seed: int) -> tuple[DatasetView, ...]:
+        views = self._sources_for_splits(splits, seed)
+        return tuple(view._select(split) for view, split in zip(views, splits, strict=True))
+
+    def _sources_for_splits(self, splits: Sequence[Positions], seed: int) -> list[DatasetView]:
+        sources = self._source._sources_for_splits([self._in_source(s) for s in splits], seed)
+        return [self._with_source(source) for source in sources]
+
+    def _in_source(self, positions: Positions) -> Positions:
+        return positions if self._chosen is None else self._chosen[positions]
+
+    def _transforms_items(self) -> bool:
+        return bool(self._steps) or self.post_transform is not None
+
+    def _only_selects(self) -> bool:
+        return not self._transforms_items() and not self._batch_steps and self._collate_fn is None
+
+    def _items_at(self, positions: Positions, context: BatchContext | None) -> Sequence[Any]:
+        in_source = self._in_source(positions)
+        if self._only_selects():
+            return self._source._items_at(in_source, context)
+        items = read_transformed(self._source, self._steps, in_source, context)
+        if self.post_transform is None:
+            return items
+        return [self.post_transform(item) for item in items]
+
+    def _batch_at(self, positions: Positions, context: BatchContext | None) -> Any:
+        # This runs on every training step, so it tests attributes rather than calling methods.
+        if self._steps or self.post_transform is not None or self._collate_fn is not None:
+            return self._collate(self._items_at(positions, context))
+        source = self._source
+        in_source = positions if self._chosen is None else self._chosen[positions]
+        method = getattr(source, "batch", None)
+        if method is None or getattr(method, "__func__", None) is BatchedDataset.batch:
+            batch = source._batch_at(in_source, context)
+        else:
+            batch = method(in_source.tolist())  # The user's dataset overrides `batch`.
+        if not self._batch_steps:
+            return batch
+        return self._transform_batch(batch if source._is_plain_gather() else private_copy(batch))
+
+    def _collate(self, items: Sequence[Any]) -> Any:
+        collate = self._source._collate if self._collate_fn is None else self._collate_fn
+        return self._transform_batch(collate(items))
+
+    def _transform_batch(self, batch: Any) -> Any:
+        for transform in self._batch_steps:
+            batch = transform(batch)
+        return batch
+
+    def _field_at(self, field: int | str, positions: Positions) -> Any:
+        try:
+            return self._source._field_at(field, self._in_source(positions))
+        except ValueError:
+            if not self._transforms_items():
+                raise
+        # The source lacks the field, but a transform may add it.
+        return scan_items(self, positions, lambda item: field_of(item, field))
+
+    def _is_plain_gather(self) -> bool:
+        return self._only_selects() and self._source._is_plain_gather()
+
+    def _classes_by_field(self) -> ClassesByField:
+        # A transform may renumber the classes.
+        return {} if self._transforms_items() else self._source._classes_by_field()
+
+    def _origin_ids(self, roots: Roots) -> Positions:
+        ids = self._source._origin_ids(roots)
+        return ids if self._chosen is None else ids[self._chosen]
+
+    def _shard_layout(self) -> ShardLayout | None:
+        layout = self._source._shard_layout()
+        if layout is None or self._chosen is None:
+            return layout
+        return ShardLayout(layout.shard_of_item[self._chosen], layout.cache_size)
+
+    def _viewed_source(self) -> DataSource:
+        return self._source
+
+    def _fingerprint(self, positions: Positions, may_read: bool) -> str:
+        in_source = self._in_source(positions)
+        return digest_positions(in_source) + self._source._fingerprint(in_source, may_read)
+
+
+def _concatenate(left: DatasetView, right: DatasetView) -> DatasetView:
+    """`left + right`. Each keeps its per-item transforms, and the sum makes the batches."""
+    _check_can_concatenate(left, right)
+    parts: list[DataSource] = []
+    for view in (left, right):
+        source = view._source
+        is_whole = view._chosen is None and not view._transforms_items()
+        if is_whole and isinstance(source, ConcatSource):
+            parts += source._parts  # A long sum stays flat rather than becoming a deep tree.
+        else:
+            parts.append(view._with(collate_fn=None, batch_steps=()))
+    total = DatasetView(ConcatSource(parts))
+    return total._with(collate_fn=left._collate_fn, batch_steps=left._batch_steps)
+
+
+def _check_can_concatenate(left: DatasetView, right: DatasetView) -> None:
+    if (left._collate_fn, left._batch_steps) != (right._collate_fn, right._batch_steps):
+        raise ValueError(
+            "these datasets have different collate functions or batch transforms, and a batch "
+            "will mix their items; add them first, then call with_collate or with_batch_transform"
+        )
+    check_same_classes(left._classes_by_field(), right._classes_by_field(), "these datasets")
+    if left._is_plain_gather() and right._is_plain_gather() and len(left) and len(right):
+        left_dims = map_tensors(lambda field: field.ndim - 1, left.batch([0]))
+        right_dims = map_tensors(lambda field: field.ndim - 1, right.batch([0]))
+        if left_dims != right_dims:
+            raise ValueError(
+                f"these datasets' items differ in their fields or in those fields' dimensions, "
+                f"{left_dims} and {right_dims}; give both the same fields"
+            )
