@@ -19,7 +19,7 @@ from toys import (
 )
 
 from trainlib import NonFiniteError, Trainer
-from trainlib.training import guard
+from trainlib.training import nonfinite
 
 OPTIMIZERS = {
     "adam": torch.optim.Adam,
@@ -49,7 +49,7 @@ def trained_on(data, optimizer):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(guard, "reads_are_free", lambda device: False)
+    monkeypatch.setattr(nonfinite, "reads_are_free", lambda device: False)
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)

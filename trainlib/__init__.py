@@ -1,11 +1,12 @@
 """A typed estimator/trainer framework for PyTorch."""
 
+from trainlib import old_paths as _old_paths
 from trainlib.callback import Callback
 from trainlib.callbacks.norms import LayerNorms
 from trainlib.callbacks.profiler import Profiler
 from trainlib.callbacks.trackers import ClearMLTracker, MLflowTracker, WandbTracker
 from trainlib.checkpoint.history import History
-from trainlib.checkpoint.store import Session
+from trainlib.checkpoint.sessions import Session
 from trainlib.data.arrays import ArrayDataset
 from trainlib.data.combine import ZippedDataset
 from trainlib.data.dataset import BatchedDataset
@@ -24,14 +25,15 @@ from trainlib.estimator import (
     per_epoch,
     per_step,
 )
+from trainlib.options import Monitor, TrainOptions
 from trainlib.plot import plot_history
 from trainlib.supervised import Supervised, SupervisedBatch
 from trainlib.trainer import Trainer
-from trainlib.training.monitor import Monitor
-from trainlib.training.options import TrainOptions
 from trainlib.version import VERSION
 
 __version__ = VERSION
+
+_old_paths.install()
 
 __all__ = [
     "ArrayDataset",

@@ -26,7 +26,10 @@ class Arguments:
                 )
 
     def pick(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
-        if not self.required <= batch.keys():
+        keys = batch.keys()
+        if keys == self.required:  # The usual case, and the quickest.
+            return batch
+        if not self.required <= keys:
             self.check(batch, "the batch")
         if self.takes_all:
             return batch

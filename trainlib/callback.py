@@ -1,4 +1,4 @@
-"""The hooks."""
+"""`Callback`: the hooks that training calls."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 
 class Callback:
-    """Code that runs beside training, on every process. Override the hooks you need.
+    """Code that runs beside training, on every rank. Override the hooks you need.
 
     A callback that has `state_dict` and `load_state_dict` is saved and resumed with the run.
     """
@@ -25,7 +25,7 @@ class Callback:
         """Before `optimizer` steps. Its gradients are whole, unscaled and not yet clipped."""
 
     def on_step_end(self, trainer: Trainer[Any, Any], values: Mapping[str, Tensor]) -> None:
-        """After each step, with this process's losses and recorded numbers, still on the device."""
+        """After each step, with this rank's losses and recorded numbers, still on the device."""
 
     def on_evaluate(self, trainer: Trainer[Any, Any], row: dict[str, float]) -> None:
         """After each evaluation. Columns added to `row` reach the monitors and the history."""

@@ -9,11 +9,10 @@ from typing import Any, NamedTuple
 from trainlib.callbacks.columns import scalars, select
 from trainlib.callbacks.console import say
 from trainlib.callbacks.facts import settings
-from trainlib.callbacks.survey import Survey
 from trainlib.callbacks.text import printable, table
-from trainlib.checkpoint import catalog
-from trainlib.checkpoint.files import to_json
 from trainlib.checkpoint.history import brief
+from trainlib.checkpoint.inspection import SessionReport
+from trainlib.checkpoint.sessions import find_session, is_session, sessions_in, to_json
 from trainlib.errors import SessionError, TrainlibError
 from trainlib.plot import plot_history
 from trainlib.version import VERSION
@@ -29,6 +28,8 @@ exit status: 0 done, 1 verify found damage, 2 the command could not be carried o
 
 
 class _Result(NamedTuple):
+    """What a command gives: data for `--json`, the same as text, and the exit status."""
+
     data: Any
     text: str
     status: int = 0
@@ -82,24 +83,24 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _sessions(root: Path, names: Sequence[str]) -> list[Survey]:
+def _sessions(root: Path, names: Sequence[str]) -> list[SessionReport]:
     if not names and not root.is_dir():
         raise SessionError(f"there is no directory {root}; pass your trainer's chkpt_dir")
-    paths = [] if names else catalog.sessions_in(root)
+    paths = [] if names else sessions_in(root)
     for name in names:
-        is_one = catalog.is_session(root / name) or catalog.is_session(Path(name))
+        is_one = is_session(root / name) or is_session(Path(name))
         if not is_one and Path(name).is_dir():
-            paths += catalog.sessions_in(Path(name))
+            paths += sessions_in(Path(name))
         else:
-            paths.append(catalog.find_session(root, name))
-    surveys = [Survey(path) for path in dict.fromkeys(paths)]
-    if len({survey.name for survey in surveys}) < len(surveys):
-        for survey in surveys:
-            survey.name = survey.history.name = str(survey.path)
-    return surveys
+            paths.append(find_session(root, name))
+    reports = [SessionReport(path) for path in dict.fromkeys(paths)]
+    if len({report.name for report in reports}) < len(reports):
+        for report in reports:
+            report.name = report.history.name = str(report.path)
+    return reports
 
 
-def _some(sessions: list[Survey], options: argparse.Namespace) -> list[Survey]:
+def _some(sessions: list[SessionReport], options: argparse.Namespace) -> list[SessionReport]:
     if not sessions:
         raise SessionError(f"there is no session in {', '.join(options.sessions) or options.dir}")
     return sessions
@@ -113,11 +114,11 @@ def _best(bests: Mapping[str, Any]) -> list[str]:
     return [f"{name} {brief(b['value'])} (epoch {b['epoch']})" for name, b in bests.items()]
 
 
-def _faults(sessions: Sequence[Survey]) -> str:
+def _faults(sessions: Sequence[SessionReport]) -> str:
     return "".join(f"\n{printable(fault)}" for session in sessions for fault in session.faults)
 
 
-def _ls(sessions: list[Survey], options: argparse.Namespace) -> _Result:
+def _ls(sessions: list[SessionReport], options: argparse.Namespace) -> _Result:
     summaries = [session.summary() for session in sessions]
     rows = [["session", "state", "epochs", "steps", "best"]]
     for each in summaries:
@@ -126,7 +127,7 @@ def _ls(sessions: list[Survey], options: argparse.Namespace) -> _Result:
     return _Result(summaries, table(rows) + _faults(sessions) if sessions else "no sessions")
 
 
-def _show(sessions: list[Survey], options: argparse.Namespace) -> _Result:
+def _show(sessions: list[SessionReport], options: argparse.Namespace) -> _Result:
     if len(_some(sessions, options)) > 1:
         raise SessionError(f"name one session of {len(sessions)}; `trainlib ls` lists them")
     (session,) = sessions
@@ -153,7 +154,7 @@ def _show(sessions: list[Survey], options: argparse.Namespace) -> _Result:
     return _Result(data, "\n\n".join(filter(None, parts)))
 
 
-def _compare(sessions: list[Survey], options: argparse.Namespace) -> _Result:
+def _compare(sessions: list[SessionReport], options: argparse.Namespace) -> _Result:
     known = [settings(session.record) for session in _some(sessions, options)]
     keys = dict.fromkeys(key for each in known for key in each if key != "session_name")
     differing = [key for key in keys if len({repr(each.get(key)) for each in known if each}) > 1]
@@ -172,7 +173,7 @@ def _compare(sessions: list[Survey], options: argparse.Namespace) -> _Result:
     return _Result(data, table(lines) + _faults(sessions))
 
 
-def _plot(sessions: list[Survey], options: argparse.Namespace) -> _Result:
+def _plot(sessions: list[SessionReport], options: argparse.Namespace) -> _Result:
     for fault in _faults(_some(sessions, options)).splitlines()[1:]:
         say(fault, sys.stderr)
     histories = [session.history for session in sessions if len(session.history)]
@@ -181,7 +182,7 @@ def _plot(sessions: list[Survey], options: argparse.Namespace) -> _Result:
     return _Result(data, printable(f"wrote {options.output}"))
 
 
-def _verify(sessions: list[Survey], options: argparse.Namespace) -> _Result:
+def _verify(sessions: list[SessionReport], options: argparse.Namespace) -> _Result:
     reports = [session.verify() for session in _some(sessions, options)]
     lines = []
     for report in reports:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeAlias, get_args, get_origin
 
@@ -94,7 +95,10 @@ class Progress(NamedTuple):
 
 
 class Link:
-    """All that passes between an estimator and its trainer. Plain data, so that it copies."""
+    """What passes between an estimator and its trainer: progress in, recorded values out.
+
+    It is plain data, so that an estimator can be copied and pickled. Pickles name this class.
+    """
 
     def __init__(self) -> None:
         self.step = 0
@@ -203,3 +207,15 @@ def _batch_type_of(cls: type[Estimator[Any]]) -> object:
             inherited = K if origin is Estimator else origin._batch_type
             return given.get(inherited, inherited)
     return cls._batch_type
+
+
+@contextmanager
+def modes_kept(root: nn.Module) -> Iterator[None]:
+    """After the block, every submodule is in the train or eval mode that it was in before."""
+    before = [(module, module.training) for module in root.modules()]
+    try:
+        yield
+    finally:
+        root.train(before[0][1])  # Through `train`, which a module may have overridden.
+        for module, training in before:
+            module.training = training

@@ -15,9 +15,9 @@ import torch
 from torch import Tensor, nn
 
 from trainlib.arguments import arguments_of
-from trainlib.checkpoint.weights import bare
 from trainlib.errors import TrainlibError, check_choice, listed, logger, optional_import
 from trainlib.rng import seeded
+from trainlib.torch_compat import remove_compiled_wrappers, uncompiled_name
 from trainlib.tree import children, leaves, map_tensors, to_cpu
 
 Inputs = tuple[Any, ...]
@@ -49,7 +49,7 @@ def export(estimator: nn.Module, path: Path, batch: Mapping[str, Any]) -> None:
 
 
 def _write_weights(estimator: nn.Module, path: Path) -> None:
-    state = {bare(key): value for key, value in estimator.state_dict().items()}
+    state = {uncompiled_name(key): value for key, value in estimator.state_dict().items()}
     if others := [key for key, value in state.items() if not isinstance(value, Tensor)]:
         raise ValueError(
             f"safetensors holds only tensors, but the state dict also has {listed(others)}; "
@@ -99,9 +99,8 @@ def _copy_on_cpu(estimator: nn.Module) -> nn.Module:
             if isinstance(value, Tensor) and not value.is_leaf:
                 memo[id(value)] = to_cpu(value)
     model = copy.deepcopy(estimator, memo)
-    for module in list(model.modules()):
-        for name, child in list(module._modules.items()):
-            module._modules[name] = getattr(child, "_orig_mod", child)
+    remove_compiled_wrappers(model)
+    for module in model.modules():
         for name, value in list(vars(module).items()):
             if isinstance(value, Tensor):
                 setattr(module, name, value.cpu())
@@ -127,7 +126,7 @@ def _arguments(model: nn.Module, batch: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class _Untouchable:
-    """Stands in for a tensor, and fails any code that computes with it."""
+    """Takes the place of a tensor, and fails any code that computes with it."""
 
 
 def _tensors(value: Any) -> list[Tensor]:

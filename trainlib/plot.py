@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from trainlib.callbacks.columns import select, split
 from trainlib.callbacks.text import printable
-from trainlib.checkpoint import catalog
+from trainlib.checkpoint import sessions
 from trainlib.checkpoint.history import History
 from trainlib.errors import check_choice, optional_import
 
@@ -66,7 +66,9 @@ def plot_history(
 def _history(given: object) -> History:
     if isinstance(given, str | os.PathLike):
         path = Path(given)
-        return catalog.read_history(catalog.find_session(path.parent, path.name or path.resolve()))
+        return sessions.read_history(
+            sessions.find_session(path.parent, path.name or path.resolve())
+        )
     if not isinstance(given, History):
         raise TypeError(
             f"plot_history takes histories or sessions' directories, not a {type(given).__name__}; "

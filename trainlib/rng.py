@@ -1,4 +1,4 @@
-"""The global random generators: seeding, saving and lending them."""
+"""The global random number generators of torch, NumPy and `random`: seeding, saving, restoring."""
 
 import hashlib
 import random
@@ -13,14 +13,22 @@ CPU = torch.device("cpu")
 
 
 def fold_in(*parts: int | str) -> int:
-    """A seed that depends on every part. Sums such as `seed + epoch` would collide."""
+    """A seed that depends on every part. Sums such as `seed + epoch` would collide.
+
+    Checkpoints rely on this function, and on the parts that its callers pass, never changing.
+    """
     text = "/".join(map(str, parts)).encode()
     return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest()) >> 1
 
 
+def draw_seed() -> int:
+    """A seed from torch's global generator, so that `torch.manual_seed` fixes it."""
+    return int(torch.randint(2**31, (), device="cpu"))
+
+
 def reseed(seed: int, device: torch.device = CPU) -> None:
     torch.default_generator.manual_seed(seed)  # torch.manual_seed is twenty times as slow.
-    # Hashed apart: all three are Mersenne Twisters, and one seed would give them one stream.
+    # All three are Mersenne Twisters, so one seed would give them the same numbers.
     np.random.seed(fold_in(seed, "numpy") % 2**32)
     random.seed(fold_in(seed, "python"))
     if device.type != "cpu":
@@ -28,7 +36,7 @@ def reseed(seed: int, device: torch.device = CPU) -> None:
         torch.get_device_module(device).set_rng_state(state, device)
 
 
-def capture(device: torch.device = CPU) -> dict[str, Any]:
+def get_rng_state(device: torch.device = CPU) -> dict[str, Any]:
     state = {
         "torch": torch.get_rng_state(),
         "numpy": np.random.get_state(),
@@ -39,7 +47,7 @@ def capture(device: torch.device = CPU) -> dict[str, Any]:
     return state
 
 
-def restore(state: dict[str, Any], device: torch.device = CPU) -> None:
+def set_rng_state(state: dict[str, Any], device: torch.device = CPU) -> None:
     torch.set_rng_state(state["torch"])
     np.random.set_state(state["numpy"])
     random.setstate(state["python"])
@@ -49,37 +57,37 @@ def restore(state: dict[str, Any], device: torch.device = CPU) -> None:
 
 @contextmanager
 def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
-    """Run a block on its own random stream, and leave the caller's where it was."""
-    before = capture(device)
+    """Run a block from `seed`, and afterwards put the generators back where they were."""
+    before = get_rng_state(device)
     reseed(seed, device)
     try:
         yield
     finally:
-        restore(before, device)
+        set_rng_state(before, device)
 
 
-class RandomStream:
-    """A run's own random state, which stands in for the global one while the run trains."""
+class TrainingRNG:
+    """A session's own RNG state, which replaces the global one while the session trains."""
 
     def __init__(self, seed: int, device: torch.device) -> None:
         self._seed = seed
         self._device = device
         self._state: dict[str, Any] | None = None
-        self._active = False
+        self._is_active = False
 
     @contextmanager
     def active(self) -> Iterator[None]:
         with seeded(self._seed, self._device):
             if self._state is not None:
-                restore(self._state, self._device)
-            self._active = True
+                set_rng_state(self._state, self._device)
+            self._is_active = True
             try:
                 yield
             finally:
-                self._state, self._active = capture(self._device), False
+                self._state, self._is_active = get_rng_state(self._device), False
 
     def state_dict(self) -> dict[str, Any] | None:
-        return capture(self._device) if self._active else self._state
+        return get_rng_state(self._device) if self._is_active else self._state
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
         self._state = state

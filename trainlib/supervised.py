@@ -92,10 +92,11 @@ class Supervised(Estimator[SupervisedBatch]):
         return own or bool(self._metrics)
 
     def _as_kwargs(self, batch: Any) -> Any:
-        if isinstance(batch, Tensor):
-            return {"inputs": batch}
-        if isinstance(batch, tuple | list) and len(batch) <= 2:
-            return dict(zip(("inputs", "labels"), batch, strict=False))
+        match batch:
+            case tuple((inputs, labels)) | list((inputs, labels)):
+                return {"inputs": inputs, "labels": labels}
+            case tuple((inputs,)) | list((inputs,)) | (Tensor() as inputs):
+                return {"inputs": inputs}
         return batch
 
 

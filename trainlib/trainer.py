@@ -4,57 +4,54 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import cache
 from pathlib import Path
-from typing import (
-    TYPE_CHECKING,
-    Any,
-    Generic,
-    Literal,
-    Self,
-    TypeAlias,
-    TypeVar,
-    overload,
-)
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias, TypeVar, overload
 
 import torch
 from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from typing_extensions import Unpack
 
+from trainlib import torch_compat
+from trainlib.arguments import overrides
 from trainlib.callback import Callback
 from trainlib.callbacks.console import console, messages_shown
 from trainlib.callbacks.tensorboard import TensorBoard
 from trainlib.checkpoint.history import History
-from trainlib.checkpoint.store import Session
+from trainlib.checkpoint.sessions import Session
 from trainlib.data.dataset import BatchedDataset, I
-from trainlib.data.intake import source_of
-from trainlib.data.passes import Pass
+from trainlib.data.inputs import data_input
+from trainlib.data.loader import Batch, EvalLoader, plain_dataloaders
 from trainlib.data.sequence import ExternalData, PairDataset, TorchDataset
-from trainlib.data.stream import Batch
-from trainlib.distributed.comm import Processes
-from trainlib.distributed.launch import strategy_named
-from trainlib.errors import check_count, check_names
+from trainlib.distributed.comm import Communicator, connect
+from trainlib.distributed.ddp import DDPStrategy
+from trainlib.distributed.strategy import Strategy
+from trainlib.errors import check_choice, check_count, check_names
 from trainlib.estimator import Estimator, K
 from trainlib.export import export
-from trainlib.runtime.device import Placement, resolve_device
-from trainlib.runtime.precision import Precision
-from trainlib.runtime.signals import Halt
+from trainlib.options import DataOptions, Options, PassOptions, TrainOptions
+from trainlib.rng import draw_seed
 from trainlib.supervised import SupervisedBatch
-from trainlib.training.driver import Driver
-from trainlib.training.evaluation import Evaluation, evaluating
-from trainlib.training.feed import Feed
-from trainlib.training.losses import Caller
-from trainlib.training.optimizers import named_optimizers, suffixes_of
-from trainlib.training.options import DataOptions, Options, PassOptions, TrainOptions
-from trainlib.training.parts import divide, loaders_of
-from trainlib.training.run import Job, Run, draw_seed
+from trainlib.training.batches import BatchPreparer, bind_trainer
+from trainlib.training.compile import CompiledStep, Compiler
+from trainlib.training.device import resolve_device, weights_to_channels_last
+from trainlib.training.evaluation import EpochEvaluator, Evaluator, evaluating
+from trainlib.training.hooks import CallbackList
+from trainlib.training.interrupts import StopRequest
+from trainlib.training.loop import fit
+from trainlib.training.losses import EstimatorCaller
+from trainlib.training.optimizers import build_optimizers, column_suffixes
+from trainlib.training.precision import Precision
+from trainlib.training.selector import SessionSelector
+from trainlib.training.session import TrainerSetup, TrainingSession
+from trainlib.training.splits import DataSplits, split_data, split_inputs
+from trainlib.training.state import TrainState
+from trainlib.training.step import ClosureStep, Step
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
-
-    from trainlib.training.compiled import Compiler
 
 B = TypeVar("B")
 Location: TypeAlias = str | os.PathLike[str]
@@ -102,20 +99,30 @@ class Trainer(Generic[I, K]):
         for callback in self._callbacks:
             if not isinstance(callback, Callback):
                 raise TypeError(f"callbacks must be instances of Callback, not {callback!r}")
-        self._estimator, self._verbose = estimator, verbose
-        self._seed = None if seed is None else check_count("seed", seed, 0)
-        placement = Placement(resolve_device(device), channels_last)
-        self._precision = Precision(precision, placement.device)
-        self._strategy = strategy_named(strategy, estimator, placement, compile)
-        self._processes = self._strategy.processes
-        self._compiler = _compiler(placement.device) if compile else None
-        roots = _absolute(chkpt_dir), _absolute(tblog_dir)
+        seed = None if seed is None else check_count("seed", seed, 0)
+        device = resolve_device(device)
+        self._estimator = estimator
+        self._precision = Precision(precision, device)
+        self._channels_last = channels_last
+        self._verbose = verbose
+        self._strategy = _strategy_named(strategy, estimator, device, compile, channels_last)
+        self._comm = self._strategy.comm
+        self._compiler = Compiler(device) if compile else None
         settings = {"precision": precision, "compile": compile, "channels_last": channels_last}
-        self._driver = Driver(estimator, self._strategy, roots, {**settings, "strategy": strategy})
-        self._halt: Halt | None = None
-        self._board: TensorBoard | None = None
-        with self._processes.together():
-            self._strategy.prepare()
+        setup = TrainerSetup(
+            estimator,
+            type(estimator).__name__,  # Taken now, because FSDP renames the class.
+            self._callbacks,
+            self._strategy,
+            self._precision,
+            seed,
+            {**settings, "strategy": strategy},
+        )
+        self._sessions = SessionSelector(setup, _absolute(chkpt_dir), _absolute(tblog_dir))
+        self._stop: StopRequest | None = None  # Set for as long as `train` runs.
+        self._tensorboard: TensorBoard | None = None
+        with self._comm.failing_together():
+            self._place_estimator()
 
     @overload
     def train(
@@ -168,50 +175,67 @@ class Trainer(Generic[I, K]):
             dataset: A `BatchedDataset`, any map-style torch dataset, or an iterable of batches.
             batch_map: `(batch)` or `(batch, trainer)` to the estimator's arguments. Omit it when
                 batches are those already.
-            options: See `TrainOptions`. They hold for this call, except that an omitted `lr` or
-                `eps` stays as it was in the session.
+            **options: The keys of `TrainOptions`, each of which is explained there.
         """
         self._refuse_while_training("train")
-        settings, estimator = Options.parse(options), self._estimator
-        with ExitStack() as stack:
-            if self._verbose and self.is_main:
-                stack.enter_context(messages_shown())
-            if self._compiler is not None:
-                stack.enter_context(self._compiler.configured())
-            self._halt = halt = Halt()
-            stack.callback(setattr, self, "_halt", None)
-            feed = self._feed(batch_map, settings.dataloader_kwargs)
-            train_eval = estimator._measures() or settings.eval_train == "all"
-            with self._processes.together():
-                data = divide(dataset, settings, self._processes, train_eval)
-            with halt.listening(), self._processes.together():
-                self._strategy.prepare()
-                given = (self._strategy, self._precision, self._callbacks, self._seed)
-                job = Job(self, estimator, *given, settings, data, feed, halt)
-                self._driver.train(job, self._equip)
-        return estimator
+        parsed = Options.parse(options)
+        prepare = self._batch_preparer(batch_map, parsed)
+        with self._training() as stop:
+            with self._comm.failing_together():
+                data = split_data(dataset, parsed, self._comm, self._estimator._measures())
+            with stop.listening(), self._comm.failing_together():
+                self._place_estimator()
+                with self._sessions.select(data, parsed) as session:
+                    if state := session.begin_call(data, parsed):
+                        self._run_loop(session, state, data, prepare, stop)
+        return self._estimator
 
-    def _equip(self, run: Run) -> None:
-        options, counters = run.options, run.counters
-        self._board = None
-        if self.is_main and (options.summary_writer or run.keeper.session.tblog_dir):
-            # A row that is still to come, or is to be made anew, must replace any on disk.
-            rewritten = not run.history or counters.row is not None or run.reopened
+    def _run_loop(
+        self,
+        session: TrainingSession,
+        state: TrainState,
+        data: DataSplits,
+        prepare: BatchPreparer,
+        stop: StopRequest,
+    ) -> None:
+        callbacks = CallbackList(self._reporters(session, state, prepare), self._callbacks, self)
+        step = self._build_step(state, data, callbacks, stop)
+        evaluate = EpochEvaluator(
+            data, prepare, self._strategy, self._precision, stop, lambda: self.writer
+        )
+        with session.running(state, callbacks, stop), closing(step), closing(evaluate):
+            fit(state, prepare, step, evaluate, callbacks, session.checkpoints, stop)
 
-            def example() -> Mapping[str, Any] | None:
-                batch, run.example = run.example, None
-                return None if self._strategy.sharded else batch
+    def _build_step(
+        self, state: TrainState, data: DataSplits, callbacks: CallbackList, stop: StopRequest
+    ) -> Step:
+        strategy, optimizers, guard = self._strategy, state.optimizers, state.guard
+        caller = EstimatorCaller(self._estimator, self._precision, strategy.run_training_code)
+        reducers = [strategy.reducer(each.parameters, stop, guard.enabled) for each in optimizers]
+        hooks = callbacks.gradient_hooks
+        parts = (caller, optimizers, reducers, guard, state.loss_scale, strategy, hooks)
+        if optimizers[0].needs_closure:
+            return ClosureStep(*parts)
+        if self._compiler is None:
+            return Step(*parts)
+        full_size = min(data.train.batch_size, data.sizes()["train"] or 0) // self._comm.world_size
+        accumulate = state.options.accumulate
+        return CompiledStep(
+            *parts, compiler=self._compiler, accumulate=accumulate, full_size=full_size
+        )
 
-            self._board = TensorBoard(
-                options.summary_writer, counters.step + (not rewritten), example
-            )
-            run.reporters.append(self._board)
+    def _reporters(
+        self, session: TrainingSession, state: TrainState, prepare: BatchPreparer
+    ) -> list[Callback]:
+        reporters: list[Callback] = []
+        writer, self._tensorboard = state.options.summary_writer, None
+        if self.is_main and (writer or self.session.tblog_dir):
+            take_example = None if self._strategy.refusal("tracing") else prepare.take_example
+            self._tensorboard = TensorBoard(writer, session.first_step_to_log, take_example)
+            reporters.append(self._tensorboard)
         if self.is_main and self._verbose:
-            run.reporters.append(console(options.summarize_every))
-        if self._compiler is not None:
-            items = run.job.data.sizes()["train"] or 0
-            full = min(run.job.data.train.batch_size, items) // self._processes.size
-            self._compiler.attach(run.update, options.accumulate, full)
+            reporters.append(console(state.options.summarize_every))
+        return reporters
 
     @overload
     def evaluate(
@@ -257,10 +281,10 @@ class Trainer(Generic[I, K]):
     ) -> dict[str, float]:
         """Losses, recorded values and metrics over all of `data`, by name.
 
-        The options are `batch_size`, `dataloader_kwargs`, and `ema=True` for the average.
+        The options are `batch_size`, `dataloader_kwargs`, and `ema=True` for the EMA.
         """
-        with self._passing(data, batch_map, options) as (evaluation, batches):
-            return evaluation.score(batches, "the data")
+        with self._pass_over(data, batch_map, options) as (evaluator, batches):
+            return evaluator.score(batches, "the data")
 
     @overload
     def predict(
@@ -290,23 +314,23 @@ class Trainer(Generic[I, K]):
 
         It needs only the keys that `forward` names, and takes the options of `evaluate`.
         """
-        with self._passing(data, batch_map, options) as (evaluation, batches):
-            return evaluation.predict(batches)
+        with self._pass_over(data, batch_map, options) as (evaluator, batches):
+            return evaluator.predict(batches)
 
     def get_batch_outputs(
         self, batch: Any, batch_map: Callable[..., Mapping[str, object]] | None = None
     ) -> Any:
         """The output for one batch (the first, if it is a tuple), in eval mode, on the CPU."""
-        with self._evaluation(self._feed(batch_map), Processes()) as evaluation:
-            output = evaluation.output(batch)
+        with self._evaluator(self._batch_preparer(batch_map), Communicator()) as evaluator:
+            output = evaluator.output(batch)
         return output[0] if isinstance(output, tuple) else output
 
     def get_batch_metrics(
         self, batch: Any, batch_map: Callable[..., K] | None = None
     ) -> dict[str, float]:
         """What `evaluate` would give for this one batch."""
-        with self._evaluation(self._feed(batch_map), Processes()) as evaluation:
-            return evaluation.score([Batch(batch, 1)], "the batch")
+        with self._evaluator(self._batch_preparer(batch_map), Communicator()) as evaluator:
+            return evaluator.score([Batch(batch, 1)], "the batch")
 
     @staticmethod
     def get_dataloaders(
@@ -322,13 +346,15 @@ class Trainer(Generic[I, K]):
         Each iteration of the first is the next epoch. With no validation the second is empty.
         """
         check_names("option", options, DataOptions.__annotations__)
-        settings = Options.parse({"batch_size": batch_size, "val_frac": val_frac, **options})
-        return loaders_of(dataset, settings, draw_seed() if seed is None else seed)
+        parsed = Options.parse({"batch_size": batch_size, "val_frac": val_frac, **options})
+        seed = draw_seed() if seed is None else seed
+        train, eval_sets = split_inputs(dataset, parsed, world_size=1, with_train_eval=False)
+        return plain_dataloaders(train, eval_sets.get("val"), seed)
 
     def save_model(self) -> str:
         """Save the run as it stands in a new checkpoint that is never pruned. Gives its path."""
-        with self._together():
-            return self._driver.save()
+        with self._failing_together():
+            return self._sessions.save_model()
 
     def load_model(
         self,
@@ -344,14 +370,18 @@ class Trainer(Generic[I, K]):
             epoch: A number, "best", "latest", or the path of a checkpoint or any state dict.
             session: A name or a directory; by default the current session, else the only one.
             monitor: Whose best, by name; by default the first monitor's.
-            ema: Load the averaged weights.
+            ema: Load the EMA's weights.
         """
-        with self._together():
-            self._driver.load(epoch, None if session is None else os.fspath(session), monitor, ema)
+        name = None if session is None else os.fspath(session)
+        with self._failing_together():
+            self._sessions.load_model(epoch, name, monitor, ema)
 
     def checkpoint_path(self, epoch: int | Literal["best", "latest"]) -> str | None:
         """The directory of one of the current session's checkpoints, or None if there is none."""
-        return self._driver.checkpoint_path(epoch)
+        session = self._sessions.current
+        if session is None:
+            return None
+        return session.checkpoints.path_of(self.best_epoch if epoch == "best" else epoch)
 
     def export(
         self,
@@ -362,22 +392,21 @@ class Trainer(Generic[I, K]):
         """Write `forward` as `.pt2`, `.onnx` or `.pt`, or the weights as `.safetensors`.
 
         `batch` is an example. The file takes any batch size, and is checked against the
-        estimator before it is put in place. Only the main process writes.
+        estimator before it is put in place. Only the main rank writes.
         """
-        if self._strategy.sharded:
-            raise ValueError("strategy='fsdp' cannot export; load_model in one process and export")
+        self._strategy.require("export")
         if self.is_main:
-            export(self._estimator, Path(path), self._feed(batch_map).kwargs(batch))
+            export(self._estimator, Path(path), self._batch_preparer(batch_map).kwargs(batch))
 
     def reset(self) -> None:
         """Make the next `train` start a new session. The weights are kept."""
         self._refuse_while_training("reset")
-        self._driver.reset()
+        self._sessions.reset()
 
     def stop(self) -> None:
         """End `train` after the current step, and save. The next call goes on from there."""
-        if self._halt is not None:
-            self._halt.asked = True
+        if self._stop is not None:
+            self._stop.request()
 
     @property
     def estimator(self) -> Estimator[K]:
@@ -386,24 +415,23 @@ class Trainer(Generic[I, K]):
 
     @property
     def ema(self) -> Estimator[K] | None:
-        """The averaged copy of the estimator, with `ema_decay`."""
-        run = self._driver.run
-        return run.average.model if run and run.average else None
+        """A copy of the estimator that holds the EMA of its weights, with `ema_decay`."""
+        return self._state.ema.model if self._state and self._state.ema else None
 
     @property
     def epoch(self) -> int:
         """Epochs finished in this session."""
-        return self._driver.run.counters.epoch if self._driver.run else 0
+        return self._state.progress.epoch if self._state else 0
 
     @property
     def step(self) -> int:
         """Steps finished in this session."""
-        return self._driver.run.counters.step if self._driver.run else 0
+        return self._state.progress.step if self._state else 0
 
     @property
     def total_steps(self) -> int | None:
         """The steps that the session will have at its limits, if that can be known."""
-        return self._driver.run.total_steps if self._driver.run else None
+        return self._state.totals.total_steps if self._state else None
 
     @property
     def best_epoch(self) -> int | None:
@@ -413,96 +441,141 @@ class Trainer(Generic[I, K]):
     @property
     def stagnation(self) -> int | None:
         """Evaluations in a row with no improvement; None if they cannot stop the run."""
-        run = self._driver.run
-        counts = run is not None and run.scoreboard.monitors and run.patience is not None
-        return run.scoreboard.stagnation if run and counts else None
+        state = self._state
+        if state is None or not state.early_stopping.monitors or state.patience() is None:
+            return None
+        return state.early_stopping.stagnation
 
     @property
     def history(self) -> History:
         """One row per epoch of this session."""
-        return self._driver.run.history if self._driver.run else History()
+        return self._state.history.rows if self._state else History()
 
     @property
     def session(self) -> Session:
         """The current session. Its name is empty until there is one."""
-        return self._driver.keeper.session if self._driver.keeper else Session("", None, None)
+        current = self._sessions.current
+        return current.checkpoints.session if current else Session("", None, None)
 
     @property
     def facts(self) -> Mapping[str, Any]:
         """What session.json says of the latest call: options, seed, versions, device and sizes."""
-        return self._driver.facts
+        return self._sessions.current.facts if self._sessions.current else {}
 
     @property
     def optimizers(self) -> tuple[Optimizer, ...]:
         """The optimizers of the latest call, in the order of their losses."""
-        return tuple(slot.optimizer for slot in self._driver.run.slots) if self._driver.run else ()
+        return tuple(each.optimizer for each in self._state.optimizers) if self._state else ()
 
     @property
     def writer(self) -> SummaryWriter | None:
-        """The TensorBoard writer, during `train` and on the main process."""
-        return self._board.writer if self._board else None
+        """The TensorBoard writer, during `train` and on the main rank."""
+        return self._tensorboard.writer if self._tensorboard else None
 
     @property
     def device(self) -> torch.device:
         """Where this process trains."""
-        return self._strategy.placement.device
+        return self._strategy.device
 
     @property
     def is_main(self) -> bool:
-        """Whether this is the one process that prints and writes."""
-        return self._processes.is_main
+        """Whether this is rank 0, the one process that prints and writes."""
+        return self._comm.is_main
+
+    @property
+    def _state(self) -> TrainState | None:
+        return self._sessions.current.state if self._sessions.current else None
 
     def _refuse_while_training(self, name: str) -> None:
-        if self._halt is not None:
+        if self._stop is not None:
             raise RuntimeError(f"{name}() cannot be called during train(); call stop() first")
 
-    def _together(self) -> Any:
-        # Within `train`, a callback may catch the error, and the run's groups must outlive it.
-        return ExitStack() if self._halt is not None else self._processes.together()
+    @contextmanager
+    def _training(self) -> Iterator[StopRequest]:
+        """Set the process up for one call of `train`."""
+        has_step_hooks = any(overrides(each, Callback, "on_step_end") for each in self._callbacks)
+        with ExitStack() as stack:
+            if self._verbose and self.is_main:
+                stack.enter_context(messages_shown())
+            if self._compiler is not None:
+                stack.enter_context(torch_compat.dynamo_settings())
+            self._stop = StopRequest(self._comm, has_step_hooks)
+            try:
+                yield self._stop
+            finally:
+                self._stop = None
 
-    def _feed(self, batch_map: Any, loading: Mapping[str, Any] | None = None) -> Feed:
-        pin = (loading or {}).get("pin_memory", True)
-        return Feed(self._estimator, batch_map, self, self._strategy.placement, pin)
+    def _failing_together(self) -> AbstractContextManager[None]:
+        # Within `train`, a callback may catch the error, and the process groups must outlive it.
+        return nullcontext() if self._stop is not None else self._comm.failing_together()
+
+    def _place_estimator(self) -> None:
+        if self._channels_last:
+            weights_to_channels_last(self._estimator)
+        self._strategy.prepare()
+
+    def _batch_preparer(self, batch_map: Any, options: Options | None = None) -> BatchPreparer:
+        bound = None if batch_map is None else bind_trainer(batch_map, self)
+        pin = options.dataloader_kwargs.get("pin_memory", True) if options else True
+        return BatchPreparer(self._estimator, bound, self._strategy, self._channels_last, pin)
 
     @contextmanager
-    def _evaluation(
-        self, feed: Feed, processes: Processes, ema: bool = False
-    ) -> Iterator[Evaluation]:
-        run, estimator = self._driver.run, self.ema if ema else self._estimator
+    def _pass_over(
+        self, data: Any, batch_map: Any, options: Mapping[str, Any]
+    ) -> Iterator[tuple[Evaluator, EvalLoader]]:
+        check_names("option", options, PassOptions.__annotations__)
+        parsed = Options.parse({key: value for key, value in options.items() if key != "ema"})
+        comm, prepare = self._comm, self._batch_preparer(batch_map, parsed)
+        given = data_input(
+            data, "the data", parsed.batch_size, parsed.dataloader_kwargs, comm.world_size
+        )
+        with (
+            self._failing_together(),
+            closing(EvalLoader(given, comm)) as batches,
+            self._evaluator(prepare, comm, options.get("ema", False)) as evaluator,
+        ):
+            yield evaluator, batches
+
+    @contextmanager
+    def _evaluator(
+        self, prepare: BatchPreparer, comm: Communicator, ema: bool = False
+    ) -> Iterator[Evaluator]:
+        state, estimator = self._state, self.ema if ema else self._estimator
         if estimator is None:
-            raise ValueError("ema=True needs an average, and the last train() had no ema_decay")
+            raise ValueError("ema=True needs an EMA, and the last train() had no ema_decay")
 
         @cache
-        def suffixes() -> Sequence[str]:
-            if run is not None:
-                return [slot.suffix for slot in run.slots]
-            return suffixes_of(list(named_optimizers(estimator, Options.lr, Options.eps)))
+        def loss_suffixes() -> Sequence[str]:
+            if state is not None:
+                return [each.suffix for each in state.optimizers]
+            return column_suffixes(list(build_optimizers(estimator, Options.lr, Options.eps)))
 
-        if run is not None:
-            run.tally.park()  # The epoch under way may be using the same metric objects.
-        with evaluating(estimator, self._strategy, run.counters.seed if run else self._seed or 0):
-            yield Evaluation(Caller(estimator, self._precision), feed, processes, suffixes)
+        seed = state.settings.seed if state else self._sessions.setup.seed or 0
+        # An epoch that is under way may be using the same torchmetrics objects.
+        paused = state.metrics.paused() if state else nullcontext()
+        with paused, evaluating(estimator, self._strategy, seed):
+            yield Evaluator(
+                EstimatorCaller(estimator, self._precision), prepare, comm, loss_suffixes
+            )
 
-    @contextmanager
-    def _passing(
-        self, data: Any, batch_map: Any, options: Mapping[str, Any]
-    ) -> Iterator[tuple[Evaluation, Pass]]:
-        check_names("option", options, PassOptions.__annotations__)
-        settings = Options.parse({key: value for key, value in options.items() if key != "ema"})
-        processes, loading = self._processes, settings.dataloader_kwargs
-        source = source_of(data, "the data", settings.batch_size, loading, processes)
-        context = self._evaluation(
-            self._feed(batch_map, loading), processes, options.get("ema", False)
-        )
-        with self._together(), Pass(*source, processes) as batches, context as evaluation:
-            yield evaluation, batches
+
+def _strategy_named(
+    name: str, estimator: Estimator[Any], device: torch.device, compile: bool, channels_last: bool
+) -> Strategy:
+    """The strategy that suits how the script was launched."""
+    check_choice("strategy", name, ("auto", "fsdp"))
+    if name == "fsdp" and (compile or channels_last):
+        option = "compile" if compile else "channels_last"
+        raise ValueError(f"strategy='fsdp' cannot take {option}=True")
+    comm = connect(device)
+    if comm.world_size == 1:
+        return Strategy(estimator, device, comm)
+    if name == "fsdp":
+        from trainlib.distributed.fsdp import FSDPStrategy  # Here, because it is slow to import.
+
+        return FSDPStrategy(estimator, device, comm)
+    return DDPStrategy(estimator, device, comm)
 
 
 def _absolute(directory: Location | None) -> Path | None:
     return None if directory is None else Path(directory).expanduser().absolute()
-
-
-def _compiler(device: torch.device) -> Compiler:
-    from trainlib.training.compiled import Compiler
-
-    return Compiler(device)

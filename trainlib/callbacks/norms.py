@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from trainlib.callback import Callback
-from trainlib.checkpoint.weights import bare
 from trainlib.errors import check_count
+from trainlib.torch_compat import uncompiled_name
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer
@@ -59,11 +59,13 @@ class LayerNorms(Callback):
                 square = _squared_norm(parameter.grad)
                 # A step that overflowed is skipped, so it says nothing about the layer.
                 sample = torch.stack([square.nan_to_num(0, 0), square.isfinite().float()])
-                self._sums[bare(name)] = self._sums.get(bare(name), 0) + sample
+                self._sums[uncompiled_name(name)] = (
+                    self._sums.get(uncompiled_name(name), 0) + sample
+                )
 
     def on_evaluate(self, trainer: Trainer[Any, Any], row: dict[str, float]) -> None:
         squares = [
-            (f"weight_norm/{self._layer(bare(name))}", _squared_norm(parameter))
+            (f"weight_norm/{self._layer(uncompiled_name(name))}", _squared_norm(parameter))
             for name, parameter in trainer.estimator.named_parameters()
             if not torch.nn.parameter.is_lazy(parameter)
         ]

@@ -24,7 +24,7 @@ _PARTS = {f"trainlib.{part}": part for part in ("data", "forward", "backward", "
 
 
 class Profiler(Callback):
-    """Profile a few steps of each call of `train` on the main process, then get out of the way.
+    """Profile a few steps of each call of `train` on the main rank, then get out of the way.
 
     Logs a table of the time in data, forward, backward and update, and writes a Chrome trace.
 

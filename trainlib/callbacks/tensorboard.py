@@ -13,13 +13,14 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
+from trainlib import torch_compat
 from trainlib.arguments import arguments_of
 from trainlib.callback import Callback
 from trainlib.callbacks.columns import scalars
 from trainlib.callbacks.facts import settings
 from trainlib.errors import logger
+from trainlib.estimator import modes_kept
 from trainlib.rng import seeded
-from trainlib.runtime.modes import modes_kept
 from trainlib.tree import leaves, map_tensors
 
 if TYPE_CHECKING:
@@ -27,32 +28,34 @@ if TYPE_CHECKING:
 
     from trainlib.trainer import Trainer
 
+_EVENTS = "events.out.tfevents"
+
 
 class TensorBoard(Callback):
-    """Serves one call of `train`, on the main process.
+    """Logs one call of `train` to TensorBoard, on the main rank.
 
     Args:
         writer: The user's own, which stays open; or None to write in the session's directory.
         purge_step: Readers drop what earlier calls logged at this step and after.
-        example: Gives a mapped batch to trace the graph with, or None to draw none.
+        take_example: Gives a mapped batch to trace the graph with, if there is one.
     """
 
     def __init__(
         self,
         writer: SummaryWriter | None,
         purge_step: int,
-        example: Callable[[], Mapping[str, Any] | None],
+        take_example: Callable[[], Mapping[str, Any] | None] | None,
     ) -> None:
         self.writer = writer
         self._is_own = writer is None
         self._purge_step = purge_step
-        self._example = example
-        self._has_graph = False
+        self._take_example = take_example
         self._has_failed = False
 
     def on_train_start(self, trainer: Trainer[Any, Any]) -> None:
         if self._is_own and trainer.session.tblog_dir is not None:
-            self.writer = _open_last(Path(trainer.session.tblog_dir), self._purge_step)
+            file = _EventFile(Path(trainer.session.tblog_dir), self._purge_step)
+            self.writer = torch_compat.summary_writer_over(file)
         if self.writer is None:
             return
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb
@@ -61,30 +64,32 @@ class TensorBoard(Callback):
         # `add_hparams` would make a second run, apart from the curves.
         with self._failure_reported():
             summary = hparams_pb(hparams, trial_id=trainer.session.name)
-            self.writer._get_file_writer().add_summary(summary, trainer.step)
+            torch_compat.add_summary(self.writer, summary, trainer.step)
 
     def on_epoch_end(self, trainer: Trainer[Any, Any], row: Mapping[str, float]) -> None:
         if self.writer is None:
             return
         from tensorboard.compat.proto.summary_pb2 import Summary
 
-        if row["epoch"] and not self._has_graph and (batch := self._example()) is not None:
-            self._has_graph = True
-            _draw(self.writer, trainer.estimator, batch, trainer.device)
+        if row["epoch"] and self._take_example and (batch := self._take_example()) is not None:
+            _add_graph(self.writer, trainer.estimator, batch, trainer.device)
         with self._failure_reported():
-            # One event for the row: each event costs a hand-over to a thread and an open file.
-            summary = Summary()
+            summary = Summary()  # One event for the whole row, which is much cheaper than many.
             for name, value in scalars(row).items():
                 summary.value.add(tag=name, simple_value=value)
-            self.writer._get_file_writer().add_summary(summary, row["step"])
+            torch_compat.add_summary(self.writer, summary, row["step"])
             self.writer.flush()
 
     def on_train_end(self, trainer: Trainer[Any, Any], error: BaseException | None) -> None:
-        writer = self.writer
-        self.writer = None if self._is_own else writer
-        if writer is not None:
-            with self._failure_reported():
-                writer.close() if self._is_own else writer.flush()
+        writer, self._take_example = self.writer, None  # The batch map may refer to the trainer.
+        if writer is None:
+            return
+        with self._failure_reported():
+            if self._is_own:
+                self.writer = None
+                writer.close()
+            else:
+                writer.flush()
 
     @contextmanager
     def _failure_reported(self) -> Iterator[None]:
@@ -102,20 +107,37 @@ def _hparam(value: object) -> object:
     return value if is_exact else str(value)
 
 
-def _open_last(directory: Path, purge_step: int) -> SummaryWriter:
-    """Readers take files in the order of their names, which is by time only to the second."""
-    from torch.utils.tensorboard import SummaryWriter
+class _EventFile:
+    """A new event file, with what a `SummaryWriter` needs of an event writer.
 
-    older = set(directory.glob("events.out.tfevents.*"))
-    # Absolute, because the writer opens its file anew for each event.
-    writer = SummaryWriter(str(directory.absolute()), purge_step=purge_step)
-    new = set(directory.glob("events.out.tfevents.*")) - older
-    if older and len(new) == 1 and max(new) < max(older):
-        writer.close()
-        new.pop().unlink()
-        time.sleep(1.01 - time.time() % 1)
-        writer = SummaryWriter(str(directory.absolute()), purge_step=purge_step)
-    return writer
+    TensorBoard reads files in the order of their names, and its own names give the time only to the
+    second. This one is named to come after all the others in its directory.
+    """
+
+    def __init__(self, directory: Path, purge_step: int) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+
+        times = (path.name.split(".")[3] for path in directory.glob(f"{_EVENTS}.*"))
+        second = max([int(time.time()), *(int(each) + 1 for each in times if each.isdecimal())])
+        self._path = directory / f"{_EVENTS}.{second:010d}.trainlib"
+        now, start = time.time(), SessionLog(status=SessionLog.START)
+        self.add_event(Event(wall_time=now, step=purge_step, file_version="brain.Event:2"))
+        self.add_event(Event(wall_time=now, step=purge_step, session_log=start))
+
+    def get_logdir(self) -> str:
+        return str(self._path.parent)
+
+    def add_event(self, event: Any) -> None:
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        with self._path.open("ab") as file:
+            RecordWriter(file).write(event.SerializeToString())
+
+    def flush(self) -> None:
+        """Nothing: each event is written as it comes."""
+
+    def close(self) -> None:
+        """Nothing: no file stays open."""
 
 
 class Model(nn.Module):
@@ -131,7 +153,7 @@ class Model(nn.Module):
         return tuple(x for x in leaves(self._call(iter(tensors))) if isinstance(x, Tensor))
 
 
-def _draw(
+def _add_graph(
     writer: SummaryWriter, estimator: nn.Module, batch: Mapping[str, Any], device: torch.device
 ) -> None:
     try:

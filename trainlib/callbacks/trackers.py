@@ -16,10 +16,10 @@ from typing import TYPE_CHECKING, Any
 from trainlib.callback import Callback
 from trainlib.callbacks.columns import scalars
 from trainlib.callbacks.facts import settings
-from trainlib.checkpoint.checkpoint import AVERAGE, WEIGHTS
+from trainlib.checkpoint.format import EMA_WEIGHTS, WEIGHTS
+from trainlib.data.workers import STOP_SIGNALS
 from trainlib.errors import logger, optional_import
 from trainlib.rng import seeded
-from trainlib.runtime.signals import SIGNALS
 
 if TYPE_CHECKING:
     from trainlib.trainer import Trainer
@@ -65,7 +65,7 @@ class _Tracker(Callback, ABC):
             return
         with self._guarded(trainer):
             best = None if trainer.best_epoch is None else trainer.checkpoint_path("best")
-            files = [Path(best, name) for name in (WEIGHTS, AVERAGE)] if best else []
+            files = [Path(best, name) for name in (WEIGHTS, EMA_WEIGHTS)] if best else []
             if files := [file for file in files if file.exists()]:
                 self._upload(files, trainer.best_epoch)
         self._is_open = False
@@ -255,7 +255,7 @@ class ClearMLTracker(_Tracker):
 @contextmanager
 def _signals_kept() -> Iterator[None]:
     """ClearML takes over Ctrl-C and SIGTERM, on which the trainer must first save."""
-    before = {number: signal.getsignal(number) for number in SIGNALS}
+    before = {number: signal.getsignal(number) for number in STOP_SIGNALS}
     try:
         yield
     finally:

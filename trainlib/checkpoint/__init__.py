@@ -1,1 +1,1 @@
-"""What a run leaves on disk: directories, checkpoints and history."""
+"""What a session leaves on disk: its directories, checkpoints and history."""

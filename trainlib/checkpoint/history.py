@@ -11,6 +11,7 @@ from typing import Any, overload
 import numpy as np
 import torch
 
+from trainlib.checkpoint.schema import HistoryState
 from trainlib.errors import nearest
 
 _COUNTERS = ("epoch", "step")
@@ -94,28 +95,41 @@ class History(Sequence[dict[str, float]]):
         self._starts.append(len(self._values))
         self._values.extend(values)
 
-    def _drop_last(self) -> None:
-        del self._values[self._starts.pop() :]
-        self._layout_of.pop()
+
+class HistoryRecorder:
+    """Adds rows to a `History`, and saves and restores it. Users see only the history itself."""
+
+    def __init__(self, name: str) -> None:
+        self.rows = History(name=name)
+
+    def append(self, row: Mapping[str, float]) -> None:
+        self.rows._append(row)
+
+    def state_dict(self) -> HistoryState:
+        return _packed(self.rows)
+
+    def load_state_dict(self, state: HistoryState) -> None:
+        history = self.rows
+        history._layouts = list(state["layouts"])
+        history._layout_of = array("q", state["layout_of"].numpy().tobytes())
+        history._starts = array("q", state["starts"].numpy().tobytes())
+        history._values = array("d", state["values"].numpy().tobytes())
 
 
-class HistoryState:
-    """Saves and restores a history, without adding to its public surface."""
+def first_rows(state: HistoryState, count: int, *more: Mapping[str, float]) -> HistoryState:
+    """The state of a history with the first `count` rows of this one, and then `more`."""
+    whole = HistoryRecorder("")
+    whole.load_state_dict(state)
+    return _packed(History([*whole.rows[:count], *more]))
 
-    _ARRAYS = ("layout_of", "starts", "values")
 
-    def __init__(self, history: History) -> None:
-        self._history = history
-
-    def state_dict(self) -> dict[str, Any]:
-        own = vars(self._history)
-        arrays = {name: torch.from_numpy(np.array(own[f"_{name}"])) for name in self._ARRAYS}
-        return {"layouts": list(self._history._layouts), **arrays}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        self._history._layouts = list(state["layouts"])
-        for name in self._ARRAYS:
-            vars(self._history)[f"_{name}"].frombytes(state[name].numpy().tobytes())
+def _packed(history: History) -> HistoryState:
+    return {
+        "layouts": list(history._layouts),
+        "layout_of": torch.from_numpy(np.array(history._layout_of)),
+        "starts": torch.from_numpy(np.array(history._starts)),
+        "values": torch.from_numpy(np.array(history._values)),
+    }
 
 
 def brief(value: float) -> str:

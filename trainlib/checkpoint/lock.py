@@ -41,6 +41,8 @@ def _busy(directory: Path) -> SessionError:
 
 
 class Lock:
+    """Marks a directory as being written, from construction until `release`."""
+
     def __init__(self, directory: Path) -> None:
         self._path = directory.resolve() / LOCK
         if self._path in _held:

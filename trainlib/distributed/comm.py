@@ -1,4 +1,4 @@
-"""The processes of a run, and the small things that they tell each other."""
+"""Communication between the ranks of a run, and joining the process group."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainlib import torch_compat
 from trainlib.errors import logger
 
 T = TypeVar("T")
@@ -28,127 +29,137 @@ _GRACE_SECONDS = 1.0
 _MOST_SENT_DIRECTLY = 4096
 
 
-class Processes:
-    """One process on its own. `Processes.launched` finds the others, if there are any."""
+class Communicator:
+    """The collectives that trainlib needs. In this base, for one process, they cost nothing."""
 
     rank = 0
-    size = 1
-
-    @staticmethod
-    def launched(device: torch.device) -> Processes:
-        if not dist.is_available():
-            return Processes()
-        if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
-            _start_group(device)
-        return Group() if dist.is_initialized() and dist.get_world_size() > 1 else Processes()
+    world_size = 1
 
     @property
     def is_main(self) -> bool:
         return self.rank == 0
 
-    def share(self, count: int) -> tuple[int, int]:
-        """The start and stop of this process's run of `count` items."""
+    def own_range(self, count: int) -> tuple[int, int]:
+        """The start and stop of this rank's part of `count` items."""
         return 0, count
 
-    def start_sum(self, values: Sequence[float]) -> Callable[[], Sequence[float]]:
-        """Begin adding `values` over all processes. The function returned waits for the sums."""
-        return lambda: values
-
-    def sum(self, values: Sequence[float]) -> Sequence[float]:
+    def all_reduce(self, values: Sequence[float]) -> Sequence[float]:
+        """The sum of each value over all ranks."""
         return values
 
-    def gather(self, value: T) -> list[T]:
+    def start_all_reduce(self, values: Sequence[float]) -> Callable[[], Sequence[float]]:
+        """Begin an `all_reduce`. The function that is returned waits for its result."""
+        return lambda: values
+
+    def all_gather(self, value: T) -> list[T]:
         return [value]
 
     def on_main(self, action: Callable[[], T]) -> T:
-        """Run `action` on the main process. Every process gets its result, or its exception."""
+        """Run `action` on the main rank. Every rank gets its result, or its exception."""
         return action()
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
-        """Overwrite `tensors` with the main process's."""
+        """Overwrite `tensors` with the main rank's."""
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        """A block that all processes run. If it fails in one, the others' waits fail too."""
+    def failing_together(self) -> Iterator[None]:
+        """A block that all ranks run. If it fails on one, the others fail instead of waiting."""
         yield
 
 
-class Group(Processes):
-    """Works in groups of its own, so that the default group stays as the user left it."""
+def connect(device: torch.device) -> Communicator:
+    """Join the other ranks, if the script was launched with any."""
+    if not dist.is_available():
+        return Communicator()
+    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+        _start_group(device)
+    if dist.is_initialized() and dist.get_world_size() > 1:
+        return GroupCommunicator()
+    return Communicator()
+
+
+class GroupCommunicator(Communicator):
+    """Communicates in process groups of its own, so the default one stays as the user left it."""
 
     def __init__(self) -> None:
-        self.rank, self.size = dist.get_rank(), dist.get_world_size()
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         logger.addFilter(_from_main)
 
-    def share(self, count: int) -> tuple[int, int]:
-        # BatchNorm cannot train on a single item, so a process takes at least two, or none.
-        busy = max(1, min(self.size, count // 2))
-        start, stop = (-(-count * min(rank, busy) // busy) for rank in (self.rank, self.rank + 1))
-        return start, stop
+    def own_range(self, count: int) -> tuple[int, int]:
+        # BatchNorm cannot train on a single item, so a rank takes at least two, or none.
+        busy = max(1, min(self.world_size, count // 2))
 
-    def start_sum(self, values: Sequence[float]) -> Callable[[], Sequence[float]]:
-        group, direct = own_group("host"), self.size * len(values) <= _MOST_SENT_DIRECTLY
-        sent = np.array([values] * (self.size if direct else 1), np.float64)
-        if direct:  # One round of messages, where gloo's all-reduce goes twice round a ring.
-            rows = np.empty_like(sent)
-            tensors = torch.from_numpy(rows), torch.from_numpy(sent)
+        def start_of(rank: int) -> int:
+            return (count * min(rank, busy) + busy - 1) // busy  # Rounded up.
+
+        return start_of(self.rank), start_of(self.rank + 1)
+
+    def all_reduce(self, values: Sequence[float]) -> Sequence[float]:
+        return self.start_all_reduce(values)()
+
+    def start_all_reduce(self, values: Sequence[float]) -> Callable[[], Sequence[float]]:
+        group = process_group("host")
+        if self.world_size * len(values) <= _MOST_SENT_DIRECTLY:
+            # One round of messages, where gloo's all-reduce goes twice round a ring.
+            sent = np.array([values] * self.world_size, np.float64)
+            received = np.empty_like(sent)
+            tensors = torch.from_numpy(received), torch.from_numpy(sent)
             work = dist.all_to_all_single(*tensors, group=group, async_op=True)
         else:
-            rows = sent
-            work = dist.all_reduce(torch.from_numpy(rows), group=group, async_op=True)
+            received = np.array([values], np.float64)
+            work = dist.all_reduce(torch.from_numpy(received), group=group, async_op=True)
 
-        def result() -> list[float]:
+        def wait() -> list[float]:
             work.wait()
-            sums: list[float] = rows.sum(0).tolist()
+            sums: list[float] = received.sum(0).tolist()
             return sums
 
-        return result
+        return wait
 
-    def sum(self, values: Sequence[float]) -> Sequence[float]:
-        return self.start_sum(values)()
-
-    def gather(self, value: T) -> list[T]:
-        values = [value] * self.size
-        dist.all_gather_object(values, value, group=own_group("host"))
+    def all_gather(self, value: T) -> list[T]:
+        values = [value] * self.world_size
+        dist.all_gather_object(values, value, group=process_group("host"))
         return values
 
     def on_main(self, action: Callable[[], T]) -> T:
-        outcome: list[Any] = [None, None]
+        message: list[Any] = [None, None]
         if self.is_main:
             try:
-                outcome[0] = action()
+                message[0] = action()
             except Exception as error:
-                outcome[1] = error
-        result, failure = outcome
-        dist.broadcast_object_list(outcome, src=0, group=own_group("host"))
+                message[1] = error
+        result, failure = message
+        dist.broadcast_object_list(message, src=0, group=process_group("host"))
         if not self.is_main:
-            result, failure = outcome
+            result, failure = message
         if failure is not None:
             raise failure
         return result  # type: ignore[no-any-return]
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
-        on_host: list[Tensor] = []
-        on_device: list[Tensor] = []
+        by_group: dict[str, list[Tensor]] = {}
         for tensor in tensors:
-            (on_host if tensor.is_cpu else on_device).append(_as_bytes(tensor.detach()))
-        for name, some in (("host", on_host), ("device", on_device)):
-            if some:
-                dist._broadcast_coalesced(own_group(name), some, 2**26, 0)
+            name = "host" if tensor.is_cpu else "device"
+            by_group.setdefault(name, []).append(_as_bytes(tensor.detach()))
+        for name, some in by_group.items():
+            torch_compat.broadcast_coalesced(some, process_group(name))
 
     @contextmanager
-    def together(self) -> Iterator[None]:
-        own_group("host"), own_group("device")
+    def failing_together(self) -> Iterator[None]:
+        # Making a group is a collective itself, so both are made while all ranks are here.
+        process_group("host")
+        process_group("device")
         try:
             yield
-            self.sum([0])  # None goes on before the files are written, or if another failed late.
+            # A barrier: no rank goes on before the files are written, or if another failed late.
+            self.all_reduce([0])
         except BaseException as error:
             self._leave(error)
             raise
 
     def _leave(self, error: BaseException) -> None:
         """Close the groups' sockets. That wakes the others, even if the user catches the error."""
-        store = own_group("host").get_group_store()
+        store = process_group("host").get_group_store()
         with suppress(RuntimeError):  # The store may have died with its host.
             cause = f"Process {self.rank} failed first, with {type(error).__name__}: {error}"
             first = store.compare_set("cause", "", cause.encode(errors="replace")).decode()
@@ -157,7 +168,7 @@ class Group(Processes):
             # If all are about to raise this same error, closing now would give them another.
             store.add("failed", 1)
             deadline = time.monotonic() + _GRACE_SECONDS
-            while store.add("failed", 0) < self.size and time.monotonic() < deadline:
+            while store.add("failed", 0) < self.world_size and time.monotonic() < deadline:
                 if store.check(["closed"]):
                     break
                 time.sleep(0.005)
@@ -172,7 +183,7 @@ class Group(Processes):
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:
-    """A view, where there is one. Each dtype would need a broadcast of its own."""
+    """A view of the bytes, if there is one, since each dtype needs a broadcast of its own."""
     if tensor.layout is not torch.strided or not tensor.is_contiguous():
         return tensor
     return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
@@ -182,12 +193,12 @@ def _from_main(record: logging.LogRecord) -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0
 
 
-# By default group, because the user may destroy theirs and make another.
+# trainlib's groups for each default group, because the user may destroy theirs and make another.
 _groups: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
 
 
-def own_group(name: str) -> Any:
-    """The group "device" for gradients, or "host", on gloo so that it never waits for a GPU."""
+def process_group(name: str) -> Any:
+    """The group "device", for gradients, or "host", which is on gloo and never waits for a GPU."""
     groups = _groups.setdefault(dist.group.WORLD, {})
     if name not in groups:
         groups[name] = dist.new_group(backend="gloo" if name == "host" else None)
@@ -206,18 +217,18 @@ def _start_group(device: torch.device) -> None:
         torch.accelerator.set_device_index(device)
     store, rank, size = next(dist.rendezvous("env://"))
     # torchrun's store outlives a restart, and still holds the dead workers' addresses.
-    attempt = _name_attempt(dist.PrefixStore("trainlib", store), rank, size)
+    prefix = _agree_on_prefix(dist.PrefixStore("trainlib", store), rank, size)
     dist.init_process_group(
         dist.get_default_backend_for_device(device),
-        store=dist.PrefixStore(attempt, store),
+        store=dist.PrefixStore(prefix, store),
         rank=rank,
         world_size=size,
     )
     atexit.register(_end_group)
 
 
-def _name_attempt(store: dist.Store, rank: int, size: int) -> str:
-    """A new name that all agree on. torchrun's count of restarts may differ between nodes."""
+def _agree_on_prefix(store: dist.Store, rank: int, size: int) -> str:
+    """A key prefix for this launch alone. torchrun's restart count may differ between nodes."""
     own = uuid.uuid4().hex
     if rank:
         store.set(f"asks/{rank}", own)

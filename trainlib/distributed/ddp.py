@@ -1,7 +1,7 @@
-"""A copy of the estimator in each process, with gradients averaged by DistributedDataParallel.
+"""A copy of the estimator on each rank, with gradients averaged by DistributedDataParallel.
 
-Wrapping the estimator would miss `loss`. Each optimizer has a wrapper of its own instead, around
-a module that holds only its parameters and passes on the loss that it is given.
+DDP hooks into `forward`, so wrapping the estimator would miss `loss`. Each optimizer has a wrapper
+of its own instead, around a module that holds only its parameters and returns the loss it is given.
 """
 
 from collections.abc import Callable, Sequence
@@ -12,17 +12,32 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trainlib.distributed.comm import own_group
-from trainlib.distributed.strategy import Reducer, Strategy, leaves_of, spreading
-from trainlib.runtime.signals import Halt
+from trainlib.distributed.comm import process_group
+from trainlib.distributed.strategy import (
+    DataParallelStrategy,
+    GradientReducer,
+    StopFlags,
+    Strategy,
+    reached_parameters,
+    scaled_backward,
+    with_nan_gradient_if_non_finite,
+)
 
 
-class Replicated(Strategy):
-    def reducer(self, parameters: Callable[[], list[Tensor]], halt: Halt, spread: bool) -> Reducer:
-        return _Averager(self, parameters, halt, spread)
+class DDPStrategy(DataParallelStrategy):
+    """Every rank holds all the weights and all the optimizer state."""
+
+    def prepare(self) -> None:
+        super().prepare()
+        self.broadcast_initial([*self.estimator.parameters(), *self.estimator.buffers()])
+
+    def reducer(
+        self, parameters: Callable[[], list[Tensor]], stop: StopFlags, spread_nan: bool
+    ) -> GradientReducer:
+        return _DDPReducer(self, parameters, stop, spread_nan)
 
 
-class _Tie(torch.autograd.Function):
+class _AttachUnused(torch.autograd.Function):
     """Puts parameters in a loss's graph with no gradient, so that DDP never waits for one."""
 
     @staticmethod
@@ -35,7 +50,9 @@ class _Tie(torch.autograd.Function):
         return (gradients[0], *[None] * ctx.count)
 
 
-class _Holder(nn.Module):
+class _ParameterHolder(nn.Module):
+    """The module that DDP wraps: one optimizer's parameters, and a `forward` that does no work."""
+
     def __init__(self, parameters: list[Tensor], sparse: list[nn.Module]) -> None:
         super().__init__()
         # DDP expects a sparse gradient only from a module that it can see is sparse.
@@ -43,67 +60,84 @@ class _Holder(nn.Module):
         inside = {id(parameter) for parameter in self.sparse.parameters()}
         self.dense = nn.ParameterList(p for p in parameters if id(p) not in inside)
 
-    def forward(self, loss: Tensor, unreached: list[Tensor]) -> Any:
-        tie: Any = _Tie
-        return tie.apply(loss, *unreached) if unreached else loss
+    def forward(self, loss: Tensor, unused: list[Tensor]) -> Any:
+        attach: Any = _AttachUnused
+        return attach.apply(loss, *unused) if unused else loss
 
 
-class _Averager(Reducer):
-    """Beside DDP's reduction runs one ballot: weights, parameters in use, and wishes to halt."""
+class _DDPReducer(GradientReducer):
+    """Averages one optimizer's gradients over the ranks, in the step's last backward pass.
+
+    One extra all-reduce per step carries the batch weight, a flag for each parameter that is used,
+    a flag for each that is trainable, and the stop requests.
+    """
 
     def __init__(
-        self, strategy: Strategy, parameters: Callable[[], list[Tensor]], halt: Halt, spread: bool
+        self,
+        strategy: Strategy,
+        parameters: Callable[[], list[Tensor]],
+        stop: StopFlags,
+        spread_nan: bool,
     ) -> None:
-        self._strategy, self._all, self._halt, self._spread = strategy, parameters, halt, spread
-        self._parameters: list[Tensor] = []
-        self._wrapper: DistributedDataParallel | None = None
-        self._ballot: Callable[[], Sequence[float]] | None = None
+        self._strategy = strategy
+        self._parameters = parameters
+        self._stop = stop
+        self._spread_nan = spread_nan
+        self._ddp: DistributedDataParallel | None = None
+        self._wrapped: list[Tensor] = []
+        self._wait_for_flags: Callable[[], Sequence[float]] | None = None
 
     def backward(
-        self, loss: Tensor | None, scale: float, retain: bool = False, closing: float | None = None
+        self,
+        loss: Tensor | None,
+        scale: float,
+        retain_graph: bool = False,
+        final_weight: float | None = None,
     ) -> None:
-        if loss is None:
+        if loss is None or not scale:
             return
-        loss = spreading(loss) if self._spread else loss
-        reached = None if closing is None else leaves_of(loss)
-        if closing is None or reached is None:
-            super().backward(loss, scale, retain)
+        if self._spread_nan:
+            loss = with_nan_gradient_if_non_finite(loss)
+        reached = None if final_weight is None else reached_parameters(loss)
+        if final_weight is None or reached is None:
+            scaled_backward(loss, scale, retain_graph)
         else:  # The last backward pass overlaps with the reduction.
-            self._reduce(loss, scale, reached, closing)
+            self._reduce(loss, scale, reached, final_weight)
 
-    def settle(self, weight: float) -> float:
-        if self._ballot is None:
+    def finish(self, weight: float) -> float:
+        if self._wait_for_flags is None:
             self._reduce(None, 1, set(), weight)
-        assert self._ballot is not None
-        sums, self._ballot = self._ballot(), None
-        parameters = self._all()
+        assert self._wait_for_flags is not None
+        sums, self._wait_for_flags = self._wait_for_flags(), None
+        parameters = self._parameters()
         for parameter, users in zip(parameters, sums[1:], strict=False):
             if not users:
                 parameter.grad = None  # As in one process: no momentum, no weight decay.
-        self._halt.decide(sums[1 + 2 * len(parameters) :])
+        self._stop.agree(sums[1 + 2 * len(parameters) :])
         return sums[0]
 
-    def release(self) -> None:
-        self._wrapper, self._ballot, self._parameters = None, None, []
+    def close(self) -> None:
+        self._ddp, self._wait_for_flags, self._wrapped = None, None, []
 
     def _reduce(self, loss: Tensor | None, scale: float, reached: set[int], weight: float) -> None:
-        parameters = self._all()
-        for parameter in () if weight else parameters:
-            parameter.grad = None  # Left by the turn of another optimizer that shares it.
+        parameters = self._parameters()
+        if not weight:
+            for parameter in parameters:
+                parameter.grad = None  # Left by another optimizer that shares the parameter.
         used = [id(p) in reached or p.grad is not None for p in parameters]
-        flags = [bool(weight) and p.requires_grad for p in parameters]
-        votes = [weight, *used, *flags, *self._halt.votes()]
-        self._ballot = self._strategy.processes.start_sum(votes)
+        trainable = [bool(weight) and p.requires_grad for p in parameters]
+        message = [weight, *used, *trainable, *self._stop.flags()]
+        self._wait_for_flags = self._strategy.comm.start_all_reduce(message)
         if weight:
-            self._average(loss, scale, reached, list(compress(parameters, flags)))
+            self._average(loss, scale, reached, list(compress(parameters, trainable)))
             return
-        # `loss` may freeze and unfreeze parameters, and may not have run here. Follow the others.
-        trainable = list(compress(parameters, self._ballot()[1 + len(parameters) :]))
-        frozen = [parameter for parameter in trainable if not parameter.requires_grad]
-        for parameter in frozen:
+        # `loss` may freeze and unfreeze parameters, and it has not run here, so follow the others.
+        theirs = list(compress(parameters, self._wait_for_flags()[1 + len(parameters) :]))
+        frozen_here = [parameter for parameter in theirs if not parameter.requires_grad]
+        for parameter in frozen_here:
             parameter.requires_grad_(True)
-        self._average(None, 1, reached, trainable)
-        for parameter in frozen:
+        self._average(None, 1, reached, theirs)
+        for parameter in frozen_here:
             parameter.requires_grad_(False)
 
     def _average(
@@ -112,20 +146,22 @@ class _Averager(Reducer):
         if not trainable:
             super().backward(loss, scale)
             return
-        if list(map(id, trainable)) != list(map(id, self._parameters)):
+        if list(map(id, trainable)) != list(map(id, self._wrapped)):
             self._wrap(trainable)  # DDP never notices a parameter that is unfrozen later.
-        self._pass_through(loss, scale, [p for p in trainable if id(p) not in reached])
+        self._backward_through_ddp(loss, scale, [p for p in trainable if id(p) not in reached])
 
-    def _pass_through(self, loss: Tensor | None, scale: float, unreached: list[Tensor]) -> None:
-        assert self._wrapper is not None
-        for weight in self._wrapper.module.sparse.parameters():
-            if weight.grad is None and any(weight is parameter for parameter in unreached):
-                weight.grad = _no_rows(weight)
-        root = self._parameters[0].new_zeros(()).real if loss is None else loss
-        super().backward(self._wrapper(root, unreached), scale)
+    def _backward_through_ddp(
+        self, loss: Tensor | None, scale: float, unused: list[Tensor]
+    ) -> None:
+        assert self._ddp is not None
+        for weight in self._ddp.module.sparse.parameters():
+            if weight.grad is None and any(weight is parameter for parameter in unused):
+                weight.grad = _sparse_zeros_like(weight)
+        root = self._wrapped[0].new_zeros(()).real if loss is None else loss
+        scaled_backward(self._ddp(root, unused), scale)
 
     def _wrap(self, parameters: list[Tensor]) -> None:
-        self._wrapper, self._parameters = None, parameters
+        self._ddp, self._wrapped = None, parameters
         own = set(map(id, parameters))
         sparse: list[nn.Module] = [
             module
@@ -134,24 +170,26 @@ class _Averager(Reducer):
             and module.sparse
             and id(module.weight) in own
         ]
-        # Put aside first: a new DDP moves gradients into its buckets, which the next pass fills.
-        kept = [parameter.grad for parameter in parameters]
+        # A new DDP moves existing gradients into its buckets, which the next pass would overwrite.
+        gradients = [parameter.grad for parameter in parameters]
         for parameter in parameters:
             parameter.grad = None
-        holder = _Holder(parameters, sparse)
-        self._wrapper = DistributedDataParallel(
-            holder, process_group=own_group("device"), init_sync=False, gradient_as_bucket_view=True
+        holder = _ParameterHolder(parameters, sparse)
+        self._ddp = DistributedDataParallel(
+            holder,
+            process_group=process_group("device"),
+            init_sync=False,
+            gradient_as_bucket_view=True,
         )
-        # DDP lays its buckets out anew after one pass, which changes the order of its sums.
+        # DDP rebuilds its buckets after one pass, which changes the order of its sums.
         # Spending that pass here makes the first step after a resume round like any other.
-        touches = [parameter.sum().real.float() for parameter in holder.dense]
-        loss = torch.stack(touches).sum() if touches else None
-        self._pass_through(loss, 1, list(holder.sparse.parameters()))
-        for parameter, gradient in zip(parameters, kept, strict=True):
+        sums = [parameter.sum().real.float() for parameter in holder.dense]
+        loss = torch.stack(sums).sum() if sums else None
+        self._backward_through_ddp(loss, 1, list(holder.sparse.parameters()))
+        for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient
 
 
-def _no_rows(weight: Tensor) -> Tensor:
-    """A sparse gradient of zero."""
+def _sparse_zeros_like(weight: Tensor) -> Tensor:
     empty = torch.zeros_like(weight[:0]).to_sparse(1)
     return empty.sparse_resize_(weight.shape, 1, weight.ndim - 1)

@@ -1,4 +1,8 @@
-"""The estimator's weights and optimizer state divided among processes, by FSDP2."""
+"""The estimator's weights and optimizer state divided among the ranks, by FSDP2.
+
+A *block* is a submodule whose weights FSDP gathers on their own, such as a transformer's layer.
+The estimator itself is the root block, named "", and holds all other weights.
+"""
 
 import warnings
 import zlib
@@ -16,65 +20,90 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from trainlib.distributed.comm import Processes
-from trainlib.distributed.strategy import Reducer, Strategy, leaves_of, spreading
-from trainlib.runtime.device import Placement
-from trainlib.runtime.signals import Halt
+from trainlib.distributed.comm import Communicator
+from trainlib.distributed.strategy import (
+    DataParallelStrategy,
+    Feature,
+    GradientReducer,
+    StopFlags,
+    reached_parameters,
+    scaled_backward,
+    with_nan_gradient_if_non_finite,
+)
 from trainlib.tree import leaves, map_tensors
 
 T = TypeVar("T")
 
+_REFUSALS: dict[Feature, str] = {
+    "ema": "cannot keep an EMA of the weights; drop ema_decay",
+    "tuple of losses": "cannot take a tuple of losses; yield them instead",
+    "export": "cannot export; load_model in one process and export",
+    "tracing": "cannot be traced by one rank alone",
+}
 
-class Sharded(Strategy):
-    sharded = True
 
-    def __init__(self, estimator: nn.Module, placement: Placement, processes: Processes) -> None:
-        super().__init__(estimator, placement, processes)
-        self._units: dict[str, Any] = {}
-        self._gathered = self._stuck = False
-        # FSDP swaps other parameters in while a unit runs, the same ones each time.
-        self.swapped_in: dict[str, list[Tensor]] = {}
+class FSDPStrategy(DataParallelStrategy):
+    """Each rank holds a shard of the weights, the gradients and the optimizer state.
+
+    Attributes:
+        gathered_parameters: For each block, the parameters that FSDP puts in the place of the
+            shards while the block runs. They are the same objects each time.
+    """
+
+    needs_dummy_batches = True
+
+    def __init__(self, estimator: nn.Module, device: torch.device, comm: Communicator) -> None:
+        super().__init__(estimator, device, comm)
+        self.gathered_parameters: dict[str, list[Tensor]] = {}
+        self._blocks: dict[str, Any] = {}
+        self._has_full_weights = False
+        self._is_broken = False
 
     def prepare(self) -> None:
-        if self._units:
+        if self._blocks:
             self.reshard()
             return
-        estimator: Any = self.estimator
-        if hasattr(estimator, "_run_gathered"):
+        root: Any = self.estimator
+        if hasattr(root, "_run_gathered"):
             raise ValueError(
                 "strategy='fsdp' cannot share an estimator between trainers; keep the first one"
             )
-        _refuse_unshardable(estimator)
-        tensors = [*estimator.parameters(), *estimator.buffers()]
-        self._broadcast([tensor for tensor in tensors if not isinstance(tensor, DTensor)])
-        own_meshes = [tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor)]
-        if own_meshes:  # The user has chosen the units.
-            mesh = own_meshes[0]
-        else:
-            mesh = init_device_mesh(self.placement.device.type, (self.processes.size,))
-            for block in _blocks(estimator):
-                fully_shard(block, mesh=mesh)
-        root: Any = estimator
-        if not isinstance(estimator, FSDPModule):
-            fully_shard(estimator, mesh=mesh)
-        _keep_whole(root, True)  # `loss` may go on after `forward`, and after a gradient penalty.
-        # FSDP fears for its hook on `forward`'s output, but the one on the loss does that work.
+        _refuse_unshardable(root)
+        self._shard(root)
+        # `loss` may go on using the root's weights after `forward`, and after a gradient penalty.
+        _keep_gathered(root, True)
+        # FSDP warns that a view may lose its hook on `forward`'s output. The loss has one too.
         warnings.filterwarnings("ignore", rf".* \({type(root).__name__}\) returned a view tensor")
         # Registering `loss` itself would gather nothing for a generator, whose body runs later.
-        root._run_gathered = _run
+        root._run_gathered = _call_last_argument
         register_fsdp_forward_method(root, "_run_gathered")
-        self._units = {name: m for name, m in root.named_modules() if isinstance(m, FSDPModule)}
-        for name, unit in list(self._units.items())[1:]:
-            unit.register_forward_pre_hook(partial(self._before_gathering, name), prepend=True)
-            unit.register_forward_pre_hook(partial(self._after_gathering, name))
-            unit.register_forward_hook(partial(self._after_running, name))
+        self._blocks = {name: m for name, m in root.named_modules() if isinstance(m, FSDPModule)}
+        for name, block in list(self._blocks.items())[1:]:
+            block.register_forward_pre_hook(partial(self._before_gathering, name), prepend=True)
+            block.register_forward_pre_hook(partial(self._after_gathering, name))
+            block.register_forward_hook(partial(self._after_running, name))
 
-    def meet(self, place: str) -> None:
-        """FSDP pairs its exchanges by order alone, and would join the shards of other blocks."""
-        mark, processes = zlib.crc32(place.encode()) % 2**20, self.processes
-        total, squares = processes.sum([mark, mark**2])
-        if (total, squares) != (processes.size * mark, processes.size * mark**2):
-            places = processes.gather(place)
+    def _shard(self, root: Any) -> None:
+        tensors = [*root.parameters(), *root.buffers()]
+        self.broadcast_initial([tensor for tensor in tensors if not isinstance(tensor, DTensor)])
+        if meshes := [tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor)]:
+            mesh = meshes[0]  # The user has chosen the blocks.
+        else:
+            mesh = init_device_mesh(self.device.type, (self.comm.world_size,))
+            for block in _default_blocks(root):
+                fully_shard(block, mesh=mesh)
+        if not isinstance(root, FSDPModule):
+            fully_shard(root, mesh=mesh)
+
+    def refusal(self, feature: Feature) -> str | None:
+        return f"strategy='fsdp' {_REFUSALS[feature]}"
+
+    def check_ranks_agree(self, place: str) -> None:
+        """FSDP pairs its collectives by order alone, and would join the shards of other blocks."""
+        code, size = zlib.crc32(place.encode()) % 2**20, self.comm.world_size
+        # All codes are equal exactly if their sum and their sum of squares say so.
+        if tuple(self.comm.all_reduce([code, code**2])) != (size * code, size * code**2):
+            places = self.comm.all_gather(place)
             other = next(rank for rank, each in enumerate(places) if each != places[0])
             raise ValueError(
                 f"strategy='fsdp' needs all processes to run the same blocks and skip the same "
@@ -84,42 +113,46 @@ class Sharded(Strategy):
             )
 
     def _before_gathering(self, name: str, *_: object) -> None:
-        if not self._gathered:
-            self.meet(f"the block {name!r}" if name else "the start of a loss")
+        if not self._has_full_weights:
+            self.check_ranks_agree(f"the block {name!r}" if name else "the start of a loss")
 
     def _after_gathering(self, name: str, *_: object) -> None:
-        if not self._gathered and name not in self.swapped_in:
-            parameters = self._units[name].parameters()
-            self.swapped_in[name] = [p for p in parameters if not isinstance(p, DTensor)]
+        if not self._has_full_weights and name not in self.gathered_parameters:
+            parameters = self._blocks[name].parameters()
+            self.gathered_parameters[name] = [p for p in parameters if not isinstance(p, DTensor)]
 
-    def _after_running(self, name: str, unit: nn.Module, inputs: Any, output: Any) -> None:
-        for leaf in () if self._gathered else leaves(output):
+    def _after_running(self, name: str, block: nn.Module, inputs: Any, output: Any) -> None:
+        if self._has_full_weights:
+            return
+        for leaf in leaves(output):
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
                 leaf.register_hook(partial(_refuse_double_backward, name))
 
     def reshard(self) -> None:
-        for unit in self._units.values():
-            unit.reshard()
+        for block in self._blocks.values():
+            block.reshard()
 
-    def reducer(self, parameters: Callable[[], list[Tensor]], halt: Halt, spread: bool) -> Reducer:
-        return _Scatterer(self, halt, spread)
+    def reducer(
+        self, parameters: Callable[[], list[Tensor]], stop: StopFlags, spread_nan: bool
+    ) -> GradientReducer:
+        return _FSDPReducer(self, stop, spread_nan)
 
-    def call(self, function: Callable[[], T]) -> T:
-        def inside() -> T:
+    def run_training_code(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        def with_root_gathered() -> T:
             self._after_gathering("")
-            return function()
+            return function(*args, **kwargs)
 
         self._before_gathering("")
-        with self.recovering():
-            result: T = self._units[""]._run_gathered(inside)
+        with self.reset_on_error():
+            result: T = self._blocks[""]._run_gathered(with_root_gathered)
         if not isinstance(result, Tensor):  # No update follows to put the shards back.
             self.reshard()
         return result
 
     @contextmanager
-    def recovering(self) -> Iterator[None]:
+    def reset_on_error(self) -> Iterator[None]:
         """Left in the middle of a pass, FSDP would show the next optimizers its gathered copies."""
-        if self._stuck:
+        if self._is_broken:
             raise ValueError(
                 f"with torch {torch.__version__}, strategy='fsdp' cannot go on after an exception "
                 "in the model; build the estimator anew and pass resume_latest=True"
@@ -127,58 +160,124 @@ class Sharded(Strategy):
         try:
             yield
         except BaseException:
-            self._stuck = not hasattr(FSDPModule, "reset_iter_state")
-            if not self._stuck:
-                self._units[""].reset_iter_state()
+            self._is_broken = not hasattr(FSDPModule, "reset_iter_state")
+            if not self._is_broken:
+                self._blocks[""].reset_iter_state()
             raise
 
     @contextmanager
-    def gathered(self) -> Iterator[None]:
-        """Holds all the weights on each device, so that no forward pass waits for the others."""
-        if self._gathered:
+    def full_weights(self) -> Iterator[None]:
+        if self._has_full_weights:
             yield
             return
-        root, *blocks = self._units.values()
+        root, *blocks = self._blocks.values()
         with torch.no_grad():
-            self.call(lambda: None)  # FSDP sets itself up in the root's first call.
+            self.run_training_code(lambda: None)  # FSDP sets itself up in the root's first call.
         for block in blocks:
-            _keep_whole(block, True)
+            _keep_gathered(block, True)
             block.unshard()
         root.unshard()
-        self._gathered = True
+        self._has_full_weights = True
         try:
             yield
         finally:
-            self._gathered = False
+            self._has_full_weights = False
             for block in blocks:
-                _keep_whole(block, False)
+                _keep_gathered(block, False)
             self.reshard()
 
-    def local(self, gradients: list[Tensor]) -> list[Tensor]:
-        return [g.to_local() if isinstance(g, DTensor) else g for g in gradients]
-
-    def total_norm(self, local_norm: Tensor) -> Tensor:
-        square = local_norm.square()
+    def gradient_norm(self, gradients: list[Tensor]) -> Tensor:
+        square = super().gradient_norm(_local_shards(gradients)).square()
         dist.all_reduce(square)
         return square.sqrt()
 
-    def whole(self, state: T) -> T:
-        result: T = map_tensors(
-            lambda t: t.full_tensor().cpu() if isinstance(t, DTensor) else t, state
-        )
-        return result
+    def scale_gradients(self, gradients: list[Tensor], factor: float | Tensor) -> None:
+        super().scale_gradients(_local_shards(gradients), factor)
 
-    def like(self, value: Any, target: Any) -> Any:
+    def gather_state(self, state: T) -> T:
+        def gather(tensor: Tensor) -> Tensor:
+            return tensor.full_tensor().cpu() if isinstance(tensor, DTensor) else tensor
+
+        gathered: T = map_tensors(gather, state)
+        return gathered
+
+    def scatter_like(self, value: Any, target: Any) -> Any:
         if isinstance(target, DTensor) and getattr(value, "shape", None) == target.shape:
-            return distribute_tensor(
-                value, target.device_mesh, target.placements, src_data_rank=None
-            )
+            mesh, placements = target.device_mesh, target.placements
+            return distribute_tensor(value, mesh, placements, src_data_rank=None)
         return value
 
 
-def _keep_whole(unit: Any, keep: bool) -> None:
-    unit.set_reshard_after_forward(not keep, recurse=False)
-    unit.set_reshard_after_backward(not keep, recurse=False)
+class _FSDPReducer(GradientReducer):
+    """FSDP reduces in every backward pass, so this makes sure that all ranks make the same ones."""
+
+    def __init__(self, strategy: FSDPStrategy, stop: StopFlags, spread_nan: bool) -> None:
+        self._strategy = strategy
+        self._stop = stop
+        self._spread_nan = spread_nan
+
+    def backward(
+        self,
+        loss: Tensor | None,
+        scale: float,
+        retain_graph: bool = False,
+        final_weight: float | None = None,
+    ) -> None:
+        self._strategy.check_ranks_agree("a skipped loss" if loss is None else "a backward pass")
+        if loss is None:
+            return
+        self._fill_unused(reached_parameters(loss) or set())
+        with self._strategy.reset_on_error(), ExitStack() as hooks:
+            if not scale:
+                # A mean over nothing is NaN, and stays so when multiplied by its weight of zero.
+                for parameter in self._gathered_parameters():
+                    if parameter.requires_grad:
+                        hooks.callback(parameter.register_hook(torch.zeros_like).remove)
+            if self._spread_nan:
+                loss = with_nan_gradient_if_non_finite(loss)
+            scaled_backward(loss, scale)
+
+    def _fill_unused(self, reached: set[int]) -> None:
+        """FSDP reduces the gradients that exist, so the same ones must exist on every rank."""
+        blocks = [
+            name
+            for name, parameters in self._strategy.gathered_parameters.items()
+            if name and not reached.isdisjoint(map(id, parameters))
+        ]
+        self._strategy.check_ranks_agree(f"a loss that depends on the blocks {blocks}")
+        parameters = self._gathered_parameters()
+        used = [id(parameter) in reached for parameter in parameters]
+        users = self._strategy.comm.all_reduce(used)
+        for parameter, here, anywhere in zip(parameters, used, users, strict=True):
+            if anywhere and not here and parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+
+    def finish(self, weight: float) -> float:
+        self._strategy.reshard()  # Gathered weights would go stale in the update.
+        total, *flags = self._strategy.comm.all_reduce([weight, *self._stop.flags()])
+        self._stop.agree(flags)
+        return total
+
+    def close(self) -> None:
+        self._strategy.reshard()
+        for parameter in self._gathered_parameters():
+            parameter.grad = None
+
+    def _gathered_parameters(self) -> list[Tensor]:
+        return list(chain(*self._strategy.gathered_parameters.values()))
+
+
+def _local_shards(tensors: list[Tensor]) -> list[Tensor]:
+    return [each.to_local() if isinstance(each, DTensor) else each for each in tensors]
+
+
+def _keep_gathered(block: Any, keep: bool) -> None:
+    block.set_reshard_after_forward(not keep, recurse=False)
+    block.set_reshard_after_backward(not keep, recurse=False)
+
+
+def _call_last_argument(*arguments: Any) -> Any:
+    return arguments[-1]()
 
 
 def _refuse_double_backward(name: str, gradient: Tensor) -> None:
@@ -187,59 +286,6 @@ def _refuse_double_backward(name: str, gradient: Tensor) -> None:
             f"strategy='fsdp' cannot take a gradient penalty (create_graph=True) through the "
             f"block {name!r}; keep that part of the model out of nn.ModuleList"
         )
-
-
-def _run(*arguments: Any) -> Any:
-    return arguments[-1]()
-
-
-class _Scatterer(Reducer):
-    """FSDP reduces in every backward pass, so all processes must make the same passes."""
-
-    def __init__(self, strategy: Sharded, halt: Halt, spread: bool) -> None:
-        self._strategy, self._halt, self._spread = strategy, halt, spread
-
-    def backward(
-        self, loss: Tensor | None, scale: float, retain: bool = False, closing: float | None = None
-    ) -> None:
-        self._strategy.meet("a skipped loss" if loss is None else "a backward pass")
-        if loss is None:
-            return
-        self._fill_unreached(leaves_of(loss))
-        with self._strategy.recovering(), ExitStack() as hooks:
-            # A mean over nothing is NaN, and stays so when multiplied by its weight of zero.
-            for parameter in () if scale else chain(*self._strategy.swapped_in.values()):
-                if parameter.requires_grad:
-                    hooks.callback(parameter.register_hook(torch.zeros_like).remove)
-            super().backward(spreading(loss) if self._spread else loss, scale)
-
-    def _fill_unreached(self, reached: set[int] | None) -> None:
-        """FSDP reduces the gradients that exist, so the same ones must exist in every process."""
-        strategy, units = self._strategy, self._strategy.swapped_in
-        parameters = list(chain(*units.values()))
-        used = [reached is not None and id(parameter) in reached for parameter in parameters]
-        blocks = [
-            name
-            for name in units
-            if name and not set(map(id, units[name])).isdisjoint(reached or ())
-        ]
-        strategy.meet(f"a loss that depends on the blocks {blocks}")
-        for parameter, own, users in zip(
-            parameters, used, strategy.processes.sum(used), strict=True
-        ):
-            if users and not own and parameter.grad is None:
-                parameter.grad = torch.zeros_like(parameter)
-
-    def settle(self, weight: float) -> float:
-        self._strategy.reshard()  # Gathered weights would go stale.
-        total, *votes = self._strategy.processes.sum([weight, *self._halt.votes()])
-        self._halt.decide(votes)
-        return total
-
-    def release(self) -> None:
-        self._strategy.reshard()
-        for parameter in chain(*self._strategy.swapped_in.values()):
-            parameter.grad = None  # A failed step may have left some.
 
 
 def _refuse_unshardable(estimator: nn.Module) -> None:
@@ -253,8 +299,8 @@ def _refuse_unshardable(estimator: nn.Module) -> None:
             raise ValueError(f"strategy='fsdp' cannot shard the sparse embedding {name!r}")
 
 
-def _blocks(estimator: nn.Module) -> list[nn.Module]:
-    """The members of the outermost ModuleLists, such as a transformer's layers, if not tied."""
+def _default_blocks(estimator: nn.Module) -> list[nn.Module]:
+    """The members of the outermost ModuleLists, unless their weights are tied to others."""
     uses = Counter(id(p) for _, p in estimator.named_parameters(remove_duplicate=False))
 
     def search(module: nn.Module) -> Iterator[nn.Module]:

@@ -1,88 +1,119 @@
-"""How an estimator and its gradients are spread over processes. This base has just one."""
+"""What a way of training on several ranks must provide. The base classes serve one process."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from itertools import zip_longest
-from typing import Any, TypeVar
+from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.function import BackwardCFunction
 
-from trainlib.distributed.comm import Processes
-from trainlib.runtime.device import Placement
-from trainlib.runtime.signals import Halt
+from trainlib import torch_compat
+from trainlib.distributed.comm import Communicator
 
 T = TypeVar("T")
 
+Feature: TypeAlias = Literal["ema", "tuple of losses", "export", "tracing"]
+"""What a strategy may refuse."""
 
-class Reducer:
-    """Takes one optimizer's gradients. With several processes, it leaves their average."""
+
+class StopFlags(Protocol):
+    """Requests to stop. They travel with a reducer's all-reduce, which saves one of their own."""
+
+    def flags(self) -> Sequence[float]: ...
+    def agree(self, sums: Sequence[float]) -> None: ...
+
+
+class GradientReducer:
+    """Runs the backward passes for one optimizer. On several ranks it averages the gradients."""
 
     def backward(
-        self, loss: Tensor | None, scale: float, retain: bool = False, closing: float | None = None
+        self,
+        loss: Tensor | None,
+        scale: float,
+        retain_graph: bool = False,
+        final_weight: float | None = None,
     ) -> None:
-        """Add the gradient of `scale * loss`.
+        """Add the gradient of `scale * loss`. A scale of 0 means that the loss does not count.
 
-        `closing` is this process's weight for the step, if no other backward pass will follow.
+        `final_weight` is this rank's weight for the step, if no other backward pass will follow.
         """
-        if loss is not None:
-            scaled = loss if scale == 1 else loss.to(_at_least_float(loss)) * scale
-            scaled.backward(retain_graph=retain)
+        if loss is not None and scale:
+            scaled_backward(loss, scale, retain_graph)
 
-    def settle(self, weight: float) -> float:
-        """Finish the gradients, and give the weight behind them over all processes."""
+    def finish(self, weight: float) -> float:
+        """Complete the reduction. From this rank's weight for the step, give that of all ranks."""
         return weight
 
-    def release(self) -> None:
-        """Let go of process groups."""
-
-
-def _at_least_float(loss: Tensor) -> torch.dtype:
-    return torch.promote_types(loss.dtype, torch.float32)  # A loss scale overflows fp16.
-
-
-def spreading(loss: Tensor) -> Tensor:
-    """`loss`, with a NaN gradient if it is not finite, so that every process finds out."""
-    return loss * (loss.detach() * 0 + 1)
-
-
-def leaves_of(loss: Tensor) -> set[int] | None:
-    """The ids of the tensors that `loss` will give a gradient; None if the graph hides some."""
-    if loss.grad_fn is None:
-        return None
-    found, seen = set(), {None}
-    pending: list[Any] = [loss.grad_fn]
-    for node in pending:
-        if children := node.next_functions:
-            if isinstance(node, BackwardCFunction) and hasattr(node, "run_function"):
-                return None  # Reentrant activation checkpointing.
-            for child, _ in children:
-                if child not in seen:
-                    seen.add(child)
-                    pending.append(child)
-        elif hasattr(node, "variable"):
-            found.add(id(node.variable))
-    return found
+    def close(self) -> None:
+        """Let go of process groups and of what a failed step has left."""
 
 
 class Strategy:
-    sharded = False
+    """Owns how an estimator's weights, gradients and saved state are spread over the ranks."""
 
-    def __init__(self, estimator: nn.Module, placement: Placement, processes: Processes) -> None:
+    needs_dummy_batches = False
+    """Whether a rank that has no items in a step must run `loss` all the same."""
+
+    def __init__(self, estimator: nn.Module, device: torch.device, comm: Communicator) -> None:
         self.estimator = estimator
-        self.placement = placement
-        self.processes = processes
+        self.device = device
+        self.comm = comm
 
     def prepare(self) -> None:
-        """Put the estimator on its device, the same in every process."""
-        self.placement.module(self.estimator)
-        if self.processes.size > 1:
-            self._broadcast([*self.estimator.parameters(), *self.estimator.buffers()])
+        """Put the estimator on its device, with the same weights on every rank."""
+        self.estimator.to(self.device)
 
-    def _broadcast(self, tensors: list[Tensor]) -> None:
+    def refusal(self, feature: Feature) -> str | None:
+        """Why this strategy cannot do `feature`, or None if it can."""
+        return None
+
+    def require(self, feature: Feature) -> None:
+        if reason := self.refusal(feature):
+            raise ValueError(reason)
+
+    def reducer(
+        self, parameters: Callable[[], list[Tensor]], stop: StopFlags, spread_nan: bool
+    ) -> GradientReducer:
+        """With `spread_nan`, a non-finite loss on one rank gives NaN gradients on all."""
+        return GradientReducer()
+
+    def run_training_code(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+        """Call code of the estimator's whose result will be differentiated."""
+        return function(*args, **kwargs)
+
+    def sync_buffers(self) -> None:
+        """Give every rank the main rank's buffers."""
+
+    @contextmanager
+    def full_weights(self) -> Iterator[None]:
+        """A block in which each rank may run the estimator without waiting for the others."""
+        yield
+
+    def gradient_norm(self, gradients: list[Tensor]) -> Tensor:
+        return torch_compat.total_norm(gradients)
+
+    def scale_gradients(self, gradients: list[Tensor], factor: float | Tensor) -> None:
+        torch_compat.foreach_mul_(gradients, factor)
+
+    def gather_state(self, state: T) -> T:
+        """`state` with every tensor in one piece, to be saved."""
+        return state
+
+    def scatter_like(self, value: Any, target: Any) -> Any:
+        """A tensor in one piece, spread over the ranks as `target` is."""
+        return value
+
+
+class DataParallelStrategy(Strategy):
+    """What DDP and FSDP have in common: every rank trains the same model on other items."""
+
+    def sync_buffers(self) -> None:
+        self.comm.broadcast(self.estimator.buffers())
+
+    def broadcast_initial(self, tensors: list[Tensor]) -> None:
         refuse_lazy(tensors, "training in several processes")
-        shapes = self.processes.gather([tuple(tensor.shape) for tensor in tensors])
+        shapes = self.comm.all_gather([tuple(tensor.shape) for tensor in tensors])
         for rank, theirs in enumerate(shapes):
             if theirs != shapes[0]:
                 main, other = next(p for p in zip_longest(shapes[0], theirs) if p[0] != p[1])
@@ -90,34 +121,38 @@ class Strategy:
                     f"a weight or buffer has the shape {main} in process 0 and {other} in process "
                     f"{rank}; build the same estimator in every process"
                 )
-        self.processes.broadcast(tensors)
+        self.comm.broadcast(tensors)
 
-    def reducer(self, parameters: Callable[[], list[Tensor]], halt: Halt, spread: bool) -> Reducer:
-        return Reducer()
 
-    def call(self, function: Callable[[], T]) -> T:
-        """Run code that uses the estimator's weights for training."""
-        return function()
+def scaled_backward(loss: Tensor, scale: float, retain_graph: bool = False) -> None:
+    if scale != 1:
+        # At least float32, because the loss scale itself overflows fp16.
+        loss = loss.to(torch.promote_types(loss.dtype, torch.float32)) * scale
+    torch_compat.backward(loss, retain_graph)
 
-    @contextmanager
-    def gathered(self) -> Iterator[None]:
-        """A block in which each process may use the estimator on its own."""
-        yield
 
-    def local(self, gradients: list[Tensor]) -> list[Tensor]:
-        """The parts of `gradients` that this process holds."""
-        return gradients
+def with_nan_gradient_if_non_finite(loss: Tensor) -> Tensor:
+    """A loss can be NaN while its gradient is finite, and other ranks see only gradients."""
+    return loss * (loss.detach() * 0 + 1)
 
-    def total_norm(self, local_norm: Tensor) -> Tensor:
-        return local_norm
 
-    def whole(self, state: T) -> T:
-        """`state` with every tensor in one piece, to be saved."""
-        return state
-
-    def like(self, value: Any, target: Any) -> Any:
-        """A whole tensor, laid out as `target` is."""
-        return value
+def reached_parameters(loss: Tensor) -> set[int] | None:
+    """The ids of the tensors that `loss` will give a gradient; None if the graph hides some."""
+    if loss.grad_fn is None:
+        return None
+    found, seen = set(), {None}
+    pending: list[Any] = [loss.grad_fn]
+    for node in pending:
+        if children := node.next_functions:
+            if torch_compat.is_reentrant_checkpoint(node):
+                return None
+            for child, _ in children:
+                if child not in seen:
+                    seen.add(child)
+                    pending.append(child)
+        elif hasattr(node, "variable"):
+            found.add(id(node.variable))
+    return found
 
 
 def refuse_lazy(tensors: Sequence[Tensor], purpose: str) -> None:

@@ -1,1 +1,1 @@
-"""The training loop, one update, one evaluation, and the decision to stop."""
+"""The training loop and its parts. Start reading at `loop`."""

@@ -1,22 +1,29 @@
-"""One pass over some data with no update: a score, or predictions."""
+"""Passes over data that update nothing: scores, predictions, and the evaluation after an epoch."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from functools import partial
+from time import perf_counter
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainlib.data.stream import Batch
-from trainlib.distributed.comm import Processes
+from trainlib.arguments import overrides
+from trainlib.checkpoint.schema import Row
+from trainlib.data.loader import Batch, EvalLoader
+from trainlib.distributed.comm import Communicator
 from trainlib.distributed.strategy import Strategy
-from trainlib.estimator import Estimator
+from trainlib.estimator import Estimator, modes_kept
 from trainlib.rng import fold_in, seeded
-from trainlib.runtime.modes import modes_kept
-from trainlib.training.feed import Feed, Weighted
-from trainlib.training.losses import Caller, Turns
-from trainlib.training.tally import LOSS, MEASURED, RECORDED, Tally
+from trainlib.training.batches import BatchPreparer, MicroBatch
+from trainlib.training.interrupts import StopRequest
+from trainlib.training.losses import EstimatorCaller
+from trainlib.training.metrics import MetricAccumulator
+from trainlib.training.output import Recorded
+from trainlib.training.precision import Precision
+from trainlib.training.splits import DataSplits
+from trainlib.training.state import TrainState
 from trainlib.tree import join, map_tensors, to_cpu
 
 
@@ -24,8 +31,8 @@ from trainlib.tree import join, map_tensors, to_cpu
 def evaluating(estimator: Estimator[Any], strategy: Strategy, seed: int) -> Iterator[None]:
     """Eval mode, no gradients, and the same random numbers each time, all put back afterwards."""
     link, recorded = estimator._link, estimator._link.recorded
-    stream = seeded(fold_in(seed, "evaluate", strategy.processes.rank), strategy.placement.device)
-    with modes_kept(estimator), stream, torch.no_grad(), strategy.gathered():
+    rng = seeded(fold_in(seed, "evaluate", strategy.comm.rank), strategy.device)
+    with modes_kept(estimator), rng, torch.no_grad(), strategy.full_weights():
         estimator.eval()
         link.recorded = None
         try:
@@ -34,68 +41,70 @@ def evaluating(estimator: Estimator[Any], strategy: Strategy, seed: int) -> Iter
             link.recorded = recorded
 
 
-@dataclass
-class Evaluation:
-    """Runs inside `evaluating`. `suffixes` tells the optimizers' losses apart."""
+class Evaluator:
+    """Scores or predicts batches. Use it inside `evaluating`."""
 
-    caller: Caller
-    feed: Feed
-    processes: Processes
-    suffixes: Callable[[], Sequence[str]]
+    def __init__(
+        self,
+        caller: EstimatorCaller,
+        prepare: BatchPreparer,
+        comm: Communicator,
+        loss_suffixes: Callable[[], Sequence[str]],
+    ) -> None:
+        """`loss_suffixes` is called only if `loss` gives one loss for each optimizer."""
+        self._caller = caller
+        self._prepare = prepare
+        self._comm = comm
+        self._loss_suffixes = loss_suffixes
 
     def score(
         self,
         batches: Iterable[Batch],
         label: str,
-        losses: bool = True,
-        first: Callable[[Mapping[str, Any]], None] | None = None,
+        with_losses: bool = True,
+        on_first_batch: Callable[[Mapping[str, Any]], None] | None = None,
     ) -> dict[str, float]:
-        tally, count = Tally(self.processes), 0
-        tally.claim("loss", LOSS)
+        metrics, count = MetricAccumulator(self._caller.estimator, self._comm), 0
+        metrics.reserve("loss", "loss")
         try:
             for count, batch in enumerate(batches, 1):
-                weighted = self.feed(batch)
-                if losses:
-                    self._add_losses(weighted, tally)
-                self._add_metrics(weighted, tally)
-                if count == 1 and first is not None:
-                    first(weighted.kwargs)
+                microbatch = self._prepare.microbatch(batch)
+                if with_losses:
+                    self._add_losses(microbatch, metrics)
+                self._add_metrics(microbatch, metrics)
+                if count == 1 and on_first_batch is not None:
+                    on_first_batch(microbatch.kwargs)
             self._check_not_empty(count, label)
-            return tally.results()
+            return metrics.compute()
         finally:
-            tally.park()
+            metrics.clear()
 
-    def _add_losses(self, batch: Weighted, tally: Tally) -> None:
-        link = self.caller.estimator._link
-        link.recorded = []
-        result = self.caller.losses(batch.kwargs, lambda: len(self.suffixes()))
-        if isinstance(result, Turns):
-            with closing(result) as turns:
-                result = [turns.next() for _ in self.suffixes()]
-                turns.finish()
-        named = (
-            zip(self.suffixes(), result, strict=True)
-            if isinstance(result, list)
-            else [("", result)]
-        )
-        present = [(f"loss{suffix}", loss) for suffix, loss in named if loss is not None]
-        tally.add_values(present, batch.weight, LOSS)
-        recorded, link.recorded = link.recorded, None
-        tally.add_values(recorded, batch.weight, RECORDED)
+    def _add_losses(self, batch: MicroBatch, metrics: MetricAccumulator) -> None:
+        link = self._caller.estimator._link
+        recorded: Recorded = []
+        link.recorded = recorded
+        losses, generator = self._caller.losses(batch.kwargs, lambda: len(self._loss_suffixes()))
+        if generator is not None:
+            with closing(generator):
+                losses = [(i, generator.next_loss()) for i in range(len(self._loss_suffixes()))]
+                generator.finish()
+        link.recorded = None
+        for index, loss in losses:
+            if loss is not None:
+                name = "loss" if index is None else f"loss{self._loss_suffixes()[index]}"
+                metrics.add([(name, loss)], batch.weight, "loss")
+        metrics.add(recorded, batch.weight, "record")
 
-    def _add_metrics(self, batch: Weighted, tally: Tally) -> None:
-        values = self.caller.call("metrics", batch.kwargs)
+    def _add_metrics(self, batch: MicroBatch, metrics: MetricAccumulator) -> None:
+        values = self._caller.call("metrics", batch.kwargs)
         if not isinstance(values, Mapping):
             raise TypeError(f"metrics must return a mapping of names, not {type(values).__name__}")
-        tally.add_values(values.items(), batch.weight, MEASURED)
-
-    def _check_not_empty(self, count: int, label: str) -> None:
-        if not self.processes.sum([count])[0]:
-            raise ValueError(f"{label} gave no batch")
+        metrics.add(values.items(), batch.weight, "metrics")
 
     def output(self, data: Any) -> Any:
-        output = to_cpu(self.caller.call("forward", self.feed.kwargs(data)))
-        low = self.caller.precision.dtype
+        """`forward`'s output for one batch, on the CPU and no longer in autocast's dtype."""
+        output = to_cpu(self._caller.call("forward", self._prepare.kwargs(data)))
+        low = self._caller.precision.dtype
 
         def widened(tensor: Tensor) -> Tensor:
             return tensor.float() if tensor.dtype is low else tensor
@@ -105,4 +114,86 @@ class Evaluation:
     def predict(self, batches: Iterable[Batch]) -> Any:
         outputs = [self.output(batch.data) for batch in batches]
         self._check_not_empty(len(outputs), "the data")
-        return join([output for each in self.processes.gather(outputs) for output in each])
+        return join([output for each in self._comm.all_gather(outputs) for output in each])
+
+    def _check_not_empty(self, count: int, label: str) -> None:
+        if not self._comm.all_reduce([count])[0]:
+            raise ValueError(f"{label} gave no batch")
+
+
+class EpochEvaluator:
+    """Completes an epoch's row with the scores of each evaluation set."""
+
+    def __init__(
+        self,
+        data: DataSplits,
+        prepare: BatchPreparer,
+        strategy: Strategy,
+        precision: Precision,
+        stop: StopRequest,
+        get_writer: Callable[[], Any],
+    ) -> None:
+        """`get_writer` gives the TensorBoard writer for `epoch_write`, or None."""
+        self._loaders = {
+            label: EvalLoader(source, strategy.comm) for label, source in data.eval_sets.items()
+        }
+        self._prepare = prepare
+        self._strategy = strategy
+        self._precision = precision
+        self._stop = stop
+        self._get_writer = get_writer
+
+    def __call__(self, state: TrainState) -> Row | None:
+        """The whole row of the epoch that awaits evaluation; None if a signal came first."""
+        row, started = dict(state.progress.row), perf_counter()
+        if not state.is_evaluation_due():
+            return row
+        passes = [(label, state.estimator, loader) for label, loader in self._loaders.items()]
+        if state.ema is not None and "val" in self._loaders:
+            passes.insert(1, ("val_ema", state.ema.model, self._loaders["val"]))
+        for label, model, loader in passes:
+            scores = self._score(state, label, model, loader)
+            if self._stop.poll() and self._stop.signal is not None:
+                return None
+            for name, value in scores.items():
+                if (column := f"{label}/{name}") in row:
+                    raise ValueError(f"two evaluation sets give the column {column!r}; rename one")
+                row[column] = value
+        if "time/epoch" in row:
+            row["time/epoch"] += perf_counter() - started
+        return row
+
+    def close(self) -> None:
+        for loader in self._loaders.values():
+            loader.close()
+
+    def _score(
+        self, state: TrainState, label: str, model: Estimator[Any], loader: EvalLoader
+    ) -> dict[str, float]:
+        caller, comm = EstimatorCaller(model, self._precision), self._strategy.comm
+        suffixes = [each.suffix for each in state.optimizers]
+        evaluator = Evaluator(caller, self._prepare, comm, lambda: suffixes)
+        with_losses = label != "train_eval" or state.options.eval_train == "all"
+        write = partial(self._epoch_write, caller, state.progress.step, label)
+        with state.metrics.paused(), evaluating(model, self._strategy, state.settings.seed):
+            try:
+                return evaluator.score(self._until_signal(loader), repr(label), with_losses, write)
+            except Exception:
+                # A metric may refuse the few items read before a signal, and the save must follow.
+                if self._stop.received is None or comm.world_size > 1:
+                    raise
+                return {}
+
+    def _until_signal(self, batches: Iterable[Batch]) -> Iterator[Batch]:
+        for batch in batches:
+            yield batch
+            if self._stop.received is not None:
+                return
+
+    def _epoch_write(
+        self, caller: EstimatorCaller, step: int, label: str, batch: Mapping[str, Any]
+    ) -> None:
+        writer = self._get_writer()
+        if writer is not None and overrides(caller.estimator, Estimator, "epoch_write"):
+            with seeded(0, self._strategy.device):  # So that what it draws leaves the score alone.
+                caller.call("epoch_write", batch, writer, step, label)

@@ -1,66 +1,56 @@
-"""Call the estimator's methods, and make sense of the three forms of `loss`."""
+"""Call the estimator's methods on a batch, and tell the three forms of `loss` apart."""
+
+from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
-from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
 from trainlib.arguments import arguments_of
 from trainlib.estimator import BATCH_METHODS, Estimator
-from trainlib.runtime.precision import Precision
+from trainlib.training.metrics import is_metric_object, load_metric_state, metric_state
+from trainlib.training.precision import Precision
+from trainlib.tree import leaves
+
+IndexedLoss: TypeAlias = tuple[int | None, Tensor | None]
+"""The index of an optimizer, or None for all of them, and its loss."""
 
 _END = object()
 
 
-class Caller:
-    """Calls by name and under autocast. `through` is the strategy's way of running model code."""
-
-    def __init__(
-        self,
-        estimator: Estimator[Any],
-        precision: Precision,
-        through: Callable[[Callable[[], Any]], Any] = lambda function: function(),
-    ) -> None:
-        self.estimator, self.precision, self.through = estimator, precision, through
-        methods = {"forward": 0, **BATCH_METHODS}
-        self.arguments = {name: arguments_of(estimator, name, n) for name, n in methods.items()}
-
-    def call(self, name: str, batch: Mapping[str, Any], *first: Any) -> Any:
-        method = self.estimator if name == "forward" else getattr(self.estimator, name)
-        bound = partial(method, *first, **self.arguments[name].pick(batch))
-        if self.precision.dtype is None or name == "epoch_write":
-            return self.through(bound)
-        with self.precision.autocast():
-            return self.through(bound)
-
-    def losses(
-        self, batch: Mapping[str, Any], count: Callable[[], int]
-    ) -> "Tensor | list[Tensor | None] | Turns | None":
-        """`count` gives the number of optimizers."""
-        result = self.call("loss", batch)
-        if isinstance(result, Tensor) or result is None:
-            return checked(result)
-        if isinstance(result, Iterator):
-            return Turns(result, self, count())
-        if isinstance(result, tuple | list):
-            if len(result) != count():
-                raise _miscounted("returned", len(result), count())
-            return [checked(loss) for loss in result]
-        return checked(result)
+def sort_losses(
+    result: Any, count_optimizers: Callable[[], int]
+) -> tuple[list[IndexedLoss], Iterator[Any] | None]:
+    """From what `loss` gave: the losses that are ready now, or else the iterator of later ones."""
+    if result is None or isinstance(result, Tensor):
+        return [(None, checked_loss(result))], None
+    if isinstance(result, tuple | list):
+        if len(result) != count_optimizers():
+            raise _miscounted("returned", len(result), count_optimizers())
+        return [(index, checked_loss(loss)) for index, loss in enumerate(result)], None
+    if isinstance(result, Iterator):
+        return [], result
+    raise _not_a_loss(result)
 
 
-def checked(loss: object) -> Tensor | None:
-    if loss is None or (isinstance(loss, Tensor) and loss.ndim == 0):
-        return loss
-    if isinstance(loss, Tensor):
+def checked_loss(loss: object) -> Tensor | None:
+    if loss is None:
+        return None
+    if not isinstance(loss, Tensor):
+        raise _not_a_loss(loss)
+    if loss.ndim:
         raise ValueError(
             f"a loss must be a scalar, not of shape {tuple(loss.shape)}; take its mean"
         )
-    raise TypeError(
-        f"a loss must be a tensor or None, not a {type(loss).__name__}; "
+    return loss
+
+
+def _not_a_loss(value: object) -> TypeError:
+    return TypeError(
+        f"a loss must be a tensor or None, not a {type(value).__name__}; "
         "to log its terms, pass them to self.record and return their sum"
     )
 
@@ -71,26 +61,115 @@ def _miscounted(verb: str, got: int, wanted: int) -> ValueError:
     )
 
 
-class Turns:
-    """A `loss` that yields. Its grad mode and autocast are its own while it is suspended.
+def _call_directly(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return function(*args, **kwargs)
 
-    A `with no_grad()` or `autocast` around a yield would otherwise leak into the update.
+
+class EstimatorCaller:
+    """Calls an estimator's methods under autocast, each with the keys of the batch that it names.
+
+    Attributes:
+        run: Makes the call. In training it is `Strategy.run_training_code`.
     """
 
-    def __init__(self, generator: Iterator[object], caller: Caller, count: int) -> None:
-        self._generator, self._through, self._count = generator, caller.through, count
-        self._device = caller.precision.device_type
-        self._taken = 0
-        self._modes = self._current()
-        if caller.precision.dtype is not None:
-            self._modes = (self._modes[0], True, caller.precision.dtype, False)
+    def __init__(
+        self,
+        estimator: Estimator[Any],
+        precision: Precision,
+        run: Callable[..., Any] = _call_directly,
+    ) -> None:
+        self.estimator = estimator
+        self.precision = precision
+        self.run = run
+        methods = {"forward": 0, **BATCH_METHODS}
+        self.arguments = {name: arguments_of(estimator, name, n) for name, n in methods.items()}
 
-    def next(self) -> Tensor | None:
+    def call(self, name: str, batch: Mapping[str, Any], *first: Any) -> Any:
+        method = self.estimator if name == "forward" else getattr(self.estimator, name)
+        kwargs = self.arguments[name].pick(batch)
+        if self.precision.dtype is None or name == "epoch_write":
+            return self.run(method, *first, **kwargs)
+        with self.precision.autocast():
+            return self.run(method, *first, **kwargs)
+
+    def losses(
+        self, batch: Mapping[str, Any], count_optimizers: Callable[[], int]
+    ) -> tuple[list[IndexedLoss], LossGenerator | None]:
+        """Call `loss`. Gives the losses that it has returned, or the generator if it yields."""
+        ready, later = sort_losses(self.call("loss", batch), count_optimizers)
+        return ready, None if later is None else LossGenerator(later, self, count_optimizers())
+
+    def for_dummy_batch(self) -> EstimatorCaller:
+        """A caller that drops what is recorded, and undoes updates of torchmetrics objects."""
+        return EstimatorCaller(self.estimator, self.precision, self._run_without_trace)
+
+    def _run_without_trace(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        estimator, link = self.estimator, self.estimator._link
+        before = metric_state(estimator)
+        dropped: list[tuple[str, Any]] = []
+        kept, link.recorded = link.recorded, dropped
+        try:
+            result = self.run(function, *args, **kwargs)
+        finally:
+            link.recorded = kept
+            load_metric_state(estimator, [before])
+        submodules = set(estimator.modules())
+        for name, value in dropped:
+            if any(is_metric_object(each) and each not in submodules for each in leaves(value)):
+                raise ValueError(
+                    f"strategy='fsdp' cannot record the metric {name!r} unless it is a submodule; "
+                    "keep it in an attribute of the estimator, or in an nn.ModuleDict"
+                )
+        return result
+
+
+class _AutogradModes(NamedTuple):
+    """The thread's settings that `no_grad` and `autocast` change."""
+
+    grad: bool
+    autocast: bool
+    autocast_dtype: torch.dtype
+    autocast_cache: bool
+
+    @staticmethod
+    def current(device_type: str) -> _AutogradModes:
+        return _AutogradModes(
+            torch.is_grad_enabled(),
+            torch.is_autocast_enabled(device_type),
+            torch.get_autocast_dtype(device_type),
+            torch.is_autocast_cache_enabled(),
+        )
+
+    def install(self, device_type: str) -> None:
+        torch.set_grad_enabled(self.grad)
+        torch.set_autocast_enabled(device_type, self.autocast)
+        torch.set_autocast_dtype(device_type, self.autocast_dtype)
+        torch.set_autocast_cache_enabled(self.autocast_cache)
+
+
+class LossGenerator:
+    """A `loss` that yields one loss for each optimizer.
+
+    Its grad mode and autocast are kept apart from the caller's. A `with no_grad()` or `autocast`
+    around a yield would otherwise leak into the update.
+    """
+
+    def __init__(self, generator: Iterator[object], caller: EstimatorCaller, count: int) -> None:
+        self._generator = generator
+        self._run = caller.run
+        self._count = count
+        self._taken = 0
+        self._device_type = caller.precision.device_type
+        self._modes = _AutogradModes.current(self._device_type)
+        if caller.precision.dtype is not None:
+            self._modes = _AutogradModes(self._modes.grad, True, caller.precision.dtype, False)
+
+    def next_loss(self) -> Tensor | None:
         loss = self._advance()
         if loss is _END:
             raise _miscounted("yielded", self._taken, self._count)
         self._taken += 1
-        return checked(loss)
+        return checked_loss(loss)
 
     def finish(self) -> None:
         """Run whatever follows the last yield."""
@@ -99,31 +178,18 @@ class Turns:
 
     def close(self) -> None:
         """End it now. Left to the collector, its `with` blocks would change the caller's modes."""
-        self._inside(getattr(self._generator, "close", lambda: None))
+        if hasattr(self._generator, "close"):
+            self._in_own_modes(self._generator.close)
 
     def _advance(self) -> object:
-        return self._inside(partial(self._through, partial(next, self._generator, _END)))
+        return self._in_own_modes(self._run, next, self._generator, _END)
 
-    def _inside(self, function: Callable[[], object]) -> object:
-        outer = self._current()
-        self._install(self._modes)
+    def _in_own_modes(self, function: Callable[..., object], *args: object) -> object:
+        outer = _AutogradModes.current(self._device_type)
+        self._modes.install(self._device_type)
         try:
-            return function()
+            return function(*args)
         finally:
-            self._modes = self._current()
-            self._install(outer)
+            self._modes = _AutogradModes.current(self._device_type)
+            outer.install(self._device_type)
             torch.clear_autocast_cache()  # It would serve the weights from before the step.
-
-    def _current(self) -> tuple[bool, bool, torch.dtype, bool]:
-        return (
-            torch.is_grad_enabled(),
-            torch.is_autocast_enabled(self._device),
-            torch.get_autocast_dtype(self._device),
-            torch.is_autocast_cache_enabled(),
-        )
-
-    def _install(self, modes: tuple[bool, bool, torch.dtype, bool]) -> None:
-        torch.set_grad_enabled(modes[0])
-        torch.set_autocast_enabled(self._device, modes[1])
-        torch.set_autocast_dtype(self._device, modes[2])
-        torch.set_autocast_cache_enabled(modes[3])

@@ -1,117 +1,333 @@
-"""The small parts of a run's state. Each has `state_dict` and `load_state_dict`."""
+"""Everything that a checkpoint holds, and the ways in which the loop changes it."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
+from time import perf_counter
+from typing import Any, cast
 
-from torch import nn
+import torch
+from torch import Tensor
 
-from trainlib.checkpoint.plain import plain
-from trainlib.checkpoint.weights import bare
-from trainlib.distributed.comm import Processes
-from trainlib.errors import logger
+from trainlib.callback import Callback
+from trainlib.checkpoint.history import HistoryRecorder
+from trainlib.checkpoint.manager import SavePoint
+from trainlib.checkpoint.schema import RankState, Row, Snapshot
+from trainlib.checkpoint.weights import ModuleWeights
+from trainlib.distributed.comm import Communicator
+from trainlib.distributed.strategy import Strategy
+from trainlib.estimator import Estimator
+from trainlib.options import Options
+from trainlib.plain import to_plain
+from trainlib.rng import TrainingRNG, fold_in, seeded
+from trainlib.torch_compat import profiled
+from trainlib.training.batches import BatchPreparer, MicroBatch
+from trainlib.training.calls import CallLog, Settings
+from trainlib.training.early_stopping import EarlyStopping
+from trainlib.training.ema import EMA
+from trainlib.training.flags import ModuleFlags
+from trainlib.training.hooks import CallbackStates
+from trainlib.training.metrics import MetricAccumulator, merged
+from trainlib.training.nonfinite import NonFiniteGuard
+from trainlib.training.optimizers import Optimizers
+from trainlib.training.output import StepOutput
+from trainlib.training.precision import LossScale, Precision
+from trainlib.training.progress import Limits, Phase, TrainProgress
+from trainlib.training.schedulers import Schedulers
+from trainlib.training.splits import DataSplits
+
+# The one list of what is saved. Each name is an attribute of `TrainState` that has `state_dict` and
+# `load_state_dict`, and a key in `checkpoint.schema`.
+_PARTS = (
+    *("weights", "flags", "settings", "calls", "progress"),
+    *("history", "early_stopping", "loss_scale"),
+)
+_RANK_PARTS = ("rng", "loader", "metrics", "callbacks")  # Each rank has its own.
+_OPTIMIZATION_PARTS = ("optimizers", "schedulers", "ema")  # Built from the restored model.
 
 
-class Stateful(Protocol):
-    def state_dict(self) -> Any: ...
-    def load_state_dict(self, state: Any, /) -> Any: ...
+class TrainState:
+    """The state of a session during and after one call of `train`.
 
-
-@dataclass
-class Counters:
-    """Where a session stands.
-
-    Attributes:
-        epoch_start: The step at which the epoch under way began.
-        epoch_full: Its last step has been taken.
-        row: The training columns of an epoch that still awaits its evaluation.
-        before_cut: If `max_steps` cut the last epoch short, what is needed to take it up again.
+    Each call builds a new one from a snapshot: of the last call's state, or from a checkpoint. So
+    continuing and resuming are the same thing. A new session's snapshot has only its settings.
     """
 
-    seed: int
-    lr: float
-    eps: float
-    train_data: str
-    val_data: str
-    epoch: int = 0
-    step: int = 0
-    epoch_start: int = 0
-    epoch_full: bool = False
-    seconds: float = 0.0
-    data_seconds: float = 0.0
-    row: dict[str, float] | None = None
-    before_cut: dict[str, Any] | None = None
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        session_name: str,
+        estimator: Estimator[Any],
+        callbacks: Sequence[Callback],
+        data: DataSplits,
+        options: Options,
+        strategy: Strategy,
+        precision: Precision,
+    ) -> None:
+        self.estimator = estimator
+        self.options = options
+        self.limits = Limits(options.max_epochs, options.max_steps, options.steps_per_epoch)
+        self._strategy, self._comm = strategy, strategy.comm
+        self._step_started = 0.0
+        seed = snapshot["settings"]["seed"]
+        first_step = snapshot["progress"]["step"] if "progress" in snapshot else 0
 
-    @property
-    def mid_epoch(self) -> bool:
-        return self.step > self.epoch_start or self.row is not None
+        self.weights = ModuleWeights(estimator, strategy)
+        self.flags = ModuleFlags(estimator)
+        self.settings = Settings(**snapshot["settings"])
+        self.calls = CallLog()
+        self.progress = TrainProgress()
+        self.history = HistoryRecorder(session_name)
+        self.early_stopping = EarlyStopping(data.monitors, data.val_fingerprint)
+        self.loss_scale = LossScale(precision)
+        self.rng = TrainingRNG(fold_in(seed, "model", self._comm.rank, first_step), strategy.device)
+        self.loader = data.training_loader(options.accumulate, seed, strategy)
+        self.metrics = MetricAccumulator(estimator, self._comm)
+        self.callbacks = CallbackStates(callbacks)
+        self.restore(snapshot)
+        self.guard = NonFiniteGuard(
+            options.on_nonfinite, estimator, self.loss_scale, strategy.device, self._comm
+        )
 
-    def state_dict(self) -> dict[str, Any]:
-        return dict(vars(self))
+    # Saving and restoring.
+
+    def snapshot(self, without: Collection[str] = ()) -> Snapshot:
+        """The state as it stands, sharing its tensors. "ranks" has this rank's parts alone."""
+
+        def states_of(names: Sequence[str]) -> Any:
+            parts = {name: getattr(self, name) for name in names if name not in without}
+            return {name: part.state_dict() for name, part in parts.items() if part is not None}
+
+        own: RankState = states_of(_RANK_PARTS)
+        if self.progress.phase is Phase.STEPS_DONE and not self.progress.cut_short:
+            # After a resume, no step would come to show the functions behind `Pooled` values.
+            own["metrics"]["values"] = self.metrics.compute()
+        snapshot: Snapshot = states_of((*_PARTS, *_OPTIMIZATION_PARTS))
+        snapshot["world_size"], snapshot["ranks"] = self._comm.world_size, {self._comm.rank: own}
+        return snapshot
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Load the parts that `snapshot` has. The optimizers are built anew, and then loaded."""
+        saved = {**snapshot, **_own_rank_state(snapshot, self._comm)}
+
+        def load(names: Sequence[str]) -> None:
+            for name in names:
+                if name in saved and (part := getattr(self, name)) is not None:
+                    part.load_state_dict(saved[name])
+
+        load((*_PARTS, *_RANK_PARTS))
+        self.publish_progress()
+        self._build_optimization()
+        load(_OPTIMIZATION_PARTS)
+        if self.early_stopping.val_data_changed:
+            self.schedulers.forget_scores()
+
+    def _build_optimization(self) -> None:
+        estimator, options, loader = self.estimator, self.options, self.loader
+        with self.flags.as_optimizers_saw_them():
+            self.optimizers = Optimizers(
+                estimator, self._strategy, self.settings, options.max_grad_norm
+            )
+        self.optimizers.refuse_unsupported(self.loss_scale.enabled)
+        self.totals = self.limits.totals(self.progress, loader.steps_per_pass, loader.steps_left())
+        self.schedulers = Schedulers(
+            estimator, self.optimizers, self.totals, self.early_stopping.monitors, self.history.rows
+        )
+        self.ema = None
+        if options.ema_decay is not None:
+            self.ema = EMA(estimator, options.ema_decay, self._strategy)
+        self._reserve_metric_names()
+
+    def weights_snapshot(self) -> Snapshot:
+        snapshot: Snapshot = {"weights": self.weights.state_dict()}
+        if self.ema is not None:
+            snapshot["ema"] = self.ema.state_dict()
+        return snapshot
+
+    def save_point(self) -> SavePoint:
+        progress, stopping = self.progress, self.early_stopping
+        if progress.phase is not Phase.BETWEEN_EPOCHS:
+            kind = "step"
+        else:
+            kind = "partial" if progress.cut_short else "epoch"
+        return SavePoint(
+            kind, progress.epoch, progress.step, stopping.bests, stopping.best_epochs()
+        )
+
+    def check_savable(self) -> None:
+        """Raise if the user's objects keep something in their state that cannot be saved."""
+        for key, state in self.callbacks.state_dict().items():
+            to_plain(state, f"the state of {key.partition('#')[0]}")
+        for key, value in self.estimator.state_dict().items():
+            if not isinstance(value, Tensor):
+                to_plain(value, f"the estimator's {key}")
+        for each in self.optimizers:
+            to_plain(each.optimizer.state_dict(), f"the state dict of {each.kind}")
+
+    def check_finite(self) -> None:
+        """Raise for a non-finite step that the host has not looked at yet."""
+        self.guard.check()
+
+    # What the loop does, in its order.
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        """The block in which a call trains. Afterwards the user's objects are theirs again."""
+        with (
+            self.flags.training(),
+            self.metrics.active(),
+            closing(self.loader),
+            torch.enable_grad(),
+        ):
+            yield
+
+    def rest_of_epoch(self, prepare: BatchPreparer) -> Iterator[tuple[list[MicroBatch], float]]:
+        """For each step that is left: its micro-batches, and their weight over all ranks."""
+        progress = self.progress
+        if progress.phase is Phase.TRAINING and progress.step == self.limits.max_steps:
+            self._end_steps(is_complete=False)
+        while progress.phase is not Phase.STEPS_DONE:
+            self.flags.train_unfrozen()
+            self._step_started = perf_counter()
+            step_input = self._read(prepare)
+            if step_input is not None:
+                progress.data_seconds += perf_counter() - self._step_started
+                yield step_input
+            elif progress.phase is Phase.TRAINING and self.limits.steps_per_epoch is None:
+                self._end_steps(is_complete=True)  # Only now has the data said that it has ended.
+
+    @profiled("trainlib.data")
+    def _read(self, prepare: BatchPreparer) -> tuple[list[MicroBatch], float] | None:
+        batches = self.loader.read_step()
+        return None if batches is None else prepare.for_step(batches)
+
+    def advance(self, output: StepOutput) -> None:
+        """Count a step, and do all that follows from its updates."""
+        output.add_to(self.metrics, self._comm.world_size)
+        for update in output.updates:
+            update.optimizer.has_stepped = False
+            if update.applied and self.schedulers.per_step:
+                self.schedulers.after_update(update.optimizer.optimizer)
+        self._strategy.sync_buffers()
+        if self.ema is not None:
+            self.ema.update()
+        progress, limits = self.progress, self.limits
+        progress.phase = Phase.TRAINING
+        progress.step += 1
+        progress.epoch_steps += 1
+        self.estimator._link.step = progress.step
+        is_complete = self.loader.advance()
+        if limits.steps_per_epoch is not None:
+            is_complete = progress.epoch_steps >= limits.steps_per_epoch
+        if is_complete or progress.step == limits.max_steps:
+            self._end_steps(is_complete)
+        progress.seconds += perf_counter() - self._step_started
+
+    def _end_steps(self, is_complete: bool) -> None:
+        self.progress.phase = Phase.STEPS_DONE
+        self.progress.cut_short = not is_complete and self.loader.can_seek
+
+    def end_epoch(self) -> None:
+        """Make the training columns of the epoch's row, and run the estimator's `epoch_step`."""
+        self.check_finite()
+        progress, device = self.progress, self._strategy.device
+        row: Row = {"epoch": progress.epoch + 1, "step": progress.step}
+        row |= {f"train/{name}": value for name, value in self.metrics.compute().items()}
+        row |= {"time/epoch": progress.seconds, "time/data": progress.data_seconds}
+        if device.type == "cuda":
+            row["memory/peak_mib"] = torch.cuda.max_memory_allocated(device) / 2**20
+        if not progress.cut_short:
+            self.estimator._link.epoch = progress.epoch + 1
+            self.estimator.epoch_step()  # If it raises, the phase stays, and it will run again.
+            self.metrics.clear()
+            self._reserve_metric_names()
+            progress.epoch_steps, progress.seconds, progress.data_seconds = 0, 0.0, 0.0
+        progress.phase, progress.epoch, progress.row = (
+            Phase.AWAITING_EVALUATION,
+            progress.epoch + 1,
+            row,
+        )
+        self.publish_progress()
+        if self.ema is not None:
+            self.ema.copy_attributes()
+
+    def is_evaluation_due(self) -> bool:
+        is_last = self.limits.reached(self.progress) is not None
+        return is_last or self.progress.epoch % self.options.val_every == 0
+
+    def epoch_hooks_rng(self) -> AbstractContextManager[None]:
+        """Hooks between epochs get their own random numbers, and so change nothing learnt."""
+        seed = fold_in(self.settings.seed, "hooks", self.progress.epoch, self._comm.rank)
+        return seeded(seed, self._strategy.device)
+
+    def record(self, row: Row) -> Row:
+        """Score an epoch's row and add it to the history. Gives the row as it was recorded."""
+        progress = self.progress
+        if self.is_evaluation_due():
+            completed = _as_numbers(self.early_stopping.with_computed_columns(row))
+            row = self._comm.on_main(lambda: completed)  # Hooks may differ; decisions must not.
+            self.schedulers.check_columns(row)
+            self.early_stopping.observe(row, progress.cut_short)
+        self.history.append(row)
+        progress.phase = Phase.BETWEEN_EPOCHS
+        if progress.epoch and not progress.cut_short:
+            self.schedulers.after_epoch(row)
+        self.publish_progress()
+        return row
+
+    # When to stop.
+
+    def is_finished(self) -> bool:
+        if self.limits.are_exceeded(self.progress):
+            return True
+        if self.progress.phase is not Phase.BETWEEN_EPOCHS:
+            return False
+        return self.limits.reached(self.progress) is not None or self.is_stagnant()
+
+    def is_stagnant(self) -> bool:
+        patience = self.patience()
+        return patience is not None and self.early_stopping.stagnation >= patience
+
+    def patience(self) -> int | None:
+        if not self.options.given & {"monitor", "stop_after_epochs"}:
+            # The sum of opposed losses, as in a GAN, says little about progress.
+            names = self.history.rows.names
+            if any(each.suffix and f"val/loss{each.suffix}" in names for each in self.optimizers):
+                return None
+        return self.options.stop_after_epochs
+
+    def publish_progress(self) -> None:
+        """Bring `estimator.progress` and `history.best_epoch` up to date."""
+        link = self.estimator._link
+        link.step, link.epoch = self.progress.step, self.progress.epoch
+        self.history.rows.best_epoch = self.early_stopping.best_epoch
+
+    def _reserve_metric_names(self) -> None:
+        self.metrics.reserve("loss", "loss")
+        for each in self.optimizers:
+            self.metrics.reserve(each.lr_name, "trainer")
+            self.metrics.reserve(each.grad_norm_name, "trainer")
 
 
-class PerProcess:
-    """State that differs between processes. A process that is new keeps what it started with."""
-
-    def __init__(self, part: Stateful, processes: Processes) -> None:
-        self._part, self._processes = part, processes
-
-    def state_dict(self) -> list[Any]:
-        return self._processes.gather(self._part.state_dict())
-
-    def load_state_dict(self, state: Sequence[Any]) -> None:
-        if self._processes.rank < len(state):
-            self._part.load_state_dict(state[self._processes.rank])
-
-
-class CallbackStates:
-    """Matched by class, and by order within a class."""
-
-    def __init__(self, callbacks: Sequence[Any]) -> None:
-        self._by_key: dict[str, Stateful] = {}
-        for callback in callbacks:
-            if hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict"):
-                kind = type(callback).__name__
-                earlier = sum(key.partition("#")[0] == kind for key in self._by_key)
-                self._by_key[f"{kind}#{earlier}"] = callback
-
-    def check(self) -> None:
-        for key, callback in self._by_key.items():
-            plain(callback.state_dict(), f"the state of {key.partition('#')[0]}")
-
-    def state_dict(self) -> dict[str, Any]:
-        return {key: callback.state_dict() for key, callback in self._by_key.items()}
-
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        for key, saved in state.items():
-            if key in self._by_key:
-                self._by_key[key].load_state_dict(saved)
-            else:
-                logger.warning("the checkpoint has state for a callback that is absent: %s", key)
+def _own_rank_state(snapshot: Snapshot, comm: Communicator) -> RankState:
+    """This rank's parts of a snapshot, which may have been saved with another world size."""
+    ranks = snapshot.get("ranks")
+    if not ranks:
+        return {}
+    if snapshot["world_size"] == comm.world_size:
+        return ranks[comm.rank]
+    own = cast(RankState, dict(ranks.get(comm.rank, {})))  # A rank that is new starts afresh.
+    if loader := ranks[0].get("loader"):
+        own["loader"] = {"passes": loader["passes"], "offset": loader["offset"]}
+    # The main rank takes over the sums of all.
+    sums = [each["metrics"] for each in ranks.values() if "metrics" in each and comm.is_main]
+    own["metrics"] = merged(sums)
+    return own
 
 
-class Freezing:
-    """Which parameters a hook has frozen or unfrozen in this session.
-
-    A resumed script builds the model as it was at the start, and will not run that hook again.
-    """
-
-    def __init__(self, estimator: nn.Module) -> None:
-        self._parameters = {bare(name): p for name, p in estimator.named_parameters()}
-        self._at_start = {name: p.requires_grad for name, p in self._parameters.items()}
-        self._at_end: dict[str, bool] | None = None
-
-    def close(self) -> None:
-        """What changes from now on is the script's own doing, and a rerun does it again."""
-        self._at_end = self.state_dict()
-
-    def state_dict(self) -> dict[str, bool]:
-        now = {name: p.requires_grad for name, p in self._parameters.items()}
-        if self._at_end is not None:
-            return {name: flag for name, flag in self._at_end.items() if flag == now[name]}
-        return {name: flag for name, flag in now.items() if flag != self._at_start[name]}
-
-    def load_state_dict(self, state: Mapping[str, bool]) -> None:
-        for name in state.keys() & self._parameters.keys():
-            self._parameters[name].requires_grad_(state[name])
-            self._at_start[name] = not state[name]
+def _as_numbers(row: Row) -> Row:
+    for name, value in row.items():
+        if not isinstance(name, str) or not hasattr(value, "__float__"):
+            raise TypeError(f"a row holds numbers by name, not {name!r}: {value!r}")
+    return {
+        name: value if name in ("epoch", "step") else float(value) for name, value in row.items()
+    }

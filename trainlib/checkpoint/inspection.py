@@ -1,0 +1,113 @@
+"""What the `trainlib` command knows about a session. It reads while a trainer may write."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+from trainlib.checkpoint import sessions
+from trainlib.checkpoint.format import STATE, CheckpointName
+from trainlib.checkpoint.history import History
+from trainlib.checkpoint.lock import is_locked
+from trainlib.checkpoint.storage import LocalStorage, read_manifest, verify_file
+from trainlib.errors import CheckpointError, SessionError
+
+T = TypeVar("T")
+
+
+class SessionReport:
+    """Whatever can be read of one session. `faults` says what cannot."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.name = path.resolve().name if path.name in ("", "..") else path.name
+        self.faults: list[str] = []
+        self._storage = LocalStorage(path)
+        # Asked on both sides of the read, so that a run that starts or ends now is not "killed".
+        was_locked = is_locked(path)
+        self.record: dict[str, Any] = self._tried(lambda: _record(path), {})
+        self._is_running = was_locked or is_locked(path)
+        self.history = self._tried(lambda: sessions.read_history(path), History())
+        self.history.name = self.name
+        self.bests: dict[str, Any] = self._tried(lambda: _bests(path), {})
+
+    def _tried(self, read: Callable[[], T], otherwise: T) -> T:
+        try:
+            return read()
+        except SessionError as error:
+            self.faults.append(str(error))
+        except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
+            self.faults.append(f"cannot read {self.path}: {type(error).__name__}: {error}")
+        return otherwise
+
+    @property
+    def state(self) -> str:
+        state = str(self.record.get("state", "unknown"))
+        if self.faults:
+            return "damaged"
+        return "killed" if state == "running" and not self._is_running else state
+
+    def summary(self) -> dict[str, Any]:
+        # The record is rewritten only when a call of train starts and ends.
+        is_stale = self.state in ("running", "killed", "damaged") and len(self.history)
+        progress: Mapping[str, Any] = self.history[-1] if is_stale else self.record
+        return {
+            "name": self.name,
+            "path": str(self.path),
+            "state": self.state,
+            "epoch": progress.get("epoch"),
+            "step": progress.get("step"),
+            "best": self.bests,
+            "estimator": self.record.get("estimator"),
+            "time": self.record.get("time"),
+            "faults": self.faults,
+        }
+
+    def checkpoints(self) -> list[dict[str, Any]]:
+        found = []
+        for name in self._names():
+            try:
+                sizes = {f.name: f.stat().st_size for f in self._storage.path(name).iterdir()}
+            except OSError:  # It is being pruned.
+                continue
+            found.append(
+                {"name": str(name), "bytes": sum(sizes.values()), "resumable": STATE in sizes}
+            )
+        return found
+
+    def verify(self) -> dict[str, Any]:
+        """Read every file of every checkpoint against its checksum."""
+        names = self._names()
+        faults = self.faults + [fault for name in names for fault in self._verify(name)]
+        return {"name": self.name, "checkpoints": len(names), "faults": faults}
+
+    def _names(self) -> list[CheckpointName]:
+        return self._tried(self._storage.names, [])
+
+    def _verify(self, name: CheckpointName) -> list[str]:
+        path, faults = self._storage.path(name), []
+        try:
+            manifest = read_manifest(path)
+        except CheckpointError as error:
+            return [str(error)] if path.exists() else []
+        for file, expected in manifest["files"].items():
+            try:
+                verify_file(path / file, expected)
+            except CheckpointError as error:
+                # Looked at only now, because a running trainer may have pruned it meanwhile.
+                is_gone = file == STATE and not (path / file).exists()
+                if path.exists() and not (is_gone and self._names()[-1:] != [name]):
+                    faults.append(str(error))
+        return faults
+
+
+def _record(path: Path) -> dict[str, Any]:
+    record = sessions.read_record(path)
+    for key in ("options", "sizes", "versions"):
+        if not isinstance(record.get(key, {}), dict):
+            raise SessionError(f"cannot read {path / sessions.RECORD}: {key!r} is not an object")
+    return record
+
+
+def _bests(path: Path) -> dict[str, Any]:
+    bests = sessions.read_bests(path).items()
+    return {name: {"epoch": int(b["epoch"]), "value": float(b["value"])} for name, b in bests}

@@ -1,0 +1,95 @@
+"""Tell what the user has passed as data: a map-style dataset, or an iterable of batches."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    DistributedSampler,
+    RandomSampler,
+    SequentialSampler,
+    SubsetRandomSampler,
+)
+
+from trainlib.data.dataset import DatasetView
+from trainlib.data.fingerprint import digest
+from trainlib.data.frames import is_frame
+from trainlib.data.sequence import as_view, is_map_style
+from trainlib.errors import logger
+
+
+class DataInput(NamedTuple):
+    """A dataset with how to batch it, or an iterable whose batches are taken as they come."""
+
+    data: DatasetView | Iterable[Any]
+    batch_size: int
+    dataloader_kwargs: Mapping[str, Any]
+
+    def fingerprint(self, may_read: bool) -> str:
+        data: Any = self.data
+        if isinstance(data, DataLoader) and is_map_style(data.dataset):
+            sampler, data = data.sampler, as_view(data.dataset)
+            if isinstance(sampler, SubsetRandomSampler):
+                data = data.subset(sampler.indices)
+        if isinstance(data, DatasetView):
+            return data._fingerprint(np.arange(len(data)), may_read)
+        return digest([len(data), data[:1], data[-1:]] if isinstance(data, list | tuple) else None)
+
+
+def data_input(
+    data: Any,
+    label: str,
+    batch_size: int,
+    dataloader_kwargs: Mapping[str, Any],
+    world_size: int,
+    for_training: bool = False,
+) -> DataInput:
+    """`label` names the data in messages."""
+    kind = type(data).__name__
+    if isinstance(data, Tensor | np.ndarray | Mapping | str) or is_frame(data):
+        raise TypeError(f"{label} is a {kind}, not a dataset; wrap arrays in an ArrayDataset")
+    if isinstance(data, DataLoader) and world_size > 1:
+        if (divisible := _as_divisible(data, for_training)) is not None:
+            return divisible
+        if not isinstance(data.sampler, DistributedSampler):
+            logger.warning(
+                "%s: each rank reads its own DataLoader in full; make sure that its sampler "
+                "or dataset gives each rank other items",
+                label,
+            )
+    if isinstance(data, list | tuple) or not is_map_style(data):
+        if not isinstance(data, Iterable):
+            raise TypeError(f"{label} must be a dataset or an iterable of batches, not a {kind}")
+        return DataInput(data, batch_size, dataloader_kwargs)
+    view = as_view(data)
+    if len(view) == 0:
+        raise ValueError(f"{label} is empty")
+    if dataloader_kwargs.get("collate_fn") is not None:
+        view = view._with(collate_fn=dataloader_kwargs["collate_fn"])
+    return DataInput(view, batch_size, dataloader_kwargs)
+
+
+def _as_divisible(loader: DataLoader[Any], for_training: bool) -> DataInput | None:
+    """A plain DataLoader as a dataset, so that the ranks can divide its items."""
+    sampler: Any = loader.sampler
+    if type(loader) is not DataLoader or type(loader.batch_sampler) is not BatchSampler:
+        return None
+    is_shuffled = type(sampler) is RandomSampler and not sampler.replacement
+    # A DistributedSampler pads its last batch, which would count some items twice in a score.
+    is_padded = type(sampler) is DistributedSampler and not for_training
+    if (
+        not (is_shuffled or is_padded or type(sampler) is SequentialSampler)
+        or not loader.batch_size
+    ):
+        return None
+    dataset: Any = loader.dataset
+    if not is_padded and len(sampler) != len(dataset):
+        return None
+    names = ("num_workers", "pin_memory", "drop_last", "timeout", "worker_init_fn")
+    options = {name: getattr(loader, name) for name in (*names, "multiprocessing_context")}
+    view = as_view(dataset)._with(collate_fn=loader.collate_fn, batch_steps=())
+    batch_size = loader.batch_size * (sampler.num_replicas if is_padded else 1)
+    return DataInput(view, batch_size, {**options, "shuffle": is_shuffled})

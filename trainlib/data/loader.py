@@ -1,0 +1,249 @@
+"""Loaders: the batches of each training step in a resumable order, and those of an evaluation."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
+from itertools import chain, count, islice, tee
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch.utils.data import DataLoader
+
+from trainlib.checkpoint.schema import LoaderState
+from trainlib.data.dataset import BatchRequest, DatasetView
+from trainlib.data.inputs import DataInput
+from trainlib.data.order import ceil_div, epoch_order
+from trainlib.data.source import BatchContext
+from trainlib.data.workers import BatchReader, dataloader_over
+from trainlib.distributed.comm import Communicator
+from trainlib.rng import fold_in
+
+
+class Batch(NamedTuple):
+    """A batch as it was read.
+
+    Attributes:
+        size: Its items; None if it came from an iterable of batches.
+        is_dummy: This rank has no items here, and gets a batch only to keep in step with the
+            others. Its size is then 0.
+    """
+
+    data: Any
+    size: int | None
+    is_dummy: bool = False
+
+
+class StepBatches(NamedTuple):
+    """This rank's batches for one step, and the step's items over all ranks if that is known."""
+
+    batches: list[Batch]
+    items: int | None
+
+
+class Loader(ABC):
+    """Training data as an endless run of steps, pass after pass.
+
+    Reading a step does not move the saved position; `advance` does, once it has been trained on.
+
+    Attributes:
+        passes: Passes over the data that have finished.
+        offset: How much of the next pass has been trained on: items, or an iterable's batches.
+        steps_per_pass: None if that is unknown.
+        can_seek: Whether any position can be restored with no help from the data.
+    """
+
+    passes = 0
+    offset = 0
+    steps_per_pass: int | None
+    can_seek: bool
+
+    @abstractmethod
+    def steps_left(self) -> int | None:
+        """In the pass under way."""
+
+    @abstractmethod
+    def read_step(self) -> StepBatches | None:
+        """The next step. None, once, if the pass turns out to have ended with the step before."""
+
+    @abstractmethod
+    def advance(self) -> bool:
+        """Move past the step that was read last. Tells whether it is known to end its pass."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """End any workers."""
+
+    def state_dict(self) -> LoaderState:
+        return {"passes": self.passes, "offset": self.offset}
+
+    def load_state_dict(self, state: LoaderState) -> None:
+        self.passes, self.offset = state["passes"], state["offset"]
+
+    def _next_pass(self) -> None:
+        self.passes, self.offset = self.passes + 1, 0
+
+
+class _PlannedStep(NamedTuple):
+    """What to read for one step. A size of 0 marks a dummy batch."""
+
+    requests: list[BatchRequest]
+    sizes: list[int]
+    items: int
+
+
+class IndexedLoader(Loader):
+    """For a map-style dataset. Each batch is a function of the seed and of its position."""
+
+    can_seek = True
+    steps_per_pass: int
+
+    def __init__(
+        self,
+        view: DatasetView,
+        batch_size: int,
+        dataloader_kwargs: Mapping[str, Any],
+        accumulate: int,
+        seed: int,
+        comm: Communicator,
+        with_dummies: bool,
+    ) -> None:
+        self._view = view
+        self._batch_size, self._step_size = batch_size, batch_size * accumulate
+        self._read_seed = fold_in(seed, "read")
+        self._shuffle_seed = seed if dataloader_kwargs.get("shuffle", True) else None
+        self._comm = comm
+        self._with_dummies = with_dummies
+        dropped = len(view) % batch_size if dataloader_kwargs.get("drop_last") else 0
+        self._pass_size = len(view) - dropped
+        if self._pass_size == 0:
+            raise ValueError(
+                f"drop_last leaves nothing of {len(view)} training items at "
+                f"batch_size={batch_size}; lower the batch size"
+            )
+        self.steps_per_pass = ceil_div(self._pass_size, self._step_size)
+        self._reader = BatchReader(view, dataloader_kwargs)
+        self._steps: Iterator[StepBatches] | None = None
+
+    def steps_left(self) -> int:
+        return max(0, ceil_div(self._pass_size - self.offset, self._step_size))
+
+    def read_step(self) -> StepBatches | None:
+        if self.offset >= self._pass_size:  # Resumed with a larger batch and `drop_last`.
+            self._next_pass()
+            return None
+        if self._steps is None:
+            self._steps = self._read_from(self.passes, self.offset)
+        return next(self._steps)
+
+    def advance(self) -> bool:
+        self.offset += self._step_size
+        if self.offset < self._pass_size:
+            return False
+        self._next_pass()
+        return True
+
+    def close(self) -> None:
+        self._steps = None
+        self._reader.close()
+
+    def _read_from(self, first_pass: int, offset: int) -> Iterator[StepBatches]:
+        one_by_one = (
+            step
+            for number in count(first_pass)
+            for step in self.plan_pass(number, offset if number == first_pass else 0)
+        )
+        # Many at a time, which takes a third as long as planning each between two steps.
+        planned = chain.from_iterable(list(islice(one_by_one, 64)) for _ in count())
+        steps, read_ahead = tee(planned)  # Workers take requests before their steps come.
+        batches = self._reader.read(request for step in read_ahead for request in step.requests)
+        for _, sizes, items in steps:
+            yield StepBatches([Batch(next(batches), size, size == 0) for size in sizes], items)
+
+    def plan_pass(self, number: int, offset: int = 0) -> Iterator[_PlannedStep]:
+        """The steps from `offset` to the end of a pass, with nothing read."""
+        order = epoch_order(self._view, self._shuffle_seed, number)
+        earlier_items = number * len(order)
+        for step_start in range(offset, self._pass_size, self._step_size):
+            step_stop = min(step_start + self._step_size, self._pass_size)
+            requests, sizes = [], []
+            for start in range(step_start, step_stop, self._batch_size):
+                batch_size = min(self._batch_size, step_stop - start)
+                low, high = self._comm.own_range(batch_size)
+                if low == high and not self._with_dummies:
+                    continue
+                sizes.append(high - low)
+                if low == high:  # A dummy batch has two items, which BatchNorm needs.
+                    low, high = 0, min(2, batch_size)
+                context = BatchContext(earlier_items + start + low, self._shuffle_seed)
+                positions = order[start + low : start + high]
+                requests.append(BatchRequest(positions, context, self._read_seed))
+            yield _PlannedStep(requests, sizes, step_stop - step_start)
+
+
+class EvalLoader:
+    """This rank's batches of some data, in order and anew on each iteration."""
+
+    def __init__(self, data_input: DataInput, comm: Communicator) -> None:
+        self._data, batch_size, dataloader_kwargs = data_input
+        self._reader = None
+        if isinstance(self._data, DatasetView):
+            self._reader = BatchReader(self._data, dataloader_kwargs)
+            self._requests = _RequestsInOrder(len(self._data), batch_size, comm)
+
+    def __iter__(self) -> Iterator[Batch]:
+        if self._reader is None:
+            assert not isinstance(self._data, DatasetView)
+            return (Batch(data, None) for data in self._data)
+        sizes = (len(request.positions) for request in self._requests)
+        return map(Batch, self._reader.read(self._requests), sizes)
+
+    def close(self) -> None:
+        if self._reader is not None:
+            self._reader.close()
+
+
+class _RequestsInOrder:
+    """One pass for evaluation. Each rank takes a run of the items, so results join in order."""
+
+    def __init__(self, size: int, batch_size: int, comm: Communicator) -> None:
+        low, high = comm.own_range(size)
+        self._starts = range(low, high, ceil_div(batch_size, comm.world_size))
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    def __iter__(self) -> Iterator[BatchRequest]:
+        for start in self._starts:
+            stop = min(start + self._starts.step, self._starts.stop)
+            # One seed for all passes, so that a random transform does not move the score.
+            yield BatchRequest(np.arange(start, stop), BatchContext(start, None), seed=0)
+
+
+class _TrainingRequests:
+    """The requests of an `IndexedLoader`, a further pass on each iteration."""
+
+    def __init__(self, loader: IndexedLoader) -> None:
+        self._loader = loader
+        self._passes = 0
+
+    def __len__(self) -> int:
+        return self._loader.steps_per_pass
+
+    def __iter__(self) -> Iterator[BatchRequest]:
+        self._passes += 1
+        for step in self._loader.plan_pass(self._passes - 1):
+            yield from step.requests
+
+
+def plain_dataloaders(
+    train: DataInput, val: DataInput | None, seed: int
+) -> tuple[DataLoader[Any], DataLoader[Any]]:
+    """The batches that one process would train and validate on, as torch's own loaders."""
+    (view, batch_size, options), comm = train, Communicator()
+    val_view = None if val is None else val.data
+    if not isinstance(view, DatasetView) or not isinstance(val_view, DatasetView | None):
+        raise TypeError("get_dataloaders needs map-style datasets, not iterables of batches")
+    if val_view is None:
+        val_view = view._select(np.arange(0))
+    shuffled = _TrainingRequests(IndexedLoader(view, batch_size, options, 1, seed, comm, False))
+    in_order = _RequestsInOrder(len(val_view), batch_size, comm)
+    return dataloader_over(view, shuffled, options), dataloader_over(val_view, in_order, options)

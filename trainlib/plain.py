@@ -1,0 +1,87 @@
+"""State as the plain data that `torch.load(weights_only=True)` reads, so loading runs no code."""
+
+from array import array
+from collections import Counter, OrderedDict, deque
+from collections.abc import Mapping, Sequence, Set
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+T = TypeVar("T")
+
+_AS_IS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size)
+_TAG = "__trainlib__"
+
+
+@dataclass(frozen=True)
+class InMemory(Generic[T]):
+    """A piece of state, such as a function, that passes from one call of `train` to the next.
+
+    It cannot go to disk, and a checkpoint holds None in its place.
+    """
+
+    value: T
+
+
+def to_plain(value: Any, path: str = "state") -> Any:
+    """A copy of the containers; tensors are shared. `path` names what cannot be saved."""
+    if type(value) in _AS_IS:
+        return value
+    if isinstance(value, Tensor):
+        return value.detach()
+    if isinstance(value, InMemory):
+        return None
+    if type(value) is bytes:
+        return value or {_TAG: "no bytes"}  # Empty bytes are pickled as a call that torch refuses.
+    if isinstance(value, np.generic) and not isinstance(item := value.item(), np.generic):
+        return to_plain(item, path)
+    if isinstance(value, np.ndarray) and not value.dtype.hasobject and not value.dtype.names:
+        data = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
+        return {_TAG: "array", "dtype": value.dtype.str, "shape": value.shape, "data": data}
+    if isinstance(value, deque):
+        return {_TAG: "deque", "items": to_plain(list(value), path), "maxlen": value.maxlen}
+    if isinstance(value, range):
+        return {_TAG: "range", "bounds": [value.start, value.stop, value.step]}
+    if isinstance(value, array):
+        return {_TAG: "typed list", "typecode": value.typecode, "items": value.tolist()}
+    if isinstance(value, Mapping):
+        items = {to_plain(k, path): to_plain(v, f"{path}[{k!r}]") for k, v in value.items()}
+        return _mapping_like(value, items)
+    if isinstance(value, Sequence | Set) and not isinstance(value, str | bytes):
+        kind = tuple if isinstance(value, tuple) else set if isinstance(value, Set) else list
+        return kind(each if type(each) in _AS_IS else to_plain(each, path) for each in value)
+    raise TypeError(
+        f"{path} is a {type(value).__name__}, which a checkpoint cannot hold; "
+        "use tensors, arrays, numbers, text, and lists or dicts of them"
+    )
+
+
+def from_plain(value: Any) -> Any:
+    """Undo `to_plain`."""
+    if type(value) in (list, tuple):
+        return type(value)(each if type(each) in _AS_IS else from_plain(each) for each in value)
+    if not isinstance(value, dict):
+        return value
+    match value.get(_TAG):
+        case "array":
+            return value["data"].numpy().view(value["dtype"]).reshape(value["shape"])
+        case "no bytes":
+            return b""
+        case "deque":
+            return deque(from_plain(value["items"]), value["maxlen"])
+        case "range":
+            return range(*value["bounds"])
+        case "typed list":
+            return array(value["typecode"], value["items"])
+    return _mapping_like(value, {key: from_plain(each) for key, each in value.items()})
+
+
+def _mapping_like(original: Mapping[Any, Any], items: dict[Any, Any]) -> dict[Any, Any]:
+    if not isinstance(original, Counter | OrderedDict):
+        return items
+    result = Counter(items) if isinstance(original, Counter) else OrderedDict(items)
+    vars(result).update(vars(original))  # A state dict has its modules' versions in an attribute.
+    return result

@@ -1,1 +1,0 @@
-"""Devices, precision, random state, processes, signals and compilation."""

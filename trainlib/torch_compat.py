@@ -1,0 +1,288 @@
+"""Every private name of torch and torchmetrics that trainlib uses.
+
+Each is looked up inside a function, so a torch that has lost one can still import trainlib and use
+the features that do not need it. tests/test_torch_compat.py tests each function on its own.
+"""
+
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.autograd import profiler
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+from torch.utils.data import DataLoader
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# Kernels that work on a list of tensors at once.
+
+
+def total_norm(tensors: list[Tensor]) -> Tensor:
+    """`torch.nn.utils.get_total_norm`, without the sorting that costs more than a small norm."""
+    norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
+    return norm
+
+
+def foreach_mul_(tensors: list[Tensor], factor: float | Tensor) -> None:
+    torch._foreach_mul_(tensors, factor)
+
+
+def foreach_copy_(targets: list[Tensor], sources: list[Tensor]) -> None:
+    torch._foreach_copy_(targets, sources)
+
+
+def foreach_lerp_(tensors: list[Tensor], ends: list[Tensor], weight: float) -> None:
+    torch._foreach_lerp_(tensors, ends, weight)
+
+
+def flag_non_finite_(values: Tensor, flag: Tensor, one: Tensor) -> None:
+    """Set `flag` to 1 if any of the float32 `values` is not finite. `one` is a scalar 1."""
+    torch._amp_foreach_non_finite_check_and_unscale_([values], flag, one)
+
+
+# Optimizers and schedulers.
+
+_CPU_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+
+SCHEDULER_RATE_LISTS = ("base_lrs", "max_lrs", "_last_lr")
+"""The keys of a scheduler's state dict that hold one learning rate for each parameter group."""
+
+
+def fused_adam_(
+    group: Mapping[str, Any],
+    parameters: list[Tensor],
+    gradients: list[Tensor],
+    states: Sequence[Mapping[str, Tensor]],
+    skip: Tensor | None,
+) -> None:
+    """What fused Adam's `step` does for one parameter group, unless `skip` holds 1."""
+    steps, exp_avgs, exp_avg_sqs = [], [], []
+    for state in states:
+        steps.append(state["step"])
+        exp_avgs.append(state["exp_avg"])
+        exp_avg_sqs.append(state["exp_avg_sq"])
+    if steps[0].is_cpu:  # There, a plain 1 would be made into a tensor once for each parameter.
+        torch._foreach_add_(steps, _CPU_ONE, alpha=1.0)
+    else:
+        torch._foreach_add_(steps, 1)
+    kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
+    beta1, beta2 = group["betas"]
+    was_enabled = torch.is_grad_enabled()
+    torch._C._set_grad_enabled(False)  # `no_grad` takes five more Python calls.
+    try:
+        kernel(
+            parameters,
+            gradients,
+            exp_avgs,
+            exp_avg_sqs,
+            [],
+            steps,
+            lr=group["lr"],
+            beta1=beta1,
+            beta2=beta2,
+            weight_decay=group["weight_decay"],
+            eps=group["eps"],
+            amsgrad=False,
+            maximize=group["maximize"],
+            found_inf=skip,
+        )
+    finally:
+        torch._C._set_grad_enabled(was_enabled)
+    if skip is not None:
+        torch._foreach_sub_(steps, [skip] * len(steps))
+
+
+def step_is_customised(optimizer: Optimizer) -> bool:
+    """Whether `step` has hooks or has been replaced, so that it does more than its class says."""
+    module = sys.modules["torch.optim.optimizer"]
+    if module._global_optimizer_pre_hooks or module._global_optimizer_post_hooks:
+        return True
+    if optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks:
+        return True
+    return step_is_replaced(optimizer)
+
+
+def step_is_replaced(optimizer: Optimizer) -> bool:
+    """A scheduler also wraps `step`, but only to note that it was called."""
+    own = vars(optimizer).get("step")
+    return own is not None and not hasattr(own, "_wrapped_by_lr_sched")
+
+
+def silence_step_order_warning(optimizer: Optimizer) -> None:
+    """Schedulers warn if `step` has not been called, which a direct call of its kernel hides."""
+    vars(optimizer)["_opt_called"] = True
+
+
+def reset_plateau(scheduler: ReduceLROnPlateau) -> None:
+    """Make it forget its best score and its count of bad epochs."""
+    scheduler._reset()
+
+
+# Autograd.
+
+
+def backward(loss: Tensor, retain_graph: bool) -> None:
+    """`loss.backward()` for a scalar. On the CPU it skips checks that cost a small model 5%."""
+    if not loss.is_cpu or torch.overrides.has_torch_function_unary(loss) or loss.is_complex():
+        loss.backward(retain_graph=retain_graph)
+        return
+    engine: Any = torch.autograd.Variable._execution_engine
+    roots, gradients = (loss,), (torch.ones_like(loss),)
+    engine.run_backward(
+        roots, gradients, retain_graph, False, (), allow_unreachable=True, accumulate_grad=True
+    )
+
+
+def has_gradient_hooks(parameter: Tensor) -> bool:
+    return bool(parameter._backward_hooks or parameter._post_accumulate_grad_hooks)
+
+
+def is_reentrant_checkpoint(node: Any) -> bool:
+    """Whether a node of the autograd graph hides a graph that is built only in its backward."""
+    return hasattr(node, "_forward_cls") and hasattr(node, "run_function")
+
+
+def profiled(name: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """Label a function's time in `torch.profiler`. With the profiler off it costs one call."""
+
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
+        @wraps(function)
+        def labelled(*args: P.args, **kwargs: P.kwargs) -> T:
+            if not profiler._is_profiler_enabled:
+                return function(*args, **kwargs)
+            with profiler.record_function(name):
+                return function(*args, **kwargs)
+
+        return labelled
+
+    return decorate
+
+
+# torch.compile and state dicts.
+
+
+def dynamo_settings() -> AbstractContextManager[Any]:
+    """The settings under which a whole training step can be captured."""
+    import torch._dynamo
+
+    settings: AbstractContextManager[Any] = torch._dynamo.config.patch(
+        trace_autograd_ops=True,
+        allow_unspec_int_on_nn_module=True,  # Else `progress.step` would recompile at each step.
+        use_numpy_random_stream=True,  # Else NumPy's draws would silently come from torch.
+    )
+    return settings
+
+
+def capture_errors() -> tuple[type[Exception], ...]:
+    """What a compiled function raises, before its graph runs, if it cannot be captured."""
+    from torch._dynamo import exc
+
+    return exc.TorchDynamoException, exc.FailOnRecompileLimitHit
+
+
+def uncompiled_name(name: str) -> str:
+    """The name of a parameter or module without the part that `torch.compile` adds."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def remove_compiled_wrappers(root: nn.Module) -> None:
+    """Put each submodule that `torch.compile` has wrapped in the place of its wrapper."""
+    for module in list(root.modules()):
+        for name, child in list(module._modules.items()):
+            module._modules[name] = getattr(child, "_orig_mod", child)
+
+
+def module_versions(state_dict: Mapping[str, Any]) -> Mapping[str, Any]:
+    """By module name, the versions that a state dict carries for `load_state_dict`."""
+    return getattr(state_dict, "_metadata", None) or {}
+
+
+def set_module_versions(state_dict: Mapping[str, Any], versions: Mapping[str, Any]) -> None:
+    vars(state_dict)["_metadata"] = versions
+
+
+# Workers, ranks and TensorBoard.
+
+
+def kill_workers(loader: DataLoader[Any]) -> None:
+    """End a loader's persistent workers now, even if they ignore SIGTERM."""
+    iterator: Any = loader._iterator
+    if iterator is not None and iterator._worker_pids_set:
+        # First, or torch would raise for a worker that dies while it is still sending a batch.
+        torch._C._remove_worker_pids(id(iterator))
+        iterator._worker_pids_set = False
+        iterator._shutdown_workers()
+        for worker in iterator._workers:
+            worker.kill()
+            worker.join()
+
+
+def broadcast_coalesced(tensors: list[Tensor], group: Any) -> None:
+    """Overwrite `tensors` with rank 0's, in messages of up to 64 MiB."""
+    dist._broadcast_coalesced(group, tensors, 2**26, 0)
+
+
+def add_summary(writer: Any, summary: Any, step: float) -> None:
+    """Log a ready `Summary` message through a `SummaryWriter`."""
+    writer._get_file_writer().add_summary(summary, step)
+
+
+def summary_writer_over(event_writer: Any) -> Any:
+    """A `SummaryWriter` that hands its events to `event_writer` and opens no file of its own."""
+    from torch.utils.tensorboard import FileWriter, SummaryWriter
+
+    file_writer = FileWriter.__new__(FileWriter)
+    file_writer.event_writer = event_writer
+
+    class Writer(SummaryWriter):
+        def _get_file_writer(self) -> FileWriter:
+            writer: Any = self
+            writer.all_writers = writer.all_writers or {self.log_dir: file_writer}
+            writer.file_writer = file_writer
+            return file_writer
+
+    return Writer(event_writer.get_logdir())
+
+
+# torchmetrics.
+
+
+def stateful_metrics(root: nn.Module) -> dict[str, Any]:
+    """By name, the torchmetrics objects in a module, a collection or a wrapper, itself included."""
+    return {name: each for name, each in root.named_modules() if hasattr(each, "_reductions")}
+
+
+def metric_counters(metric: Any) -> dict[str, int]:
+    """The counts that a metric keeps beside its declared states, such as a window's position."""
+    return {k: v for k, v in vars(metric).items() if k.startswith("_") and type(v) is int}
+
+
+def set_metric_state(metric: Any, states: Mapping[str, Any], counters: Mapping[str, int]) -> None:
+    for name, value in {"_update_count": 1, **counters, **states, "_computed": None}.items():
+        setattr(metric, name, value)
+
+
+def metric_reductions(metric: Any) -> Mapping[str, Callable[[Any], Any] | None]:
+    """For each of a metric's states, the function that joins the values of several ranks."""
+    reductions: Mapping[str, Callable[[Any], Any] | None] = metric._reductions
+    return reductions
+
+
+@contextmanager
+def metrics_unsynced(root: nn.Module) -> Iterator[None]:
+    """A block in which `compute` does not exchange states with other ranks."""
+    before = [(metric, metric._to_sync) for metric in stateful_metrics(root).values()]
+    try:
+        for metric, _ in before:
+            metric._to_sync = False
+        yield
+    finally:
+        for metric, synced in before:
+            metric._to_sync = synced

@@ -1,0 +1,136 @@
+"""From a batch as it was read to the estimator's arguments, on the device, with their weight."""
+
+import inspect
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from trainlib.arguments import arguments_of, overrides
+from trainlib.data.loader import Batch, StepBatches
+from trainlib.distributed.strategy import Strategy
+from trainlib.errors import check_callable
+from trainlib.estimator import Estimator
+from trainlib.training.device import to_device
+from trainlib.tree import children
+
+
+class MicroBatch(NamedTuple):
+    """What one call of `loss` gets.
+
+    Attributes:
+        weight: What its loss is a mean over: its items, or what `batch_weight` says.
+        size: Its items; None if it came from an iterable of batches.
+        is_dummy: It only keeps a rank that has no items in step with the others, and has weight 0.
+    """
+
+    kwargs: Mapping[str, Any]
+    weight: float
+    size: int | None
+    is_dummy: bool
+
+
+class BatchPreparer:
+    """Applies the batch map, moves the result to the device, and weighs it.
+
+    Attributes:
+        example: The arguments of the session's first step, until someone takes them.
+    """
+
+    def __init__(
+        self,
+        estimator: Estimator[Any],
+        batch_map: Callable[[Any], Any] | None,
+        strategy: Strategy,
+        channels_last: bool,
+        pin_memory: bool,
+    ) -> None:
+        self.example: Mapping[str, Any] | None = None
+        self._estimator = estimator
+        self._batch_map = estimator._as_kwargs if batch_map is None else batch_map
+        self._device, self._comm = strategy.device, strategy.comm
+        self._channels_last = channels_last
+        self._pin = pin_memory and strategy.device.type == "cuda"
+        self._counts_items = not overrides(estimator, Estimator, "batch_weight")
+        self._weight_arguments = arguments_of(estimator, "batch_weight")
+
+    def for_step(self, step: StepBatches) -> tuple[list[MicroBatch], float]:
+        """This rank's micro-batches for a training step, and their weight over all ranks."""
+        microbatches = list(map(self.microbatch, step.batches))
+        if microbatches and self._estimator._link.step == 0:
+            self.example = microbatches[0].kwargs
+        if self._counts_items and step.items is not None:
+            return microbatches, step.items
+        own_weight = sum(microbatch.weight for microbatch in microbatches)
+        return microbatches, self._comm.all_reduce([own_weight])[0]
+
+    def take_example(self) -> Mapping[str, Any] | None:
+        example, self.example = self.example, None
+        return example
+
+    def microbatch(self, batch: Batch) -> MicroBatch:
+        kwargs = self.kwargs(batch.data)
+        weight = None
+        if not self._counts_items and not batch.is_dummy:
+            weight = self._batch_weight(kwargs)
+        if weight is None:
+            weight = _shared_length(kwargs) if batch.size is None else batch.size
+        return MicroBatch(kwargs, weight, batch.size, batch.is_dummy)
+
+    def kwargs(self, data: Any) -> dict[str, Any]:
+        mapped = self._batch_map(data)
+        if type(mapped) is not dict and not isinstance(mapped, Mapping):
+            raise TypeError(
+                f"the estimator takes a batch by name, but this one is a {type(mapped).__name__}; "
+                'pass a batch_map that returns a mapping, such as lambda b: {"inputs": b[0]}'
+            )
+        device, channels_last, pin = self._device, self._channels_last, self._pin
+        return {key: to_device(value, device, channels_last, pin) for key, value in mapped.items()}
+
+    def _batch_weight(self, kwargs: Mapping[str, Any]) -> float | None:
+        given = self._estimator.batch_weight(**self._weight_arguments.pick(kwargs))
+        if given is None:
+            return None
+        is_one_number = not isinstance(given, Tensor) or given.numel() == 1
+        if not is_one_number or not 0 <= (weight := float(given)) < math.inf:
+            raise ValueError(f"batch_weight must give one finite number, 0 or more, not {given!r}")
+        return weight
+
+
+def bind_trainer(batch_map: Callable[..., Any], trainer: object) -> Callable[[Any], Any]:
+    """A batch map of one argument, from one that takes `(batch)` or `(batch, trainer)`."""
+    check_callable("batch_map", batch_map)
+    try:
+        parameters = list(inspect.signature(batch_map).parameters.values())
+    except ValueError:  # A built-in, such as dict.
+        return batch_map
+    if len(parameters) < 2:
+        return batch_map
+    second = parameters[1]
+    is_positional = second.kind in (second.POSITIONAL_ONLY, second.POSITIONAL_OR_KEYWORD)
+    if is_positional and (second.default is second.empty or second.name == "trainer"):
+        return lambda batch: batch_map(batch, trainer)
+    return batch_map
+
+
+def _shared_length(kwargs: Mapping[str, Any]) -> int:
+    lengths = dict(_lengths(kwargs, ""))
+    if len(set(lengths.values())) != 1:
+        raise ValueError(
+            f"cannot count the items of a batch whose fields have the lengths {lengths}; "
+            "define batch_weight on the estimator"
+        )
+    return next(iter(lengths.values()))
+
+
+def _lengths(value: Any, path: str) -> Iterator[tuple[str, int]]:
+    if isinstance(value, Tensor | np.ndarray | list):
+        if getattr(value, "ndim", 1):
+            yield path, len(value)
+    elif isinstance(value, tuple) and value and all(isinstance(each, str) for each in value):
+        yield path, len(value)  # How torch's DataLoader batches text.
+    else:
+        for key, child in (children(value) or {}).items():
+            yield from _lengths(child, f"{path}.{key}" if path else str(key))

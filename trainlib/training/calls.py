@@ -1,0 +1,202 @@
+"""A session's calls of `train`: telling them apart, and the snapshot that each one starts from.
+
+A script that is run again after a kill makes its calls again. Each call that had ended is replayed:
+it trains nothing, and leaves the trainer as it left it the first time.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from trainlib.checkpoint.format import CheckpointName, name_of_epoch
+from trainlib.checkpoint.history import first_rows
+from trainlib.checkpoint.schema import CallState, SettingsState, Snapshot
+from trainlib.options import Options
+from trainlib.training.progress import Phase, TrainProgress
+from trainlib.training.splits import DataSplits
+
+
+@dataclass
+class Settings:
+    """What a call inherits from the session, and the fingerprints of its own data."""
+
+    seed: int
+    lr: float
+    eps: float
+    train_data: str
+    val_data: str
+
+    def state_dict(self) -> SettingsState:
+        return {
+            "seed": self.seed,
+            "lr": self.lr,
+            "eps": self.eps,
+            "train_data": self.train_data,
+            "val_data": self.val_data,
+        }
+
+    def load_state_dict(self, state: SettingsState) -> None:
+        vars(self).update(state)
+
+
+class CallLog(list[CallState]):
+    """The calls that the script has made in this session, up to and with the current one."""
+
+    def state_dict(self) -> list[CallState]:
+        return [call.copy() for call in self]
+
+    def load_state_dict(self, state: Sequence[CallState]) -> None:
+        self[:] = [call.copy() for call in state]
+
+
+def identifying_arguments(data: DataSplits, options: Options) -> dict[str, Any]:
+    """What makes two calls the same call: their data, their rate and what decides their end.
+
+    Options such as `batch_size` are left out, because people change them to get a job going again.
+    """
+    return {
+        "train_data": data.train_fingerprint,
+        "val_data": data.val_fingerprint,
+        "lr": options.lr if "lr" in options.given else None,
+        "max_epochs": options.max_epochs,
+        "max_steps": options.max_steps,
+        "stop_after_epochs": options.stop_after_epochs,
+        "restore_best": options.restore_best,
+        "monitors": [[each.name, each.mode, float(each.min_delta)] for each in data.monitors],
+    }
+
+
+def find_call(calls: Sequence[CallState], arguments: dict[str, Any], start: int) -> int | None:
+    """The index of the first call from `start` on that has these arguments."""
+    return next((i for i in range(start, len(calls)) if calls[i]["arguments"] == arguments), None)
+
+
+def settings_for(
+    data: DataSplits, options: Options, before: SettingsState | None, new_seed: int
+) -> SettingsState:
+    """The seed stays for the whole session, and so do `lr` and `eps` unless they are given."""
+    return {
+        "seed": before["seed"] if before else new_seed,
+        "lr": before["lr"] if before and "lr" not in options.given else options.lr,
+        "eps": before["eps"] if before and "eps" not in options.given else options.eps,
+        "train_data": data.train_fingerprint,
+        "val_data": data.val_fingerprint,
+    }
+
+
+# Each of these functions gives a changed copy of a snapshot.
+
+
+def for_call(
+    snapshot: Snapshot,
+    made: Sequence[CallState],
+    is_recorded: bool,
+    arguments: dict[str, Any],
+    options: Options,
+) -> Snapshot:
+    """The snapshot that a call starts from, after the calls `made`. A new session's is empty.
+
+    `is_recorded` says that the last of those calls is this very one, in an earlier run.
+    """
+    this_call: CallState = {"arguments": arguments, "end": None}
+    if not snapshot:
+        return {"calls": [this_call]}
+    last_end = made[-1]["end"] if made else None
+    goes_on = bool(made) and (last_end is None or last_end["reason"] == "stopped")
+    is_same_call = is_recorded or (goes_on and made[-1]["arguments"] == arguments)
+    # A call that an error or a signal has ended is no part of the script that reruns replay.
+    earlier = made[:-1] if is_same_call or last_end is None else made
+    snapshot = {**snapshot, "calls": [*earlier, this_call]}
+    if not is_same_call:
+        snapshot = _with_all_parameters_offered(snapshot)
+    if snapshot["settings"]["train_data"] != arguments["train_data"]:
+        snapshot = _for_other_training_data(snapshot)
+    if _can_reopen_epoch(snapshot, options):
+        snapshot = _with_epoch_reopened(snapshot)
+    if last_end is not None and last_end["restored_best"] and "weights" not in snapshot:
+        snapshot = _with_fresh_patience(snapshot)  # The weights have gone back, and so does this.
+    return snapshot
+
+
+def without_user_objects(snapshot: Snapshot) -> Snapshot:
+    """For a call whose estimator and callbacks hold their state already."""
+    result = snapshot.copy()
+    result.pop("weights", None)
+    result["ranks"] = _ranks_without(snapshot, "callbacks")
+    return result
+
+
+def _with_all_parameters_offered(snapshot: Snapshot) -> Snapshot:
+    """A new call's optimizers may take every parameter that a hook has frozen or unfrozen."""
+    flags = snapshot["flags"].copy()
+    flags["requires_grad_for_optimizers"] = dict.fromkeys(flags["requires_grad"], True)
+    return {**snapshot, "flags": flags}
+
+
+def _with_fresh_patience(snapshot: Snapshot) -> Snapshot:
+    stopping = snapshot["early_stopping"].copy()
+    stopping["standing"] = {"bests": stopping["standing"]["bests"], "stagnation": 0}
+    return {**snapshot, "early_stopping": stopping}
+
+
+def _for_other_training_data(snapshot: Snapshot) -> Snapshot:
+    """A new pass begins, and an epoch that was cut short counts as finished."""
+    progress, stopping = snapshot["progress"].copy(), snapshot["early_stopping"].copy()
+    is_closed = progress["cut_short"] and progress["phase"] != Phase.STEPS_DONE.value
+    ranks = _ranks_without(snapshot, "metrics" if is_closed else None)
+    if is_closed:
+        progress.update({"epoch_steps": 0, "seconds": 0.0, "data_seconds": 0.0})
+    for rank_state in ranks.values():
+        rank_state["loader"] = {"passes": progress["epoch"], "offset": 0}
+    progress["cut_short"], stopping["before_cut"] = False, None
+    return {**snapshot, "progress": progress, "early_stopping": stopping, "ranks": ranks}
+
+
+def _can_reopen_epoch(snapshot: Snapshot, options: Options) -> bool:
+    """Whether `max_steps` had cut the latest epoch short, and these limits let it go on."""
+    progress = TrainProgress()
+    progress.load_state_dict(snapshot["progress"])
+    has_steps = options.max_steps is None or progress.step < options.max_steps
+    has_epoch = options.max_epochs is None or progress.epochs_begun <= options.max_epochs
+    return progress.cut_short and has_steps and has_epoch
+
+
+def _with_epoch_reopened(snapshot: Snapshot) -> Snapshot:
+    """Take back the end of an epoch that was cut short: its count, its row and its score."""
+    progress, stopping = snapshot["progress"].copy(), snapshot["early_stopping"].copy()
+    if progress["phase"] != Phase.STEPS_DONE.value:
+        progress["epoch"] -= 1
+    progress["phase"], progress["cut_short"] = Phase.TRAINING.value, False
+    stopping["standing"] = stopping["before_cut"] or stopping["standing"]
+    stopping["before_cut"] = None
+    history = first_rows(snapshot["history"], progress["epoch"] + 1)
+    return {**snapshot, "progress": progress, "early_stopping": stopping, "history": history}
+
+
+def rewound(snapshot: Snapshot, made: list[CallState], saved: Sequence[CheckpointName]) -> Snapshot:
+    """What a script could see of the session after the calls `made`, but for the weights."""
+    arguments, end = made[-1]["arguments"], made[-1]["end"]
+    assert end is not None
+    bests = dict(end["standing"]["bests"])
+    for name, newest in snapshot["early_stopping"]["standing"]["bests"].items():
+        if name in bests and name_of_epoch(saved, bests[name]["epoch"]) is None:
+            bests[name] = newest  # That best is pruned, and `load_model("best")` must not fail.
+    return {
+        "settings": snapshot["settings"],
+        "calls": made,
+        "progress": end["progress"],
+        "history": first_rows(snapshot["history"], int(end["last_row"]["epoch"]), end["last_row"]),
+        "early_stopping": {
+            "monitors": [[name, mode] for name, mode, _ in arguments["monitors"]],
+            "val_data": arguments["val_data"],
+            "standing": {"bests": bests, "stagnation": end["standing"]["stagnation"]},
+            "before_cut": None,
+        },
+    }
+
+
+def _ranks_without(snapshot: Snapshot, part: str | None) -> dict[int, Any]:
+    return {
+        rank: {name: state for name, state in parts.items() if name != part}
+        for rank, parts in snapshot["ranks"].items()
+    }

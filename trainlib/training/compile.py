@@ -1,0 +1,255 @@
+"""`compile=True`: hand a step's tensor work to one compiled graph, as far as that is safe.
+
+Dynamo guards on every Python value that the loss reads and replays its side effects, so the graph
+is never stale. Whatever it cannot capture whole runs as it would without `compile`.
+"""
+
+import inspect
+import itertools
+import types
+from time import perf_counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainlib import torch_compat
+from trainlib.errors import NonFiniteError, logger
+from trainlib.torch_compat import profiled
+from trainlib.training.batches import MicroBatch
+from trainlib.training.fused import is_plain_adam, with_strides_of
+from trainlib.training.graph import AdamGroup, traced_step
+from trainlib.training.losses import LossGenerator
+from trainlib.training.optimizers import NamedOptimizer
+from trainlib.training.output import StepOutput
+from trainlib.training.step import Step
+
+_serial = itertools.count()
+
+
+class Compiler:
+    """Holds the compiled function. It lives as long as the trainer, so later calls reuse graphs."""
+
+    def __init__(self, device: torch.device) -> None:
+        # Dynamo keeps graphs, and a limit on them, per code object, so each trainer has its own.
+        code = traced_step.__code__.replace(co_name=f"traced_step_{next(_serial)}")
+        options: dict[str, Any] = {"fallback_random": True}  # Dropout draws as it does eagerly.
+        if device.type == "cpu":
+            # Threads only for loops as long as those that torch's own kernels share out.
+            options |= {"cpp_wrapper": True, "size_asserts": False, "cpp.min_chunk_size": 32768}
+        own = types.FunctionType(code, traced_step.__globals__)
+        self.function = torch.compile(own, fullgraph=True, options=options)
+        self.has_given_up = False
+        self._said: set[str] = set()
+
+    def say_once(self, what: str, seconds: float | None = None) -> None:
+        if what not in self._said:
+            self._said.add(what)
+            logger.info("compile: %s%s", what, "" if seconds is None else f" ({seconds:.0f} s)")
+
+    def give_up(self, reason: str) -> None:
+        self.has_given_up = True
+        logger.warning("compile: steps run eagerly, because %s", reason)
+
+
+class CompiledStep(Step):
+    """A step whose forward and backward passes, and if possible its updates, are one graph.
+
+    It falls back to the eager step for whatever the graph does not cover.
+    """
+
+    def __init__(
+        self, *eager_arguments: Any, compiler: Compiler, accumulate: int, full_size: int
+    ) -> None:
+        """Micro-batches with fewer than `full_size` items run eagerly, which saves a graph."""
+        super().__init__(*eager_arguments)
+        self._compiler = compiler
+        self._full_size = full_size
+        precision = self._caller.precision
+        self._autocast = precision.dtype and (precision.device_type, precision.dtype)
+        self._factor = torch.ones_like(self._guard.flag)
+        self._last_gradients: object = None
+        why_not_updates = self._why_not_updates(accumulate)
+        self._adams = None if why_not_updates else list(map(_AdamGroups, self._optimizers))
+        self._summary: str | None = "forward, backward, clipping and update run as one graph"
+        if why_not_updates:
+            self._summary = (
+                f"forward and backward run as one graph; the update does not, as {why_not_updates}"
+            )
+        why_eager = self._why_eager(why_not_updates)
+        self._is_eager = why_eager is not None or compiler.has_given_up
+        if why_eager is not None:
+            compiler.say_once(f"steps run eagerly, because {why_eager}")
+        elif not self._loss_yields():
+            self._optimizers.refuse_shared_parameters()
+
+    def _loss_yields(self) -> bool:
+        return inspect.isgeneratorfunction(inspect.unwrap(self._caller.estimator.loss))
+
+    def _why_not_updates(self, accumulate: int) -> str | None:
+        if accumulate > 1:
+            return "gradients are accumulated"
+        if self._strategy.comm.world_size > 1:
+            return "gradients are averaged over ranks"
+        if self._gradient_hooks:
+            return "a callback reads the gradients"
+        if self._loss_scale.enabled:
+            return "fp16 scales the loss"
+        if not all(is_plain_adam(each.optimizer) for each in self._optimizers):
+            return "an optimizer is not a plain Adam or AdamW"
+        return None
+
+    def _why_eager(self, why_not_updates: str | None) -> str | None:
+        estimator = self._caller.estimator
+        if torch.__version__ < "2.13":  # 2.11 goes on with the old value of a changed attribute.
+            return "capturing a step safely needs torch 2.13 or later"
+        if why_not_updates and self._loss_yields():
+            return f"loss yields between updates, and {why_not_updates}"
+        if any(map(torch_compat.has_gradient_hooks, estimator.parameters())):
+            return "a parameter has a gradient hook, which a graph would not call"
+        if any(getattr(module, "sparse", False) is True for module in estimator.modules()):
+            return "the model has sparse gradients"
+        if any(nn.parameter.is_lazy(parameter) for parameter in estimator.parameters()):
+            return "the model has lazy layers that are not built yet"
+        return None
+
+    def _forward_backward(
+        self, microbatch: MicroBatch, is_last: bool, output: StepOutput
+    ) -> LossGenerator | None:
+        if self._is_eager or not self._suits_graph(microbatch):
+            return super()._forward_backward(microbatch, is_last, output)
+        started = perf_counter()
+        trainable = [[p for p in each.parameters() if p.requires_grad] for each in self._optimizers]
+        try:
+            losses, gradients, stats = self._run_graph(microbatch, trainable, output.total_weight)
+        except torch_compat.capture_errors() as error:
+            # The graph has not run. If the fault is in the loss, it will show itself eagerly.
+            self._compiler.give_up(f"the step cannot be captured: {_first_line(error)}")
+            self._is_eager = True
+            return super()._forward_backward(microbatch, is_last, output)
+        if self._summary is not None:
+            self._compiler.say_once(self._summary, perf_counter() - started)
+            self._summary = None
+        for index, loss in losses:
+            if loss is not None:
+                output.add_loss(index, loss, microbatch.weight)
+        if self._adams is None:
+            _accumulate(trainable, gradients)
+        else:
+            # Freeing them all at once makes malloc hand pages back and fault them in each step.
+            self._last_gradients = gradients if self._factor.is_cpu else None
+            self._note_updates(stats, output)
+        return None
+
+    def _suits_graph(self, microbatch: MicroBatch) -> bool:
+        if not microbatch.weight or any(each.has_stepped for each in self._optimizers):
+            return False
+        return microbatch.size is None or microbatch.size >= self._full_size
+
+    @profiled("trainlib.forward")
+    def _run_graph(
+        self, microbatch: MicroBatch, trainable: list[list[Tensor]], total_weight: float
+    ) -> Any:
+        factor, adams, skip = None, None, None
+        if self._adams is None:
+            factor = self._factor.fill_(self._loss_factor(microbatch.weight, total_weight))
+        else:
+            adams = [each.current(own) for each, own in zip(self._adams, trainable, strict=True)]
+            skip = self._guard.flag if self._guard.enabled else None
+        estimator = self._caller.estimator
+        arguments = self._caller.arguments["loss"].pick(microbatch.kwargs)
+        return self._compiler.function(
+            estimator, arguments, self._autocast, trainable, factor, adams, skip
+        )
+
+    def _note_updates(self, stats: list[Tensor | None], output: StepOutput) -> None:
+        """The graph has applied each update that was finite, and has left no `.grad` to update."""
+        for update, own in zip(output.updates, stats, strict=True):
+            update.stats = own
+        try:
+            for update in output.updates:
+                if update.stats is not None:
+                    update.applied = self._guard.allows(update.optimizer, update.stats)
+                    update.non_finite = not update.applied
+                    output.non_finite |= update.non_finite
+        except NonFiniteError:
+            for optimizer, own in zip(self._optimizers, stats, strict=True):
+                optimizer.has_stepped = own is not None and bool(own.isfinite().all())
+            raise
+
+
+class _AdamGroups:
+    """An optimizer's own state tensors, in the form that the graph takes."""
+
+    def __init__(self, optimizer: NamedOptimizer) -> None:
+        self._optimizer = optimizer.optimizer
+        self._max_grad_norm = optimizer.max_grad_norm
+        self._groups: list[AdamGroup] = []
+        self._made_for: object = None
+        self._numbers: list[object] = []
+        self._states: list[object] = []  # Kept alive, so that their ids stay theirs.
+
+    def current(self, trainable: list[Tensor]) -> list[AdamGroup]:
+        state, groups = self._optimizer.state, self._optimizer.param_groups
+        # A hook may freeze a layer, reset the moments or turn weight decay on.
+        decays = [_decay_kind(group) for group in groups]
+        if ([id(state.get(p)) for p in trainable], decays) != self._made_for:
+            self._groups = [self._make_group(group) for group in groups]
+            self._states = [state[p] for p in trainable]
+            self._made_for = list(map(id, self._states)), decays
+            self._numbers = [None] * len(groups)
+        for index, group in enumerate(groups):
+            numbers = [float(group["lr"]), *map(float, group["betas"]), group["eps"]]
+            numbers += [group["weight_decay"], self._max_grad_norm or 0.0]
+            if numbers != self._numbers[index]:
+                self._numbers[index] = numbers
+                values = torch.tensor(numbers, dtype=torch.float64)
+                self._groups[index].numbers.copy_(values, non_blocking=True)
+        return self._groups
+
+    def _make_group(self, group: dict[str, Any]) -> AdamGroup:
+        parameters = [parameter for parameter in group["params"] if parameter.requires_grad]
+        states = [self._optimizer.state[parameter] for parameter in parameters]
+        for parameter, state in zip(parameters, states, strict=True):
+            if not state:
+                state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
+                state["exp_avg"] = torch.zeros_like(parameter)
+                state["exp_avg_sq"] = torch.zeros_like(parameter)
+        return AdamGroup(
+            parameters,
+            exp_avgs=[state["exp_avg"] for state in states],
+            exp_avg_sqs=[state["exp_avg_sq"] for state in states],
+            steps=[state["step"] for state in states],
+            numbers=torch.zeros(6, dtype=torch.float64, device=group["params"][0].device),
+            decay=_decay_kind(group),
+            maximize=group["maximize"],
+            clips=self._max_grad_norm is not None,
+        )
+
+
+def _decay_kind(group: dict[str, Any]) -> str:
+    if not group["weight_decay"]:
+        return "none"
+    return "decoupled" if group["decoupled_weight_decay"] else "coupled"
+
+
+def _first_line(error: Exception) -> str:
+    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
+
+
+def _accumulate(parameters: list[list[Tensor]], gradients: list[list[Tensor | None]]) -> None:
+    """Add the graph's gradients to `.grad`, as a backward pass would."""
+    seen = set()
+    pairs = zip(itertools.chain(*parameters), itertools.chain(*gradients), strict=True)
+    for parameter, gradient in pairs:
+        if gradient is None:
+            continue
+        if parameter.grad is not None:
+            parameter.grad += gradient
+            continue
+        # Two parameters may be handed one tensor, and clipping would then scale it twice.
+        storage = gradient.untyped_storage().data_ptr()
+        parameter.grad = with_strides_of(
+            parameter, gradient.clone() if storage in seen else gradient
+        )
+        seen.add(storage)

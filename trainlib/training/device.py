@@ -1,0 +1,56 @@
+"""Choose a device, and move batches to it."""
+
+import os
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainlib.tree import children, rebuild
+
+
+def resolve_device(device: torch.device | str | int | None) -> torch.device:
+    """The device asked for, or the best one present. Under torchrun, this rank's own."""
+    best = torch.accelerator.current_accelerator(check_available=True)
+    count = torch.accelerator.device_count() if best else 0
+    present = ", ".join(["cpu", *(f"{best}:{index}" for index in range(count))])
+    try:
+        chosen = torch.device(device if device is not None else best or "cpu")
+    except RuntimeError:
+        raise ValueError(f"{device!r} is not a device; this machine has {present}") from None
+    if chosen.type == "cpu":
+        return torch.device("cpu")
+    if best is not None and chosen.type == best.type:
+        index: int | None = chosen.index
+        if index is None:
+            index = int(os.environ.get("LOCAL_RANK", torch.accelerator.current_device_index()))
+        chosen = torch.device(chosen.type, index)
+        if index < count:
+            return chosen
+    raise ValueError(f"device {str(chosen)!r} is not present; this machine has {present}")
+
+
+def weights_to_channels_last(module: nn.Module) -> None:
+    for tensor in module.parameters():
+        if not nn.parameter.is_lazy(tensor) and tensor.ndim == 4:
+            tensor.data = tensor.data.to(memory_format=torch.channels_last)
+
+
+def to_device(value: Any, device: torch.device, channels_last: bool, pin: bool) -> Any:
+    """A batch, or a part of one, with its tensors on `device`."""
+    if isinstance(value, Tensor):
+        if value.device != device:
+            if pin and value.is_cpu and not value.is_sparse:
+                value = value.pin_memory()
+            # A copy towards the host must block, or it would be read before it arrives.
+            value = value.to(device, non_blocking=device.type == "cuda")
+        if channels_last and value.ndim == 4:
+            value = value.to(memory_format=torch.channels_last)
+        return value
+    if callable(getattr(value, "to", None)):  # A PackedSequence keeps a part on the host.
+        return value.to(device)
+    contents = children(value)
+    if contents is None:
+        return value
+    moved = {key: to_device(child, device, channels_last, pin) for key, child in contents.items()}
+    return rebuild(value, moved)

@@ -1,0 +1,113 @@
+"""Which epoch is the best, and how long ago the score last improved."""
+
+import math
+from collections.abc import Mapping, Sequence
+
+from trainlib.checkpoint.schema import Best, EarlyStoppingState, Row, Standing
+from trainlib.errors import logger, nearest
+from trainlib.options import Monitor
+
+
+class EarlyStopping:
+    """Follows the monitors through the evaluations of a session.
+
+    Attributes:
+        bests: Each monitor's best, by name.
+        stagnation: Evaluations in a row in which the first monitor has not improved.
+        val_data_changed: Whether the state that was loaded had scores on other data.
+    """
+
+    def __init__(self, monitors: Sequence[Monitor], val_fingerprint: str) -> None:
+        self.monitors = monitors
+        self.bests: dict[str, Best] = {}
+        self.stagnation = 0
+        self.val_data_changed = False
+        self._val_fingerprint = val_fingerprint
+        self._before_cut: Standing | None = None
+        self._has_checked_names = False
+
+    @property
+    def best_epoch(self) -> int | None:
+        best = self.bests.get(self.monitors[0].name) if self.monitors else None
+        return best["epoch"] if best else None
+
+    def best_epochs(self) -> set[int]:
+        """Those that are best now, or will be again if an epoch that was cut short is taken up."""
+        earlier = self._before_cut["bests"] if self._before_cut else {}
+        return {best["epoch"] for best in (*self.bests.values(), *earlier.values())}
+
+    def with_computed_columns(self, row: Row) -> Row:
+        """Add the monitors' own columns, and check that every monitor has something to read."""
+        row = dict(row)
+        for monitor in self.monitors:
+            if monitor.compute is not None:
+                if monitor.name in row:
+                    raise ValueError(f"{monitor.name!r} is measured already; name it otherwise")
+                try:
+                    row[monitor.name] = float(monitor.compute(row))
+                except KeyError as error:
+                    if row["epoch"] > 0 or not _needs_training(error.args[0]):
+                        raise
+            elif not self._has_checked_names:
+                check_measured(monitor.name, row, "the monitor (set with monitor=)")
+        self._has_checked_names = row["epoch"] > 0
+        return row
+
+    def observe(self, row: Mapping[str, float], is_cut_short: bool) -> None:
+        epoch = int(row["epoch"])
+        if epoch == 0 or not self.monitors:
+            return
+        self._before_cut = self._standing() if is_cut_short else None
+        bests = {}
+        for monitor in self.monitors:
+            value, best = row.get(monitor.name, math.nan), self.bests.get(monitor.name)
+            sign = 1 if monitor.mode == "max" else -1
+            gain = sign * (value - best["value"]) if best else math.inf
+            if math.isfinite(value) and gain > monitor.min_delta:
+                best = {"epoch": epoch, "value": value}
+            if best:
+                bests[monitor.name] = best
+        self.bests = bests
+        self.stagnation = 0 if self.best_epoch == epoch else self.stagnation + 1
+
+    def _standing(self) -> Standing:
+        return {"bests": dict(self.bests), "stagnation": self.stagnation}
+
+    def state_dict(self) -> EarlyStoppingState:
+        return {
+            "monitors": [[monitor.name, monitor.mode] for monitor in self.monitors],
+            "val_data": self._val_fingerprint,
+            "standing": self._standing(),
+            "before_cut": self._before_cut,
+        }
+
+    def load_state_dict(self, state: EarlyStoppingState) -> None:
+        """Scores carry over only for the same monitor on the same data."""
+        self.val_data_changed = state["val_data"] != self._val_fingerprint
+        own = self.state_dict()["monitors"]
+        old = [] if self.val_data_changed else state["monitors"]
+        kept = [name for name, mode in own if [name, mode] in old]
+
+        def carried(standing: Standing) -> Standing:
+            bests = {name: standing["bests"][name] for name in kept if name in standing["bests"]}
+            return {
+                "bests": bests,
+                "stagnation": standing["stagnation"] if own[:1] == old[:1] else 0,
+            }
+
+        standing = carried(state["standing"])
+        self.bests, self.stagnation = standing["bests"], standing["stagnation"]
+        self._before_cut = state["before_cut"] and carried(state["before_cut"])
+        if lost := [name for name in state["standing"]["bests"] if name not in self.bests]:
+            what = "validation data" if self.val_data_changed else "monitor"
+            logger.warning("the %s changed, so best and patience start anew for %s", what, lost)
+
+
+def check_measured(name: str, row: Mapping[str, float], reader: str) -> None:
+    """Refuse a name that is absent from the first row that could hold it."""
+    if name not in row and (row["epoch"] > 0 or not _needs_training(name)):
+        raise ValueError(f"{reader} reads {name!r}, which is not measured; {nearest(name, row)}")
+
+
+def _needs_training(name: object) -> bool:
+    return str(name).startswith(("train/", "time/"))

@@ -1,0 +1,119 @@
+"""Run torch's stock optimizers on their fused kernels, where that is safe."""
+
+from collections.abc import Collection
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
+
+from trainlib import torch_compat
+
+_FUSED_ON = {Adam: ("cpu", "cuda"), AdamW: ("cpu", "cuda"), SGD: ("cpu", "cuda"), Adagrad: ("cpu",)}
+
+
+def fuse(optimizer: Optimizer) -> None:
+    """Turn `fused` on in each parameter group, unless the optimizer's author has made a choice."""
+    devices = _FUSED_ON.get(type(optimizer))
+    if devices is None:
+        return
+    for group in optimizer.param_groups:
+        is_chosen = group.get("fused") is not None or group.get("foreach") is not None
+        # With dampening, SGD's first step differs from one on a momentum of zero.
+        is_special = any(group.get(key) for key in ("differentiable", "capturable", "dampening"))
+        if not (is_chosen or is_special) and all(_can_fuse(p, devices) for p in group["params"]):
+            group["fused"] = True
+
+
+def _can_fuse(parameter: Tensor, devices: Collection[str]) -> bool:
+    if parameter.device.type not in devices:
+        return False
+    if parameter.dtype not in (torch.float32, torch.float64):
+        return False
+    if nn.parameter.is_lazy(parameter):  # It is dense once built, and a resume must choose alike.
+        return True
+    if type(parameter) is not nn.Parameter or parameter.layout is not torch.strided:
+        return False
+    return parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)
+
+
+def unfuse_sparse_groups(optimizer: Optimizer) -> None:
+    """Fused kernels refuse sparse gradients, and only a backward pass shows that there are any."""
+    for group in optimizer.param_groups:
+        gradients = (parameter.grad for parameter in group["params"])
+        if group.get("fused") and any(each is not None and each.is_sparse for each in gradients):
+            group["fused"] = None
+
+
+def with_strides_of(parameter: Tensor, tensor: Tensor) -> Tensor:
+    """Fused kernels walk memory in step, and are silently wrong if strides differ."""
+    if tensor.shape != parameter.shape or tensor.is_sparse or tensor.stride() == parameter.stride():
+        return tensor
+    return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
+
+
+def can_skip_on_device(optimizer: Optimizer) -> bool:
+    """Whether a step can be made to depend on a flag that stays on the device."""
+    if type(optimizer) not in _FUSED_ON or torch_compat.step_is_replaced(optimizer):
+        return False
+    return all(group["fused"] and not group.get("dampening") for group in optimizer.param_groups)
+
+
+def is_plain_adam(optimizer: Optimizer) -> bool:
+    """Whether a step is the arithmetic of fused Adam or AdamW, and nothing else."""
+    if type(optimizer) not in (Adam, AdamW) or torch_compat.step_is_customised(optimizer):
+        return False
+    for group in optimizer.param_groups:  # noqa: SIM110 (a loop is faster, and this runs each step)
+        if not group["fused"] or group["amsgrad"]:
+            return False
+    return True
+
+
+def step_optimizer(optimizer: Any, skip: Tensor | None) -> None:
+    """`optimizer.step()`, unless `skip` holds 1."""
+    if is_plain_adam(optimizer) and _call_adam_kernel(optimizer, skip):
+        return
+    if isinstance(optimizer, SGD):
+        _start_momentum(optimizer)
+    if skip is None:
+        optimizer.step()
+        return
+    optimizer.grad_scale, optimizer.found_inf = None, skip  # As `torch.amp.GradScaler` does.
+    try:
+        optimizer.step()
+    finally:
+        del optimizer.grad_scale, optimizer.found_inf
+
+
+def _call_adam_kernel(optimizer: Optimizer, skip: Tensor | None) -> bool:
+    """Spare a small model the Python in `optimizer.step`. The state and the result are the same.
+
+    Gives False, with nothing done, if `step` has state to create or tensors to sort by kind.
+    """
+    calls, all_states = [], optimizer.state
+    for group in optimizer.param_groups:
+        parameters, gradients, states, is_on_cpu = [], [], [], True
+        for parameter in group["params"]:
+            if (gradient := parameter.grad) is not None:
+                parameters.append(parameter)
+                gradients.append(gradient)
+                states.append(all_states[parameter])
+                is_on_cpu &= gradient.is_cpu
+        # The CPU's kernel takes one tensor after another, and so does not mind mixed dtypes.
+        is_mixed = not is_on_cpu and len({(each.dtype, each.device) for each in gradients}) > 1
+        if is_mixed or not all(states) or isinstance(group["lr"], Tensor):
+            return False
+        if parameters:
+            calls.append((group, parameters, gradients, states))
+    for arguments in calls:
+        torch_compat.fused_adam_(*arguments, skip)
+    return True
+
+
+def _start_momentum(optimizer: SGD) -> None:
+    """Fused SGD fails when only some parameters have momentum, or its first step is skipped."""
+    for group in optimizer.param_groups:
+        if group.get("fused") and group["momentum"] and not group["dampening"]:
+            for p in group["params"]:
+                if p.grad is not None and "momentum_buffer" not in optimizer.state[p]:
+                    optimizer.state[p]["momentum_buffer"] = torch.zeros_like(p)

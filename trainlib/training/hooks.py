@@ -1,0 +1,87 @@
+"""Calling the callbacks' hooks, and saving the callbacks' state."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from torch.optim import Optimizer
+
+from trainlib.arguments import overrides
+from trainlib.callback import Callback
+from trainlib.errors import logger
+from trainlib.training.output import StepOutput
+
+
+class CallbackList:
+    """Calls each hook on every callback that overrides it, with the trainer as its first argument.
+
+    It lives for one call of `train`, and is the only part of the loop that refers to the trainer.
+    The reporters, which are trainlib's own callbacks, start first and end last.
+    """
+
+    def __init__(
+        self, reporters: Sequence[Callback], callbacks: Sequence[Callback], trainer: Any
+    ) -> None:
+        def bound(name: str, owners: Sequence[Callback]) -> list[Callable[..., None]]:
+            overriding = [owner for owner in owners if overrides(owner, Callback, name)]
+            return [partial(getattr(owner, name), trainer) for owner in overriding]
+
+        in_order = [*reporters, *callbacks]
+        self._train_start = bound("on_train_start", in_order)
+        self._gradients = bound("on_gradients", in_order)
+        self._step_end = bound("on_step_end", in_order)
+        self._evaluate = bound("on_evaluate", in_order)
+        self._epoch_end = bound("on_epoch_end", in_order)
+        self._train_end = bound("on_train_end", [*callbacks, *reversed(reporters)])
+
+    @property
+    def gradient_hooks(self) -> Sequence[Callable[[Optimizer], None]]:
+        """The `on_gradients` hooks, which the step calls."""
+        return self._gradients
+
+    def on_train_start(self) -> None:
+        for hook in self._train_start:
+            hook()
+
+    def on_step_end(self, output: StepOutput) -> None:
+        if self._step_end:
+            values = output.values()
+            for hook in self._step_end:
+                hook(values)
+
+    def on_evaluate(self, row: dict[str, float]) -> None:
+        for hook in self._evaluate:
+            hook(row)
+
+    def on_epoch_end(self, row: Mapping[str, float]) -> None:
+        for hook in self._epoch_end:
+            hook(row)
+
+    def on_train_end(self, error: BaseException | None) -> None:
+        """Each hook runs even if an earlier one raises."""
+        with ExitStack() as stack:
+            for hook in reversed(self._train_end):
+                stack.callback(hook, error)
+
+
+class CallbackStates:
+    """The state of the callbacks that have any, matched by class name and order within a class."""
+
+    def __init__(self, callbacks: Sequence[Any]) -> None:
+        self._by_key: dict[str, Any] = {}
+        for callback in callbacks:
+            if hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict"):
+                kind = type(callback).__name__
+                earlier = sum(key.partition("#")[0] == kind for key in self._by_key)
+                self._by_key[f"{kind}#{earlier}"] = callback
+
+    def state_dict(self) -> dict[str, Any]:
+        return {key: callback.state_dict() for key, callback in self._by_key.items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        for key, saved in state.items():
+            if key in self._by_key:
+                self._by_key[key].load_state_dict(saved)
+            else:
+                logger.warning("the checkpoint has state for a callback that is absent: %s", key)

@@ -1,0 +1,151 @@
+"""Keep non-finite updates out of the weights, without making the host wait for the device."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from trainlib import torch_compat
+from trainlib.distributed.comm import Communicator
+from trainlib.errors import NonFiniteError
+from trainlib.estimator import Estimator
+from trainlib.training.metrics import Numbers
+from trainlib.training.optimizers import NamedOptimizer
+from trainlib.training.precision import LossScale
+
+_MOST_UNREAD = 256
+_LARGEST_BUFFER = 2**16
+
+
+def reads_are_free(device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+class NonFiniteGuard:
+    """Decides from a gradient norm and its losses whether an update may be applied.
+
+    It reads them at once where that is free or needed. Otherwise it defers: `flag` turns 1 on the
+    device, and makes every fused update skip itself until `check` reads it and raises.
+    """
+
+    def __init__(
+        self,
+        on_nonfinite: str,
+        estimator: Estimator[Any],
+        loss_scale: LossScale,
+        device: torch.device,
+        comm: Communicator,
+    ) -> None:
+        self.enabled = on_nonfinite != "ignore" or loss_scale.enabled
+        self.flag = torch.zeros((), dtype=torch.float32, device=device)
+        self._one = torch.ones_like(self.flag)
+        self._raises = on_nonfinite == "raise"
+        self._loss_scale = loss_scale
+        self._link = estimator._link
+        # Ranks must decide alike, so they look only at the norm, which a bad loss has spread to.
+        self._checked_count = None if comm.world_size == 1 else 1
+        self._reads_are_free = reads_are_free(device)
+        self._may_defer = self._raises and not loss_scale.enabled and not self._reads_are_free
+        self._unread: list[tuple[str, Tensor]] = []  # Each deferred update's place and stats.
+        self._buffers = _BufferBackup(estimator if self.enabled else nn.Module())
+        self._backup_step: int | None = None
+
+    def begin_step(self) -> None:
+        if len(self._unread) >= _MOST_UNREAD:
+            self.check()
+        if self._buffers.places and not self._unread:
+            self._buffers.save()
+            self._backup_step = self._link.step
+
+    def undo_buffers(self) -> None:
+        """Put the buffers back as they were before this step, if a copy of that moment exists."""
+        if self._backup_step == self._link.step:
+            self._buffers.restore()
+
+    def skip_flag(self, optimizer: NamedOptimizer) -> Tensor | None:
+        """The flag that `optimizer`'s step must obey, if the check of its updates is deferred."""
+        return self.flag if self._may_defer and optimizer.can_skip_on_device() else None
+
+    def stats(self, norm: Tensor, losses: Sequence[Tensor]) -> Numbers:
+        """A gradient norm and its losses: on the host if that is free, else on the device."""
+        if self._reads_are_free:
+            return [norm.item(), *map(Tensor.item, losses)]
+        return torch.stack([norm, *losses])
+
+    def allows(self, optimizer: NamedOptimizer, stats: Numbers) -> bool:
+        """Whether to go on with an update. `stats` is its gradient norm, then its losses."""
+        if not self.enabled:
+            return True
+        if not isinstance(stats, list):
+            if self.skip_flag(optimizer) is not None:
+                checked = stats[: self._checked_count].float()
+                torch_compat.flag_non_finite_(checked, self.flag, self._one)
+                self._unread.append((self._place(optimizer), stats))
+                return True
+            self.check()
+        numbers: list[float] = stats if isinstance(stats, list) else stats.tolist()
+        if all(map(math.isfinite, numbers[: self._checked_count])):
+            return True
+        if self._raises and not self._loss_scale.can_shrink:
+            raise _error(self._place(optimizer), numbers)
+        return False
+
+    def check(self) -> None:
+        """Raise for the first deferred update that was not finite."""
+        unread, self._unread = self._unread, []
+        if unread and self.flag:
+            self.flag.zero_()
+            self._buffers.restore()
+            place, stats = next(each for each in unread if not each[1].float().isfinite().all())
+            raise _error(place, stats.tolist())
+
+    def _place(self, optimizer: NamedOptimizer) -> str:
+        link = self._link
+        return f"optimizer {optimizer.name!r} in epoch {link.epoch + 1}, step {link.step + 1}"
+
+
+def _error(place: str, stats: list[float]) -> NonFiniteError:
+    norm, *losses = stats
+    bad = [loss for loss in losses if not math.isfinite(loss)]
+    cause = f"the loss is {bad[0]}" if bad else f"the gradient's norm is {norm}"
+    return NonFiniteError(
+        f"{cause} for {place}; the update was not applied. Check the data and lr, or pass "
+        "on_nonfinite='skip'"
+    )
+
+
+class _BufferBackup:
+    """A copy of the buffers that a bad forward pass would poison, such as BatchNorm's.
+
+    Large buffers are masks and tables; copying those at each step would cost more than it saves.
+    """
+
+    def __init__(self, root: nn.Module) -> None:
+        self.places = [
+            (module, name)
+            for module in root.modules()
+            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
+            if nn.parameter.is_lazy(buffer) or buffer.numel() <= _LARGEST_BUFFER
+        ]
+        self._copies: list[Tensor] = []
+
+    def _current(self) -> list[Tensor]:
+        found = (getattr(module, name, None) for module, name in self.places)
+        return [each for each in found if each is not None and not nn.parameter.is_lazy(each)]
+
+    def _fits(self, buffers: list[Tensor]) -> bool:
+        return bool(buffers) and [b.shape for b in buffers] == [c.shape for c in self._copies]
+
+    @torch.no_grad()
+    def save(self) -> None:
+        if self._fits(buffers := self._current()):
+            torch_compat.foreach_copy_(self._copies, buffers)
+        else:
+            self._copies = [buffer.clone() for buffer in buffers]
+
+    @torch.no_grad()
+    def restore(self) -> None:
+        if self._fits(buffers := self._current()):
+            torch_compat.foreach_copy_(buffers, self._copies)

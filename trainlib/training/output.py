@@ -1,0 +1,103 @@
+"""What a step gives back: its losses, its gradient norms, and which updates were applied."""
+
+from collections.abc import Mapping, Sequence
+from numbers import Real
+from typing import Any, TypeAlias
+
+import torch
+from torch import Tensor
+
+from trainlib.training.metrics import MetricAccumulator, Numbers
+from trainlib.training.optimizers import NamedOptimizer
+
+Recorded: TypeAlias = list[tuple[str, Any]]
+"""The names and values that one call of `loss` has passed to `Estimator.record`."""
+
+
+class Update:
+    """One optimizer's part in a step.
+
+    Attributes:
+        losses: One for each micro-batch that gave this optimizer a loss.
+        terms: For each of those, its name in the history and its micro-batch's weight.
+        weight: The sum of those weights.
+        stats: The gradient norm followed by the losses; None if there was no gradient.
+        applied: Whether the optimizer has stepped.
+        non_finite: Whether it was held back because something was not finite.
+    """
+
+    __slots__ = ("applied", "losses", "non_finite", "optimizer", "stats", "terms", "weight")
+
+    def __init__(self, optimizer: NamedOptimizer) -> None:
+        self.optimizer = optimizer
+        self.losses: list[Tensor] = []
+        self.terms: list[tuple[str, float]] = []
+        self.weight = 0.0
+        self.stats: Numbers | None = None
+        self.applied = False
+        self.non_finite = False
+
+    def mean_loss(self) -> Tensor:
+        return _weighted_mean(self.losses, [weight for _, weight in self.terms])
+
+
+class StepOutput:
+    """The result of one step on this rank. Its numbers are still on the device.
+
+    Attributes:
+        updates: One for each optimizer, in order.
+        recorded: For each micro-batch, what `loss` recorded and the micro-batch's weight.
+        total_weight: The weight of the step's micro-batches over all ranks.
+        non_finite: Whether any update was held back because something was not finite.
+    """
+
+    __slots__ = ("non_finite", "recorded", "total_weight", "updates")
+
+    def __init__(self, optimizers: Sequence[NamedOptimizer], total_weight: float) -> None:
+        self.updates = list(map(Update, optimizers))
+        self.recorded: list[tuple[Recorded, float]] = []
+        self.total_weight = total_weight
+        self.non_finite = False
+
+    def add_loss(self, index: int | None, loss: Tensor, weight: float) -> None:
+        """`index` is the optimizer that the loss is for, or None if it is for all of them."""
+        for update in self.updates if index is None else [self.updates[index]]:
+            update.losses.append(loss)
+            update.terms.append(("loss" if index is None else update.optimizer.loss_name, weight))
+            update.weight += weight
+
+    def add_to(self, metrics: MetricAccumulator, world_size: int) -> None:
+        """Add the step to the epoch's sums. What was not finite stays out of them."""
+        for update in self.updates:
+            optimizer = update.optimizer
+            for name, _ in update.terms:
+                metrics.reserve(name, "loss")
+            if update.applied and update.stats is not None:
+                norm_term = optimizer.grad_norm_name, 1 / world_size  # Every rank adds the same.
+                metrics.add_numbers([norm_term, *update.terms], update.stats)
+            if (lr := optimizer.optimizer.param_groups[0].get("lr")) is not None:
+                metrics.values[optimizer.lr_name] = float(lr)
+        for recorded, weight in self.recorded:
+            if recorded:
+                metrics.add(recorded, 0 if self.non_finite else weight, "record")
+
+    def values(self) -> Mapping[str, Tensor]:
+        """The step's mean losses and recorded numbers, for `Callback.on_step_end`."""
+        means = {update.terms[0][0]: update.mean_loss() for update in self.updates if update.terms}
+        if means and "loss" not in means:
+            means = {"loss": torch.stack(list(means.values())).sum(), **means}
+        numbers: dict[str, list[tuple[Tensor, float]]] = {}
+        for recorded, weight in self.recorded:
+            for name, value in recorded:
+                if weight and isinstance(value, Tensor | Real):
+                    numbers.setdefault(name, []).append((torch.as_tensor(value), weight))
+        for name, pairs in numbers.items():
+            means[name] = _weighted_mean(*zip(*pairs, strict=True))
+        return means
+
+
+def _weighted_mean(values: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
+    if len(values) == 1:
+        return values[0]
+    parts = [value * (weight / sum(weights)) for value, weight in zip(values, weights, strict=True)]
+    return torch.stack(parts).sum()

@@ -1,0 +1,256 @@
+"""Advance the estimator's schedulers, and put them back where they were in a later call."""
+
+import copy
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from trainlib import torch_compat
+from trainlib.arguments import arguments_of
+from trainlib.checkpoint.schema import SchedulerState
+from trainlib.errors import logger
+from trainlib.estimator import Estimator, Schedule
+from trainlib.options import Monitor
+from trainlib.plain import to_plain
+from trainlib.training.early_stopping import check_measured
+from trainlib.training.optimizers import Optimizers
+from trainlib.training.progress import Totals
+from trainlib.tree import map_leaves
+
+_LEFT_OUT = object()
+
+
+class _Scheduler:
+    """One torch scheduler, with when it advances and how often it has.
+
+    Attributes:
+        column: The history column that a plateau scheduler reads; None for any other.
+        built: All that it was built with but its rates, such as milestones and totals.
+    """
+
+    def __init__(self, schedule: Schedule, column: str | None, totals: list[int | None]) -> None:
+        self.scheduler: Any = schedule.scheduler
+        self.every_step = schedule.every_step
+        self.column = column
+        self.count = 0
+        self.kind: list[Any] = [type(self.scheduler).__name__, self.every_step]
+        groups = len(self.scheduler.optimizer.param_groups)
+        state = _savable(self.scheduler.state_dict(), self.kind[0], warn=True)
+        state = map_leaves(_as_python, _with_rates_scaled(state, [0.0] * groups))
+        self.built = {"groups": groups, "totals": totals, "state": state}
+
+    def advance(self, row: Mapping[str, float] | None = None) -> None:
+        if self.column is None:
+            self.scheduler.step()
+        elif row is not None and self.column in row:  # Not every epoch is evaluated.
+            self.scheduler.step(row[self.column])
+        self.count += 1
+
+
+class Schedulers:
+    """The schedulers of one call of `train`. They are restored after their optimizers.
+
+    If a later call builds them as they were, they get their saved state. If it builds them
+    otherwise, such as with more `total_steps`, the new ones are stepped up to the same point.
+    """
+
+    def __init__(
+        self,
+        estimator: Estimator[Any],
+        optimizers: Optimizers,
+        totals: Totals,
+        monitors: Sequence[Monitor],
+        history: Sequence[Mapping[str, float]],
+    ) -> None:
+        self._optimizers = optimizers
+        self._history = history
+        torch_optimizers = tuple(each.optimizer for each in optimizers)
+        offered = {"optimizers": torch_optimizers, **totals._asdict()}
+        arguments = arguments_of(estimator, "schedulers").pick(offered)
+        try:
+            built: Any = estimator.schedulers(**arguments)
+        except (TypeError, ValueError) as error:
+            if unknown := [name for name, value in arguments.items() if value is None]:
+                error.add_note(f"{unknown[0]} is None; max_steps and steps_per_epoch can fix it")
+            raise
+        totals_used = [arguments.get(name) for name in Totals._fields]
+        self._all: list[_Scheduler] = []
+        for schedule in built if isinstance(built, list | tuple) else [built]:
+            _check(schedule, torch_optimizers)
+            torch_compat.silence_step_order_warning(schedule.scheduler.optimizer)
+            self._all.append(_Scheduler(schedule, _column_of(schedule, monitors), totals_used))
+        self.per_step = [each for each in self._all if each.every_step]
+        self._per_epoch = [each for each in self._all if not each.every_step]
+        scheduled = {each.scheduler.optimizer for each in self._all}
+        self._first_groups = {each: list(map(dict, each.param_groups)) for each in scheduled}
+
+    def after_update(self, optimizer: Optimizer) -> None:
+        for each in self.per_step:
+            if each.scheduler.optimizer is optimizer:
+                each.advance()
+
+    def after_epoch(self, row: Mapping[str, float]) -> None:
+        for each in self._per_epoch:
+            each.advance(row)
+
+    def check_columns(self, row: Mapping[str, float]) -> None:
+        for each in self._per_epoch:
+            if each.column is not None and row["epoch"] <= 1:
+                check_measured(each.column, row, "the plateau scheduler")
+
+    def forget_scores(self) -> None:
+        for each in self._all:
+            if isinstance(each.scheduler, ReduceLROnPlateau):
+                torch_compat.reset_plateau(each.scheduler)
+
+    def state_dict(self) -> list[SchedulerState]:
+        return [
+            {
+                "kind": each.kind,
+                "built": each.built,
+                "count": each.count,
+                "state": _savable(each.scheduler.state_dict(), each.kind[0]),
+            }
+            for each in self._all
+        ]
+
+    def load_state_dict(self, states: Sequence[SchedulerState]) -> None:
+        if [(s["kind"], s["built"]) for s in states] != [(s.kind, s.built) for s in self._all]:
+            self._step_up_to(states)
+            return
+        factors = {each.optimizer: each.lr_factors for each in self._optimizers}
+        for each, saved in zip(self._all, states, strict=True):
+            each.count = saved["count"]
+            _load_into(
+                each.scheduler,
+                _with_rates_scaled(saved["state"], factors[each.scheduler.optimizer]),
+            )
+
+    def _step_up_to(self, states: Sequence[SchedulerState]) -> None:
+        """Step each scheduler as often as the saved one of its kind. One that is new starts now."""
+        targets = dict.fromkeys(self._all, 0)
+        for each, saved in zip(self._all, states, strict=False):
+            if saved["kind"] == each.kind:
+                targets[each] = saved["count"]
+        added_groups = {}
+        for optimizer, first_groups in self._first_groups.items():
+            for group, first in zip(optimizer.param_groups, first_groups, strict=False):
+                group.clear()
+                group.update(first)
+            # A group that a hook has added did not exist in the early steps, and keeps its rate.
+            added_groups[optimizer] = optimizer.param_groups[len(first_groups) :]
+            del optimizer.param_groups[len(first_groups) :]
+        for row in self._history[1:]:
+            for each in self.per_step:
+                while each.count < min(targets[each], row["step"]):
+                    each.advance()
+            for each in self._per_epoch:
+                # A scheduler that began late has seen only the last epochs.
+                if row["epoch"] >= len(self._history) - targets[each]:
+                    each.advance(row)
+        for each in self.per_step:
+            while each.count < targets[each]:
+                each.advance()
+        for optimizer, groups in added_groups.items():
+            optimizer.param_groups.extend(groups)
+
+
+def _check(schedule: object, optimizers: Sequence[Optimizer]) -> None:
+    if not isinstance(schedule, Schedule):
+        raise TypeError(
+            f"schedulers gave a {type(schedule).__name__}; wrap each in per_step or per_epoch"
+        )
+    if getattr(schedule.scheduler, "optimizer", None) not in optimizers:
+        raise ValueError(
+            f"{type(schedule.scheduler).__name__} is not on an optimizer that is being trained; "
+            "build it on the `optimizers` argument of schedulers"
+        )
+
+
+def _column_of(schedule: Schedule, monitors: Sequence[Monitor]) -> str | None:
+    scheduler = schedule.scheduler
+    if not isinstance(scheduler, ReduceLROnPlateau) or schedule.monitor is not None:
+        return schedule.monitor
+    if not monitors:
+        raise ValueError("ReduceLROnPlateau has nothing to read; validate, or name a monitor")
+    if scheduler.mode != monitors[0].mode:
+        raise ValueError(
+            f"ReduceLROnPlateau has mode={scheduler.mode!r}, but the monitor {monitors[0].name!r} "
+            f"has mode={monitors[0].mode!r}; match them, or name a column in per_epoch"
+        )
+    return monitors[0].name
+
+
+# A scheduler's state dict is its attributes, whatever they are: numbers, functions, or schedulers.
+
+
+def _has_own_state(value: object) -> bool:
+    """Whether it is an inner scheduler, or a helper that saves itself as one does."""
+    is_stateful = hasattr(value, "state_dict") and hasattr(value, "load_state_dict")
+    return is_stateful and not isinstance(value, nn.Module | Optimizer | type)
+
+
+def _savable(value: Any, path: str, warn: bool = False, outer: tuple[int, ...] = ()) -> Any:
+    """`value` as plain data. Functions and the like are left out, since they are built anew."""
+    if _has_own_state(value):
+        if id(value) in outer:  # An inner scheduler that refers back to an outer one.
+            return _LEFT_OUT
+        return _savable(value.state_dict(), path, warn, (*outer, id(value)))
+    if type(value) is dict:
+        items = {k: _savable(v, f"{path}.{k}", warn, outer) for k, v in value.items()}
+        return {key: each for key, each in items.items() if each is not _LEFT_OUT}
+    if type(value) in (list, tuple):
+        members = [_savable(each, path, warn, outer) for each in value]
+        return type(value)(None if each is _LEFT_OUT else each for each in members)
+    try:
+        to_plain(value)
+    except TypeError:
+        if warn and not callable(value) and not isinstance(value, Optimizer):
+            logger.warning(
+                "%s is a %s, which cannot be saved, so a resume or another call builds it anew; "
+                "if it changes in training, give it state_dict and load_state_dict",
+                *(path, type(value).__name__),
+            )
+        return _LEFT_OUT
+    return copy.deepcopy(value)
+
+
+def _load_into(scheduler: Any, saved: Mapping[str, Any]) -> None:
+    scheduler.load_state_dict(_overlaid(scheduler.state_dict(), saved))
+
+
+def _overlaid(fresh: Any, saved: Any) -> Any:
+    """Undo `_savable`: the saved values, with what was left out taken from a new scheduler."""
+    if _has_own_state(fresh):
+        if saved is not None:
+            _load_into(fresh, saved)
+        return fresh
+    if type(fresh) is dict and type(saved) is dict:
+        return fresh | {key: _overlaid(fresh.get(key), each) for key, each in saved.items()}
+    if type(fresh) in (list, tuple) and type(saved) is type(fresh) and len(saved) == len(fresh):
+        return type(fresh)(map(_overlaid, fresh, saved))
+    was_left_out = saved is None and _savable(fresh, "") is _LEFT_OUT
+    return fresh if was_left_out else saved
+
+
+def _with_rates_scaled(state: Any, factors: Sequence[float]) -> Any:
+    """A saved state with each group's rates scaled, in inner schedulers too."""
+    if type(state) in (list, tuple):
+        return type(state)(_with_rates_scaled(each, factors) for each in state)
+    if type(state) is not dict:
+        return state
+    result = {key: _with_rates_scaled(each, factors) for key, each in state.items()}
+    for key in torch_compat.SCHEDULER_RATE_LISTS:
+        if isinstance(rates := state.get(key), list):
+            scaled = [rate * factor for rate, factor in zip(rates, factors, strict=False)]
+            result[key] = scaled + rates[len(scaled) :]
+    return result
+
+
+def _as_python(value: Any) -> Any:
+    """So that `==` can compare two states."""
+    return value.tolist() if isinstance(value, Tensor | np.ndarray | np.generic) else value

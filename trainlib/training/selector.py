@@ -1,0 +1,126 @@
+"""Which session a trainer works on, and the trainer's methods that need not have one yet."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from torch.nn.parameter import is_lazy
+
+from trainlib.checkpoint import lookup
+from trainlib.checkpoint.format import EMA_WEIGHTS, WEIGHTS
+from trainlib.checkpoint.manager import CheckpointManager
+from trainlib.checkpoint.sessions import Session, matching_session, new_session_name
+from trainlib.data.fingerprint import digest
+from trainlib.errors import CheckpointError
+from trainlib.options import Options
+from trainlib.training.session import TrainerSetup, TrainingSession
+from trainlib.training.splits import DataSplits
+
+
+class SessionSelector:
+    """Holds a trainer's current session, and starts or finds another when a call needs one."""
+
+    def __init__(self, setup: TrainerSetup, chkpt_dir: Path | None, tblog_dir: Path | None) -> None:
+        self.setup = setup
+        self.current: TrainingSession | None = None
+        self._chkpt_dir, self._tblog_dir = chkpt_dir, tblog_dir
+        self._comm = setup.strategy.comm
+        self._left: frozenset[str] = frozenset()  # Sessions that `resume_latest` passes over.
+
+    def reset(self) -> None:
+        if self.current is not None:
+            self._left |= {self.current.checkpoints.session.name}
+        self.current = None
+        self._publish_progress()
+
+    @contextmanager
+    def select(self, data: DataSplits, options: Options) -> Iterator[TrainingSession]:
+        """The session for a call of `train`, current and locked for the length of the block.
+
+        A new session that ends before its first step leaves nothing behind, on disk or here.
+        """
+        if options.resume_latest and self._chkpt_dir is None:
+            raise ValueError("resume_latest needs checkpoints, but chkpt_dir is None")
+        session = previous = self.current
+        left, identity = self._left, self._identity(data)
+        if session is not None and (state := session.unsaved_epoch()):
+            session.checkpoints.save_if_unsaved(state)
+        if session is None or options.session_name not in (None, session.checkpoints.session.name):
+            session = self._other_session(options.session_name, options.resume_latest, identity)
+        with session.checkpoints.opened():
+            try:
+                if session is not previous:
+                    self.reset()
+                    self.current = session
+                    if options.resume_latest:
+                        session.resume()
+                session.checkpoints.add_identity(identity)
+                yield session
+            finally:
+                has_trained = session.state is not None and session.state.progress.step > 0
+                if session is not previous and not has_trained:
+                    session.checkpoints.files.discard()
+                    self.current, self._left = previous, left
+                self._publish_progress()
+
+    def _identity(self, data: DataSplits) -> str:
+        """What `resume_latest` knows a session by when it has no name to go on."""
+        shapes = [() if is_lazy(p) else tuple(p.shape) for p in self.setup.estimator.parameters()]
+        fingerprints = data.train_fingerprint, data.val_fingerprint
+        return digest([self.setup.estimator_name, repr(shapes), *fingerprints])
+
+    def _other_session(
+        self, name: str | None = None, resume: bool = False, identity: str = ""
+    ) -> TrainingSession:
+        def choose() -> tuple[str, bool]:
+            found = name
+            if found is None and resume and self._chkpt_dir is not None:
+                found = matching_session(self._chkpt_dir, identity, self._left)
+            return found or new_session_name(), resume and found is not None
+
+        chosen, may_exist = self._comm.on_main(choose)
+        roots = self._chkpt_dir, self._tblog_dir
+        session = Session(chosen, *(None if root is None else str(root / chosen) for root in roots))
+        return TrainingSession(self.setup, CheckpointManager(session, self._comm, may_exist))
+
+    def _publish_progress(self) -> None:
+        if self.current is not None and self.current.state is not None:
+            self.current.state.publish_progress()
+        else:
+            link = self.setup.estimator._link
+            link.step = link.epoch = 0
+
+    def save_model(self) -> str:
+        if self._chkpt_dir is None:
+            raise CheckpointError("there is nowhere to save: chkpt_dir is None")
+        session = self.current or self._other_session()
+        with session.checkpoints.opened():
+            self.current = session
+            return session.save_model()
+
+    def load_model(self, epoch: Any, session: str | None, monitor: str | None, ema: bool) -> None:
+        if monitor is not None and epoch != "best":
+            raise ValueError(f"monitor={monitor!r} goes with 'best', not with {epoch!r}")
+        current, file = self.current, EMA_WEIGHTS if ema else WEIGHTS
+        if current and not current.checkpoints.is_open and (state := current.unsaved_epoch()):
+            current.checkpoints.rescue(state)
+        files = self._read(epoch, session, monitor, file)
+        if file not in files:
+            raise CheckpointError(
+                "that checkpoint holds no average of the weights (EMA); "
+                "it was saved without ema_decay"
+            )
+        self.setup.weights().load_state_dict(files[file])
+
+    def _read(self, epoch: Any, session: str | None, monitor: str | None, file: str) -> Any:
+        current = self.current
+        if current is not None and session in (None, current.checkpoints.session.name):
+            if current.state is not None and epoch == "best":
+                epoch = lookup.best_epoch(current.state.early_stopping.bests, monitor)
+            if type(epoch) is int:  # It may be in memory.
+                return current.checkpoints.read_epoch(epoch, file)
+            session = current.checkpoints.session.chkpt_dir
+        return self._comm.on_main(
+            lambda: lookup.read_from_disk(self._chkpt_dir, session, epoch, monitor, file)
+        )

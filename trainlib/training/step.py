@@ -1,0 +1,312 @@
+"""One step: forward and backward on each micro-batch, then one update for each optimizer."""
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.optim import Optimizer
+
+from trainlib import torch_compat
+from trainlib.distributed.strategy import GradientReducer, Strategy
+from trainlib.torch_compat import profiled
+from trainlib.training.batches import MicroBatch
+from trainlib.training.fused import with_strides_of
+from trainlib.training.losses import EstimatorCaller, IndexedLoss, LossGenerator
+from trainlib.training.nonfinite import NonFiniteGuard
+from trainlib.training.optimizers import NamedOptimizer, Optimizers
+from trainlib.training.output import Recorded, StepOutput, Update
+from trainlib.training.precision import LossScale
+from trainlib.tree import private_copy
+
+
+class Suspended(NamedTuple):
+    """A `loss` that yields, while it waits for the optimizers to step one after the other."""
+
+    generator: LossGenerator
+    weight: float
+    recorded: Recorded
+
+
+class Step:
+    """Takes a step's micro-batches, updates the weights, and gives a `StepOutput`.
+
+    Each loss is scaled by its micro-batch's fraction of the step's weight, so accumulating
+    gradients gives what one large batch would. This class is the eager step.
+    """
+
+    def __init__(
+        self,
+        caller: EstimatorCaller,
+        optimizers: Optimizers,
+        reducers: Sequence[GradientReducer],
+        guard: NonFiniteGuard,
+        loss_scale: LossScale,
+        strategy: Strategy,
+        gradient_hooks: Sequence[Callable[[Optimizer], None]],
+    ) -> None:
+        self._caller = caller
+        self._link = caller.estimator._link
+        self._optimizers = optimizers
+        self._reducers = reducers
+        self._guard = guard
+        self._loss_scale = loss_scale
+        self._strategy = strategy
+        self._gradient_hooks = gradient_hooks
+        self._may_share_parameters = len(optimizers) > 1
+
+    def __call__(self, microbatches: Sequence[MicroBatch], total_weight: float) -> StepOutput:
+        """`total_weight` is that of the step's micro-batches over all ranks."""
+        self._guard.begin_step()
+        try:
+            output = self._run(microbatches, total_weight)
+        except BaseException:
+            self._guard.undo_buffers()  # The next call runs this step again.
+            raise
+        if output.non_finite:
+            self._guard.undo_buffers()
+        if self._loss_scale.enabled:
+            self._loss_scale.update(output.non_finite)
+        if self._link.step == 0 and self._strategy.comm.world_size == 1:
+            _refuse_losses_without_gradients(output)
+        return output
+
+    def close(self) -> None:
+        self._link.recorded = None
+        for optimizer, reducer in zip(self._optimizers, self._reducers, strict=True):
+            optimizer.zero_grad()
+            reducer.close()
+
+    def _run(self, microbatches: Sequence[MicroBatch], total_weight: float) -> StepOutput:
+        output = StepOutput(self._optimizers, total_weight)
+        suspended: list[Suspended] = []
+        for optimizer in self._optimizers:
+            optimizer.zero_grad()
+        try:
+            for microbatch in microbatches:
+                recorded: Recorded = []
+                self._link.recorded = recorded
+                output.recorded.append((recorded, microbatch.weight))
+                generator = self._forward_backward(
+                    microbatch, microbatch is microbatches[-1], output
+                )
+                if generator is not None:
+                    suspended.append(Suspended(generator, microbatch.weight, recorded))
+            for index in range(len(self._optimizers)):
+                if suspended:
+                    self._backward_next_yields(index, suspended, output)
+                self._update(index, output, has_later_losses=bool(suspended))
+            for each in suspended:
+                self._link.recorded = each.recorded
+                each.generator.finish()
+        finally:
+            self._link.recorded = None
+            for each in suspended:
+                each.generator.close()
+        return output
+
+    # Gradients.
+
+    def _forward_backward(
+        self, microbatch: MicroBatch, is_last: bool, output: StepOutput
+    ) -> LossGenerator | None:
+        """Take the gradients of the losses that `loss` returns. Give its generator if it yields."""
+        losses, generator = self._forward(microbatch)
+        if generator is not None:
+            return generator
+        if self._may_share_parameters:
+            self._optimizers.refuse_shared_parameters()
+            self._may_share_parameters = False
+        if len(losses) > 1:
+            self._backward_each(losses, microbatch.weight, output)
+        else:
+            is_final = is_last and len(self._optimizers) == 1
+            self._backward(*losses[0], microbatch.weight, output, is_final)
+        return None
+
+    @profiled("trainlib.forward")
+    def _forward(self, microbatch: MicroBatch) -> tuple[list[IndexedLoss], LossGenerator | None]:
+        caller = self._caller.for_dummy_batch() if microbatch.is_dummy else self._caller
+        return caller.losses(microbatch.kwargs, self._optimizers.__len__)
+
+    @profiled("trainlib.backward")
+    def _backward(
+        self,
+        index: int | None,
+        loss: Tensor | None,
+        weight: float,
+        output: StepOutput,
+        is_final: bool = False,
+        retain_graph: bool = False,
+    ) -> None:
+        """Add the gradient of optimizer `index`'s loss, or with None of a loss that all share.
+
+        `is_final` says that this optimizer gets no other backward pass in this step.
+        """
+        if loss is not None and weight:
+            if not loss.requires_grad:
+                raise ValueError(
+                    "the loss has no gradient: it was detached, made under no_grad, or depends on "
+                    "no trainable parameter. To skip a batch, give None"
+                )
+            output.add_loss(index, loss.detach(), weight)
+        final_weight = output.updates[index or 0].weight if is_final else None
+        scale = self._loss_factor(weight, output.total_weight)
+        self._reducers[index or 0].backward(loss, scale, retain_graph, final_weight)
+
+    def _loss_factor(self, weight: float, total_weight: float) -> float:
+        if not weight:
+            return 0.0
+        # Times the world size, because the ranks' gradients are averaged and not summed.
+        return weight * self._strategy.comm.world_size / total_weight * self._loss_scale.value
+
+    def _backward_each(self, losses: list[IndexedLoss], weight: float, output: StepOutput) -> None:
+        """For a tuple of losses: each gives gradients to its own optimizer's parameters alone."""
+        self._strategy.require("tuple of losses")
+        for index, (_, loss) in enumerate(losses):
+            # `backward(inputs=...)` would give nothing under reentrant activation checkpointing,
+            # so the others' gradients are put aside while this loss reaches them too.
+            others = [each for each in self._optimizers if each is not self._optimizers[index]]
+            kept = [(p, p.grad) for each in others for p in each.parameters()]
+            for each in others:
+                each.zero_grad()
+            has_later = any(later is not None for _, later in losses[index + 1 :])
+            self._backward(index, loss, weight, output, retain_graph=has_later)
+            for parameter, gradient in kept:
+                parameter.grad = gradient
+
+    def _backward_next_yields(
+        self, index: int, suspended: list[Suspended], output: StepOutput
+    ) -> None:
+        """Take optimizer `index`'s loss from every micro-batch, before any goes on to the next."""
+        self._optimizers[index].zero_grad()  # Earlier losses have reached these parameters too.
+        for each in suspended:
+            self._link.recorded = each.recorded
+            loss = self._forward_to_next_yield(each.generator)
+            try:
+                self._backward(index, loss, each.weight, output, is_final=each is suspended[-1])
+            except RuntimeError as error:
+                _explain_stale_graph(error, index)
+                raise
+
+    @profiled("trainlib.forward")
+    def _forward_to_next_yield(self, generator: LossGenerator) -> Tensor | None:
+        return generator.next_loss()
+
+    # Updates.
+
+    @profiled("trainlib.update")
+    def _update(self, index: int, output: StepOutput, has_later_losses: bool) -> None:
+        """Finish one optimizer's gradients, check and clip them, and step."""
+        update = output.updates[index]
+        optimizer, strategy = update.optimizer, self._strategy
+        weight = self._reducers[index].finish(update.weight)
+        gradients = optimizer.gradients()
+        if not gradients or not weight:
+            return
+        # Undo the loss scale first, because the clipping limit is in true gradient units. Losses
+        # of None have left less than the step's whole weight, and the rest makes up for them.
+        factor = output.total_weight / weight / self._loss_scale.value
+        if factor != 1:
+            strategy.scale_gradients(gradients, factor)
+        if self._gradient_hooks and not optimizer.has_stepped:
+            gradients = self._call_gradient_hooks(optimizer)
+            if not gradients:
+                return
+        norm = strategy.gradient_norm(gradients)
+        update.stats = self._guard.stats(norm, update.losses)
+        if not self._guard.allows(optimizer, update.stats):
+            update.non_finite = output.non_finite = True
+            return
+        if optimizer.max_grad_norm is not None:
+            strategy.scale_gradients(gradients, clip_factor(norm, optimizer.max_grad_norm))
+        self._step_optimizer(optimizer)
+        update.applied = True
+        if has_later_losses:
+            # A fused step leaves no trace, and a graph from before it would be silently wrong.
+            torch.autograd.graph.increment_version(optimizer.parameters())
+
+    def _call_gradient_hooks(self, optimizer: NamedOptimizer) -> list[Tensor]:
+        """Gives the gradients as the hooks have left them."""
+        for hook in self._gradient_hooks:
+            hook(optimizer.optimizer)
+        for parameter in optimizer.parameters():
+            if parameter.grad is not None:
+                parameter.grad = with_strides_of(parameter, parameter.grad)
+        return optimizer.gradients()
+
+    def _step_optimizer(self, optimizer: NamedOptimizer) -> None:
+        if not optimizer.has_stepped:  # It has if an exception ended this step the first time.
+            optimizer.step(self._guard.skip_flag(optimizer))
+
+
+class ClosureStep(Step):
+    """The step for an optimizer such as LBFGS, which evaluates the loss as often as it likes.
+
+    Each evaluation is an eager step that stops short of `optimizer.step`. The first is reported.
+    """
+
+    def _run(self, microbatches: Sequence[MicroBatch], total_weight: float) -> StepOutput:
+        (optimizer,) = self._optimizers
+        evaluate_once = super()._run
+        outputs: list[StepOutput] = []
+
+        def closure() -> Tensor:
+            outputs.append(evaluate_once(microbatches, total_weight))
+            (update,) = outputs[-1].updates
+            if not update.applied:
+                raise _NoUsableLoss
+            return update.mean_loss()
+
+        # The optimizer moves the weights before it knows whether the step will be sound.
+        weights = [parameter.detach().clone() for parameter in optimizer.parameters()]
+        state = {key: private_copy(value) for key, value in optimizer.optimizer.state.items()}
+        try:
+            optimizer.optimizer.step(closure)  # type: ignore[arg-type]
+        except BaseException as error:
+            with torch.no_grad():
+                torch_compat.foreach_copy_(optimizer.parameters(), weights)
+            optimizer.optimizer.state.clear()
+            optimizer.optimizer.state.update(state)
+            if not isinstance(error, _NoUsableLoss):
+                raise
+            return outputs[-1]
+        return outputs[0]
+
+    def _step_optimizer(self, optimizer: NamedOptimizer) -> None:
+        """Nothing: this runs inside the optimizer's own `step`."""
+
+
+class _NoUsableLoss(Exception):
+    """Leaves an optimizer's closure after a loss that was None or not finite."""
+
+
+def clip_factor(norm: Tensor, limit: float | Tensor) -> Tensor:
+    """As in `torch.nn.utils.clip_grad_norm_`."""
+    return (limit / (norm + 1e-6)).clamp(max=1.0)
+
+
+def _refuse_losses_without_gradients(output: StepOutput) -> None:
+    """In the first step, a loss that reaches none of its parameters is taken for a mistake."""
+
+    def is_unreached(update: Update) -> bool:
+        if not update.terms or update.stats is not None:
+            return False
+        if update.terms[0][0] == "loss":  # One loss for all may well miss some of the optimizers.
+            return all(each.stats is None for each in output.updates)
+        return any(parameter.requires_grad for parameter in update.optimizer.parameters())
+
+    for update in filter(is_unreached, output.updates):
+        raise ValueError(
+            f"the loss gives no gradient to any parameter of optimizer {update.optimizer.name!r}; "
+            "check that losses and optimizers are in the same order, or give None to skip one"
+        )
+
+
+def _explain_stale_graph(error: RuntimeError, index: int) -> None:
+    if index and any(sign in str(error) for sign in ("a second time", "an inplace operation")):
+        raise RuntimeError(
+            f"loss {index} was yielded from a graph that an earlier optimizer has used or changed. "
+            "With yield, each optimizer steps before the generator goes on, so run the forward "
+            "pass again (or detach). To share one graph, return the losses as a tuple"
+        ) from error
