@@ -9,6 +9,7 @@ nav:
   - Watching and comparing runs: watching.md
   - Export and trackers: export.md
   - Performance: performance.md
+  - Tested on: tested.md
   - Examples: examples.md
   - Recipes: recipes.md
   - Coming from elsewhere: migrating.md
