@@ -160,3 +160,19 @@ def test_the_user_s_exception_passes_through_with_a_note():
         trainer.train(values(1, 2), batch_size=1, val_frac=0)
     assert [caught.value] == ended == [fault]
     assert "epoch 2, step 4" in fault.__notes__[0]
+
+
+@pytest.mark.parametrize(
+    ("hook", "place"),
+    [
+        ("on_gradients", "in epoch 1, step 2; 1 steps"),
+        ("on_step_end", "in epoch 1, after its latest step; 1 steps"),
+        ("on_evaluate", "in epoch 1, evaluation; 2 steps"),
+        ("on_epoch_end", "in epoch 1, after its latest step; 2 steps"),
+    ],
+)
+def test_the_note_on_a_callbacks_exception_names_no_step_that_has_not_begun(hook, place):
+    trainer = quiet(One(), callbacks=[hooks(**{hook: lambda t, _: t.step and 1 / 0})])
+    with pytest.raises(ZeroDivisionError) as caught:
+        trainer.train(values(1, 2), batch_size=1, val_frac=0)
+    assert caught.value.__notes__ == [f"Raised {place} had finished."]

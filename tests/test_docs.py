@@ -1,6 +1,8 @@
 """The manual's code runs, and its links and names are real."""
 
+import ast
 import re
+from itertools import pairwise
 from pathlib import Path
 
 import pytest
@@ -33,3 +35,23 @@ def test_the_manual_covers_every_option_and_public_name():
     options, reference = ((ROOT / "docs" / n).read_text("utf-8") for n in ("training.md", "api.md"))
     assert [n for n in trainlib.TrainOptions.__annotations__ if f"`{n}`" not in options] == []
     assert [n for n in trainlib.__all__ if f"::: trainlib.{n}\n" not in reference] == []
+
+
+def test_every_class_says_what_it_is_for():
+    unexplained = [
+        f"{path.name}: {node.name}"
+        for path in (ROOT / "trainlib").rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text("utf-8")))
+        if isinstance(node, ast.ClassDef) and not ast.get_docstring(node)
+    ]
+    assert unexplained == []
+
+
+def test_every_option_has_a_docstring_for_the_editor_and_the_reference():
+    explained = set()
+    for node in ast.parse((ROOT / "trainlib" / "options.py").read_text("utf-8")).body:
+        if isinstance(node, ast.ClassDef) and node.name in ("DataOptions", "TrainOptions"):
+            for field, after in pairwise(node.body):
+                if isinstance(field, ast.AnnAssign) and isinstance(after, ast.Expr):
+                    explained.add(field.target.id)
+    assert explained == set(trainlib.TrainOptions.__annotations__)

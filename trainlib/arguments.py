@@ -26,10 +26,10 @@ class Arguments:
                 )
 
     def pick(self, batch: Mapping[str, Any]) -> Mapping[str, Any]:
-        keys = batch.keys()
-        if keys == self.required:  # The usual case, and the quickest.
+        """The keys that the method names, in the order of its parameters."""
+        if tuple(batch) == self.names:  # The usual case, and the quickest.
             return batch
-        if not self.required <= keys:
+        if not self.required <= batch.keys():
             self.check(batch, "the batch")
         if self.takes_all:
             return batch

@@ -128,7 +128,9 @@ class Estimator(nn.Module, ABC, Generic[K]):
         cls._batch_type = batch_type = _batch_type_of(cls)
         keys = [*getattr(batch_type, "__required_keys__", ())]
         keys += getattr(batch_type, "__optional_keys__", ())
-        for name, skip in BATCH_METHODS.items() if keys else ():
+        if not keys:
+            return
+        for name, skip in BATCH_METHODS.items():
             method = getattr(cls, name).__get__(cls)
             arguments = Arguments(method, f"{cls.__name__}.{name}", skip)
             arguments.check(sorted(keys), getattr(batch_type, "__name__", "the batch type"))
@@ -172,7 +174,7 @@ class Estimator(nn.Module, ABC, Generic[K]):
     def epoch_write(self, *args: Any, **kwargs: Any) -> None:
         """Write to TensorBoard: `epoch_write(writer, step, group, ...)`.
 
-        Called once per evaluated group, with its first batch and the global step.
+        Called once per evaluation set, with its first batch and the global step.
         """
 
     def record(self, **values: Value) -> None:

@@ -307,7 +307,9 @@ def _write_pt(adapter: nn.Module, example: Inputs, given: Inputs, path: Path) ->
             logger.warning(
                 "%s:%d turns a tensor into a Python value, which %s keeps as a constant; "
                 "a .pt2 would refuse it if it mattered",
-                *(each.filename, each.lineno, path.name),
+                each.filename,
+                each.lineno,
+                path.name,
             )
             break
     return loaded

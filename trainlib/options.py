@@ -162,7 +162,8 @@ class TrainOptions(DataOptions, total=False):
     chkpt_every_steps: int | None
     """Also save every so many steps, to bound what a kill within an epoch can cost."""
     keep_last: int | None
-    """Keep only this many epochs' checkpoints, and each monitor's best. By default, all."""
+    """Keep only this many epochs' checkpoints, and each monitor's best. By default, all. With 1,
+    a resume may have nothing to fall back to if the newest is damaged."""
     session_name: str | None
     """The session's directory under `chkpt_dir` and `tblog_dir`. By default, made from the time."""
     resume_latest: bool
@@ -172,8 +173,13 @@ class TrainOptions(DataOptions, total=False):
 
 _COUNTS = ("batch_size", "accumulate", "val_every", "summarize_every")
 _OPTIONAL_COUNTS = (
-    *("max_epochs", "max_steps", "steps_per_epoch", "stop_after_epochs"),
-    *("chkpt_every", "chkpt_every_steps", "keep_last"),
+    "max_epochs",
+    "max_steps",
+    "steps_per_epoch",
+    "stop_after_epochs",
+    "chkpt_every",
+    "chkpt_every_steps",
+    "keep_last",
 )
 _CHOICES = {
     "eval_train": ("sample", "all", "none"),

@@ -132,7 +132,9 @@ def _draw(axes: Any, runs: Sequence[History], names: Sequence[str], x: str, look
             dots = "." if len(points) <= 30 else ""
             axes.plot(*zip(*points, strict=True), label=name, marker=dots, **look)
             drawn += [value for _, value in points if math.isfinite(value)]
-            for row in rows if name == (marked or present[0]) else ():
+            if name != (marked or present[0]):
+                continue
+            for row in rows:
                 if row["epoch"] == run.best_epoch and name in row:
                     axes.plot(row[x], row[name], label="best epoch", color=look["color"], **_BEST)
     if drawn and 0 < 100 * min(drawn) < max(drawn):

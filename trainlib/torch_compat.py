@@ -4,6 +4,8 @@ Each is looked up inside a function, so a torch that has lost one can still impo
 the features that do not need it. tests/test_torch_compat.py tests each function on its own.
 """
 
+import gc
+import importlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -168,6 +170,27 @@ def profiled(name: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
 # torch.compile and state dicts.
 
 
+def import_dynamo() -> None:
+    """Do now what torch's first optimizer would, and free the frames that the import leaves.
+
+    They are in a cycle, and refer to their callers' frames, and so to the caller's model.
+    """
+    if "torch._dynamo" not in sys.modules:
+        importlib.import_module("torch._dynamo")
+        gc.collect()
+
+
+def trace(module: nn.Module, inputs: tuple[Tensor, ...]) -> Any:
+    """`torch.jit.trace`, without the reference cycle in which that leaves every submodule."""
+    tracer, tables = torch.jit._trace, []
+    try:
+        with module.register_forward_pre_hook(lambda *_: tables.append(tracer._trace_module_map)):
+            return torch.jit.trace(module, inputs, check_trace=False)
+    finally:
+        for table in filter(None, tables):
+            table.clear()
+
+
 def dynamo_settings() -> AbstractContextManager[Any]:
     """The settings under which a whole training step can be captured."""
     import torch._dynamo
@@ -242,6 +265,8 @@ def summary_writer_over(event_writer: Any) -> Any:
     file_writer.event_writer = event_writer
 
     class Writer(SummaryWriter):
+        """Has its file writer already."""
+
         def _get_file_writer(self) -> FileWriter:
             writer: Any = self
             writer.all_writers = writer.all_writers or {self.log_dir: file_writer}

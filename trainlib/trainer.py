@@ -48,7 +48,7 @@ from trainlib.training.selector import SessionSelector
 from trainlib.training.session import TrainerSetup, TrainingSession
 from trainlib.training.splits import DataSplits, split_data, split_inputs
 from trainlib.training.state import TrainState
-from trainlib.training.step import ClosureStep, Step
+from trainlib.training.step import ClosureStep, Step, StepParts
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -118,7 +118,7 @@ class Trainer(Generic[I, K]):
             seed,
             {**settings, "strategy": strategy},
         )
-        self._sessions = SessionSelector(setup, _absolute(chkpt_dir), _absolute(tblog_dir))
+        self._selector = SessionSelector(setup, _absolute(chkpt_dir), _absolute(tblog_dir))
         self._stop: StopRequest | None = None  # Set for as long as `train` runs.
         self._tensorboard: TensorBoard | None = None
         with self._comm.failing_together():
@@ -184,9 +184,10 @@ class Trainer(Generic[I, K]):
             with self._comm.failing_together():
                 data = split_data(dataset, parsed, self._comm, self._estimator._measures())
             with stop.listening(), self._comm.failing_together():
-                self._place_estimator()
-                with self._sessions.select(data, parsed) as session:
-                    if state := session.begin_call(data, parsed):
+                self._place_estimator()  # Again, since the script may have changed it meanwhile.
+                with self._selector.select(data, parsed) as session:
+                    state = session.begin_call(data, parsed)
+                    if state is not None:  # Otherwise the session has done this call already.
                         self._run_loop(session, state, data, prepare, stop)
         return self._estimator
 
@@ -213,16 +214,13 @@ class Trainer(Generic[I, K]):
         caller = EstimatorCaller(self._estimator, self._precision, strategy.run_training_code)
         reducers = [strategy.reducer(each.parameters, stop, guard.enabled) for each in optimizers]
         hooks = callbacks.gradient_hooks
-        parts = (caller, optimizers, reducers, guard, state.loss_scale, strategy, hooks)
+        parts = StepParts(caller, optimizers, reducers, guard, state.loss_scale, strategy, hooks)
         if optimizers[0].needs_closure:
-            return ClosureStep(*parts)
+            return ClosureStep(parts)
         if self._compiler is None:
-            return Step(*parts)
+            return Step(parts)
         full_size = min(data.train.batch_size, data.sizes()["train"] or 0) // self._comm.world_size
-        accumulate = state.options.accumulate
-        return CompiledStep(
-            *parts, compiler=self._compiler, accumulate=accumulate, full_size=full_size
-        )
+        return CompiledStep(parts, self._compiler, state.options.accumulate, full_size)
 
     def _reporters(
         self, session: TrainingSession, state: TrainState, prepare: BatchPreparer
@@ -352,9 +350,13 @@ class Trainer(Generic[I, K]):
         return plain_dataloaders(train, eval_sets.get("val"), seed)
 
     def save_model(self) -> str:
-        """Save the run as it stands in a new checkpoint that is never pruned. Gives its path."""
+        """Save the session as it stands in a new checkpoint, and give its path.
+
+        Its weights are never pruned. As with any checkpoint, it can be resumed from only while it
+        is one of the newest two.
+        """
         with self._failing_together():
-            return self._sessions.save_model()
+            return self._selector.save_model()
 
     def load_model(
         self,
@@ -374,11 +376,11 @@ class Trainer(Generic[I, K]):
         """
         name = None if session is None else os.fspath(session)
         with self._failing_together():
-            self._sessions.load_model(epoch, name, monitor, ema)
+            self._selector.load_model(epoch, name, monitor, ema)
 
     def checkpoint_path(self, epoch: int | Literal["best", "latest"]) -> str | None:
         """The directory of one of the current session's checkpoints, or None if there is none."""
-        session = self._sessions.current
+        session = self._selector.current
         if session is None:
             return None
         return session.checkpoints.path_of(self.best_epoch if epoch == "best" else epoch)
@@ -401,7 +403,7 @@ class Trainer(Generic[I, K]):
     def reset(self) -> None:
         """Make the next `train` start a new session. The weights are kept."""
         self._refuse_while_training("reset")
-        self._sessions.reset()
+        self._selector.reset()
 
     def stop(self) -> None:
         """End `train` after the current step, and save. The next call goes on from there."""
@@ -454,13 +456,13 @@ class Trainer(Generic[I, K]):
     @property
     def session(self) -> Session:
         """The current session. Its name is empty until there is one."""
-        current = self._sessions.current
+        current = self._selector.current
         return current.checkpoints.session if current else Session("", None, None)
 
     @property
     def facts(self) -> Mapping[str, Any]:
         """What session.json says of the latest call: options, seed, versions, device and sizes."""
-        return self._sessions.current.facts if self._sessions.current else {}
+        return self._selector.current.facts if self._selector.current else {}
 
     @property
     def optimizers(self) -> tuple[Optimizer, ...]:
@@ -484,7 +486,7 @@ class Trainer(Generic[I, K]):
 
     @property
     def _state(self) -> TrainState | None:
-        return self._sessions.current.state if self._sessions.current else None
+        return self._selector.current.state if self._selector.current else None
 
     def _refuse_while_training(self, name: str) -> None:
         if self._stop is not None:
@@ -550,7 +552,7 @@ class Trainer(Generic[I, K]):
                 return [each.suffix for each in state.optimizers]
             return column_suffixes(list(build_optimizers(estimator, Options.lr, Options.eps)))
 
-        seed = state.settings.seed if state else self._sessions.setup.seed or 0
+        seed = state.settings.seed if state else self._selector.setup.seed or 0
         # An epoch that is under way may be using the same torchmetrics objects.
         paused = state.metrics.paused() if state else nullcontext()
         with paused, evaluating(estimator, self._strategy, seed):

@@ -75,7 +75,8 @@ class Profiler(Callback):
         if error is None and 0 < self._seen <= self._skip and trainer.is_main:
             logger.warning(
                 "nothing was profiled: the run took %d steps, and skip is %d",
-                *(self._seen, self._skip),
+                self._seen,
+                self._skip,
             )
 
     def _finish(self, trainer: Trainer[Any, Any]) -> None:

@@ -168,7 +168,7 @@ def _add_graph(
             arguments = dict(arguments_of(estimator, "forward").pick(batch))
             tensors = tuple(x.clone() for x in leaves(arguments) if isinstance(x, Tensor))
             # Traced here, because `add_graph` would run the model three times to check its trace.
-            traced = torch.jit.trace(Model(estimator, arguments).eval(), tensors, check_trace=False)
+            traced = torch_compat.trace(Model(estimator, arguments).eval(), tensors)
             writer.add_graph(traced, tensors)
     except Exception as error:
         reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__

@@ -9,7 +9,7 @@ from trainlib.errors import SessionError, logger
 
 LOCK = ".lock"
 
-# A record lock belongs to the process, so forked workers do not inherit it. The price is that it
+# A POSIX lock belongs to the process, so forked workers do not inherit it. The price is that it
 # does not exclude this process itself, and that closing any handle on the file would release it.
 _held: set[Path] = set()
 
@@ -60,7 +60,7 @@ class Lock:
         _held.add(self._path)
 
     def renew(self) -> None:
-        """Take it again, in case a hook has copied the directory and so opened the file."""
+        """Take it again. POSIX drops it when any handle on the file closes, as in `copytree`."""
         try:
             if sys.platform != "win32":
                 _take(self._descriptor)

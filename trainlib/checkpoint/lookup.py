@@ -29,7 +29,7 @@ class Latest(NamedTuple):
 def read_latest(storage: LocalStorage, *files: str) -> Latest:
     """Fall back, with a warning, from checkpoints in which one of `files` is damaged."""
     faults: dict[CheckpointName, str] = {}
-    for name in _newest_first(storage):
+    for name in sessions.newest_first(storage):
         try:
             contents = storage.read(name, *files)
         except DamagedError as error:
@@ -47,22 +47,6 @@ def read_latest(storage: LocalStorage, *files: str) -> Latest:
         "Weights that are whole still open with load_model(epoch); to start afresh, use another "
         "session_name"
     )
-
-
-def latest_name(storage: LocalStorage) -> CheckpointName | None:
-    return next(iter(_newest_first(storage)), None)
-
-
-def _newest_first(storage: LocalStorage) -> list[CheckpointName]:
-    """Checkpoints of weights alone come last, because they mark no point of the training."""
-
-    def has_weights_alone(name: CheckpointName) -> bool:
-        try:
-            return name.kind == "manual" and STATE not in read_manifest(storage.path(name))["files"]
-        except CheckpointError:
-            return False
-
-    return sorted(storage.names(), key=lambda name: (has_weights_alone(name), -name.serial))
 
 
 def saved_epoch(storage: LocalStorage, epoch: int) -> CheckpointName:

@@ -2,14 +2,15 @@
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from trainlib.checkpoint import lookup
 from trainlib.checkpoint.format import EMA_WEIGHTS, STATE, WEIGHTS, CheckpointName, name_of_epoch
 from trainlib.checkpoint.schema import Best, Snapshot, from_files, to_files
-from trainlib.checkpoint.sessions import Session, SessionFiles, timestamp
-from trainlib.checkpoint.storage import LocalStorage, MemoryStorage, read_manifest
+from trainlib.checkpoint.sessions import Session, SessionFiles, newest_first, timestamp
+from trainlib.checkpoint.storage import LocalStorage, MemoryStorage, Storage, read_manifest
 from trainlib.distributed.comm import Communicator
 from trainlib.errors import CheckpointError, SessionError, logger
 from trainlib.plain import to_plain
@@ -40,6 +41,11 @@ class SavePoint(NamedTuple):
     best_epochs: Collection[int]
 
     @property
+    def moment(self) -> tuple[int, bool]:
+        """The step, and whether its epoch has been recorded. Each moment is saved only once."""
+        return self.step, self.kind != "step"
+
+    @property
     def is_best(self) -> bool:
         return self.kind != "step" and self.epoch in self.best_epochs
 
@@ -60,7 +66,7 @@ class CheckpointManager:
     Every rank calls its methods, and only the main rank touches a storage.
 
     Attributes:
-        files: The session's directories, its record and its history file. They are written on the
+        session_files: The directories, session.json and history.jsonl. They are written on the
             main rank alone.
         latest: The checkpoint that was saved or resumed last.
         identities: Fingerprints of the estimator and data of each call, by which it can be found.
@@ -70,16 +76,16 @@ class CheckpointManager:
         self.session = session
         self._comm = comm
         self._disk = None if session.chkpt_dir is None else LocalStorage(Path(session.chkpt_dir))
-        self._memory = MemoryStorage()
+        self._memory: Storage = MemoryStorage()  # For best weights that cannot go to disk.
         if comm.is_main:
-            self.files = SessionFiles(session, self._disk, may_exist)
+            self.session_files = SessionFiles(session, self._disk, may_exist)
         else:
-            self.files = SessionFiles(Session(session.name, None, None), None, may_exist)
+            self.session_files = SessionFiles(Session(session.name, None, None), None, may_exist)
         self.latest: CheckpointName | None = None
         self.identities: list[str] = []
         self.is_open = False
         self._policy = SavePolicy()
-        self._saved_at: tuple[str, int] | None = None
+        self._saved_at: tuple[int, bool] | None = None
         self._checks_next_step = False
         # Listed once per call of `train`, so that a save costs the same in a long session.
         self._names: list[CheckpointName] | None = None
@@ -100,15 +106,15 @@ class CheckpointManager:
             if self._disk is not None and self._comm.is_main:
                 with suppress(OSError):  # A save may have been interrupted just after its commit.
                     self._names = self._disk.names()
-            self.files.close()
+            self.session_files.close()
 
     def _open(self) -> None:
-        self.files.open()
+        self.session_files.open()
         if self._disk is None:
             return
         names = self._disk.names()
         if self._names is not None and names[-1:] > self._names[-1:]:
-            self.files.close()
+            self.session_files.close()
             raise SessionError(
                 f"another trainer has saved {names[-1]} in {self.session.chkpt_dir} "
                 "since this one did; make a new Trainer and pass resume_latest=True"
@@ -147,17 +153,14 @@ class CheckpointManager:
         """Save the session where it stands, unless that is done or nothing has been trained."""
         state.check_finite()
         point = state.save_point()
-        if self._saved_at == (point.kind, point.step) or point.step == 0:
+        if self._saved_at == point.moment or point.step == 0:
             return
         if self._disk is not None:
             with self.opened():
                 self._save(state.snapshot(), point)
         elif point.is_best:
             self._save_in_memory(state.weights_snapshot(), point)
-        self.mark_saved(point)
-
-    def mark_saved(self, point: SavePoint) -> None:
-        self._saved_at = point.kind, point.step
+        self._saved_at = point.moment
 
     def rescue(self, state: Savable) -> None:
         """Save an epoch whose weights are about to be overwritten, if need be in memory."""
@@ -167,7 +170,7 @@ class CheckpointManager:
             point = state.save_point()
             logger.warning("epoch %d is kept in memory only: %s", point.epoch, error)
             self._save_in_memory(state.weights_snapshot(), point)
-            self.mark_saved(point)
+            self._saved_at = point.moment
 
     def save_manual(self, snapshot: Snapshot, point: SavePoint) -> str:
         """Write a checkpoint whose weights are never pruned, and give its path."""
@@ -210,12 +213,8 @@ class CheckpointManager:
         assert self._disk is not None and self._names is not None
         superseded = self._names_with_state[:-_KEPT_WITH_STATE]
         unwanted = {name for name in superseded if name.kind == "step"}
-        if (keep_last := self._policy.keep_last) is not None:
-            epochs = [name for name in self._names if name.kind in ("epoch", "partial")]
-            # An epoch that was cut short and taken up again counts once.
-            numbers = {*sorted({name.number for name in epochs})[-keep_last:], *best_epochs}
-            kept = {self._names[-1], *(name_of_epoch(epochs, number) for number in numbers)}
-            unwanted.update(name for name in epochs if name not in kept)
+        if self._policy.keep_last is not None:
+            unwanted |= _epochs_to_drop(self._names, self._policy.keep_last, best_epochs)
         recent = self._names_with_state[-_KEPT_WITH_STATE:]
         self._names_with_state = [name for name in recent if name not in unwanted]
         for name in set(superseded) - unwanted:
@@ -242,7 +241,10 @@ class CheckpointManager:
         if found is None:
             return None
         self.latest, self.identities, files = found
-        return from_files(files)
+        snapshot = from_files(files)
+        if progress := snapshot.get("progress"):
+            self._saved_at = progress["step"], progress["phase"] == "between epochs"
+        return snapshot
 
     def _read_latest(self) -> tuple[CheckpointName, list[str], dict[str, Any]] | None:
         assert self._disk is not None and self._names is not None
@@ -287,10 +289,20 @@ class CheckpointManager:
             return None
         name = None
         if epoch == "latest":
-            name = lookup.latest_name(self._disk)
-        elif isinstance(epoch, int):
-            name = name_of_epoch(self._disk.names(), epoch)
+            name = next(iter(newest_first(self._disk)), None)
+        elif isinstance(epoch, Integral):
+            name = name_of_epoch(self._disk.names(), int(epoch))
         return None if name is None else str(self._disk.path(name))
+
+
+def _epochs_to_drop(
+    names: list[CheckpointName], keep_last: int, best_epochs: Collection[int]
+) -> set[CheckpointName]:
+    epochs = [name for name in names if name.kind in ("epoch", "partial")]
+    # An epoch that was cut short and taken up again counts once.
+    numbers = {*sorted({name.number for name in epochs})[-keep_last:], *best_epochs}
+    kept = {names[-1], *(name_of_epoch(epochs, number) for number in numbers)}
+    return {name for name in epochs if name not in kept}
 
 
 def _is_multiple(count: int, every: int | None) -> bool:

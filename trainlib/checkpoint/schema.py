@@ -28,8 +28,8 @@ class SettingsState(TypedDict):
     seed: int
     lr: float
     eps: float
-    train_data: str
-    val_data: str
+    train_fingerprint: str
+    val_fingerprint: str
 
 
 class ProgressState(TypedDict):
@@ -72,7 +72,7 @@ class EarlyStoppingState(TypedDict):
     """`before_cut` is the standing before an epoch that `max_steps` cut short was scored."""
 
     monitors: list[list[str]]  # Each one's name and mode.
-    val_data: str
+    val_fingerprint: str
     standing: Standing
     before_cut: Standing | None
 
@@ -86,21 +86,23 @@ class ModuleFlagsState(TypedDict):
 
 
 class OptimizerState(TypedDict):
-    """One optimizer. `state` is its own state dict, which has such things as Adam's moments."""
+    """One optimizer. `state_dict` is torch's own, so Adam's first moment of parameter `i` is
+    `state["optimizers"][0]["state_dict"]["state"][i]["exp_avg"]` in state.pt.
+    """
 
     name: str
     kind: str
     keys: list[list[str]]  # For each group, the name and shape of each parameter.
-    built: list[dict[str, Any]]  # The settings of the groups that `Estimator.optimizers` made.
-    state: dict[str, Any]
+    initial_groups: list[dict[str, Any]]  # Their settings, as `Estimator.optimizers` made them.
+    state_dict: dict[str, Any]
     has_stepped: bool  # In a step that an exception ended.
 
 
 class SchedulerState(TypedDict):
-    """One scheduler. `built` tells whether a later call has built the same schedule."""
+    """One scheduler. `initial` tells whether a later call has built the same schedule."""
 
     kind: list[Any]  # The class's name, and whether it advances at every step.
-    built: Any
+    initial: Any
     count: int
     state: dict[str, Any]
 
@@ -142,6 +144,13 @@ class RankState(TypedDict, total=False):
     callbacks: dict[str, Any]
 
 
+class WeightsFile(TypedDict):
+    """Where some weights are saved."""
+
+    checkpoint: str
+    file: str
+
+
 class CallEnd(TypedDict):
     """How a call of `train` ended, and what it left for the script to see."""
 
@@ -149,7 +158,8 @@ class CallEnd(TypedDict):
     progress: ProgressState
     standing: Standing
     last_row: Row
-    weights: list[str] | None  # A checkpoint and its file; None if the call changed no weight.
+    rates: list[list[float | None]]  # For each optimizer, the learning rate of each group.
+    weights: WeightsFile | None  # None if the call changed no weight.
     restored_best: bool
 
 
@@ -202,7 +212,7 @@ def from_files(files: Mapping[str, Any]) -> Snapshot:
     return cast(Snapshot, {**state, **weights})
 
 
-# Version 1, which has no "version" key.
+# The migration from version 1, which release 0.1.0 wrote with no "version" key.
 
 
 def _from_version_1(old: Mapping[str, Any]) -> Snapshot:
@@ -211,13 +221,19 @@ def _from_version_1(old: Mapping[str, Any]) -> Snapshot:
     tallies = (cut or old)["tally"]["processes"]
     schedulers = zip(*(optimization[key] for key in ("shape", "counts", "states")), strict=True)
     return {
-        "settings": cast(SettingsState, {k: counters[k] for k in SettingsState.__annotations__}),
+        "settings": {
+            "seed": counters["seed"],
+            "lr": counters["lr"],
+            "eps": counters["eps"],
+            "train_fingerprint": counters["train_data"],
+            "val_fingerprint": counters["val_data"],
+        },
         "calls": [],
         "progress": _progress_from_version_1(counters, len(old["history"]["starts"])),
         "history": old["history"],
         "early_stopping": {
             "monitors": board["rules"],
-            "val_data": board["data"],
+            "val_fingerprint": board["data"],
             "standing": _standing_from_version_1(board),
             "before_cut": cut and _standing_from_version_1(cut["scoreboard"]),
         },
@@ -227,13 +243,20 @@ def _from_version_1(old: Mapping[str, Any]) -> Snapshot:
             "training": {},
         },
         "optimizers": [
-            {**each, "has_stepped": False}  # type: ignore[typeddict-item]
+            {
+                "name": each["name"],
+                "kind": each["kind"],
+                "keys": each["keys"],
+                "initial_groups": each["built"],
+                "state_dict": each["state"],
+                "has_stepped": False,
+            }
             for each in optimization["optimizers"]["slots"]
         ],
         "schedulers": [
             {
                 "kind": shape["kind"],
-                "built": _Version1Checksum(shape["settings"]),
+                "initial": _Version1Checksum(shape["settings"]),
                 "count": count,
                 "state": state,
             }
@@ -311,6 +334,6 @@ class _Version1Checksum:
     def __init__(self, checksum: int) -> None:
         self._checksum = checksum
 
-    def __eq__(self, built: Any) -> bool:
-        text = repr([built["groups"], built["totals"], built["state"]])
+    def __eq__(self, initial: Any) -> bool:
+        text = repr([initial["groups"], initial["totals"], initial["state"]])
         return zlib.crc32(text.encode()) == self._checksum

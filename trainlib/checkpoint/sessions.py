@@ -13,7 +13,7 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from trainlib.checkpoint.format import FORMAT, STATE, are_valid_bests
+from trainlib.checkpoint.format import FORMAT, STATE, CheckpointName, are_valid_bests
 from trainlib.checkpoint.history import History
 from trainlib.checkpoint.storage import LocalStorage, read_manifest, sync_directory, write_durably
 from trainlib.errors import CheckpointError, SessionError, listed, logger, nearest
@@ -24,7 +24,7 @@ RECORD, HISTORY = "session.json", "history.jsonl"
 
 @dataclass(frozen=True)
 class Session:
-    """One history and where it is kept. A directory is None if that output is off."""
+    """A session's name and its directories. A directory is None if that output is off."""
 
     name: str
     chkpt_dir: str | None
@@ -228,16 +228,25 @@ def read_history(session: Path) -> History:
     return history
 
 
+def newest_first(storage: LocalStorage) -> list[CheckpointName]:
+    """Checkpoints of weights alone come last, because they mark no point of the training."""
+
+    def has_weights_alone(name: CheckpointName) -> bool:
+        try:
+            return name.kind == "manual" and STATE not in read_manifest(storage.path(name))["files"]
+        except CheckpointError:
+            return False
+
+    return sorted(storage.names(), key=lambda name: (has_weights_alone(name), -name.serial))
+
+
 def newest_manifest(session: Path) -> dict[str, Any] | None:
-    """Of the newest checkpoint whose manifest is sound. One of weights alone comes last."""
-    storage, of_weights_alone = LocalStorage(session), None
-    for name in reversed(storage.names()):
+    """That of the newest checkpoint whose manifest is sound."""
+    storage = LocalStorage(session)
+    for name in newest_first(storage):
         with suppress(CheckpointError):
-            manifest = read_manifest(storage.path(name))
-            if STATE in manifest["files"]:
-                return manifest
-            of_weights_alone = of_weights_alone or manifest
-    return of_weights_alone
+            return read_manifest(storage.path(name))
+    return None
 
 
 def read_bests(session: Path) -> dict[str, Any]:

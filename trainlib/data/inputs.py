@@ -47,7 +47,7 @@ def data_input(
     world_size: int,
     for_training: bool = False,
 ) -> DataInput:
-    """`label` names the data in messages."""
+    """Check `data`, and turn a map-style dataset into a view. `label` names it in messages."""
     kind = type(data).__name__
     if isinstance(data, Tensor | np.ndarray | Mapping | str) or is_frame(data):
         raise TypeError(f"{label} is a {kind}, not a dataset; wrap arrays in an ArrayDataset")

@@ -30,7 +30,7 @@ class IterableLoader(Loader):
         self._step_length = 0  # The most batches that any rank has in the step that was read.
         self._dummy: list[Any] = []  # The latest batch, if this rank may need to repeat it.
         self._was_restored = False
-        is_list = isinstance(source, list | tuple)
+        is_list = type(source) in (list, tuple)  # A subclass may have an order of its own.
         lengths, lists = zip(*comm.all_gather((_length(source), is_list)), strict=True)
         self.can_seek = all(lists)
         self._length = None if None in lengths else max(lengths)

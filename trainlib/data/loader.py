@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from itertools import chain, count, islice, tee
+from itertools import count, islice, tee
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -146,17 +146,18 @@ class IndexedLoader(Loader):
         self._reader.close()
 
     def _read_from(self, first_pass: int, offset: int) -> Iterator[StepBatches]:
-        one_by_one = (
-            step
-            for number in count(first_pass)
-            for step in self.plan_pass(number, offset if number == first_pass else 0)
-        )
-        # Many at a time, which takes a third as long as planning each between two steps.
-        planned = chain.from_iterable(list(islice(one_by_one, 64)) for _ in count())
-        steps, read_ahead = tee(planned)  # Workers take requests before their steps come.
+        # Two iterators over one plan, because workers take requests before their steps come.
+        steps, read_ahead = tee(self._plan_from(first_pass, offset))
         batches = self._reader.read(request for step in read_ahead for request in step.requests)
         for _, sizes, items in steps:
             yield StepBatches([Batch(next(batches), size, size == 0) for size in sizes], items)
+
+    def _plan_from(self, first_pass: int, offset: int) -> Iterator[_PlannedStep]:
+        for number in count(first_pass):
+            steps = self.plan_pass(number, offset if number == first_pass else 0)
+            # Many at a time, which is quicker than planning each one between two steps.
+            while planned := list(islice(steps, 64)):
+                yield from planned
 
     def plan_pass(self, number: int, offset: int = 0) -> Iterator[_PlannedStep]:
         """The steps from `offset` to the end of a pass, with nothing read."""

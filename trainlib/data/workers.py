@@ -17,8 +17,11 @@ STOP_SIGNALS = tuple(
 """The signals on which a trainer saves and stops. SLURM sends SIGUSR1, which Windows lacks."""
 
 _NEED_WORKERS = (
-    *("timeout", "worker_init_fn", "multiprocessing_context"),
-    *("prefetch_factor", "persistent_workers"),
+    "timeout",
+    "worker_init_fn",
+    "multiprocessing_context",
+    "prefetch_factor",
+    "persistent_workers",
 )
 
 

@@ -237,7 +237,8 @@ def _agree_on_prefix(store: dist.Store, rank: int, size: int) -> str:
         return name
     waiting = list(range(1, size))
     while waiting := [other for other in waiting if not store.check([f"{own}/heard/{other}"])]:
-        for other in waiting:  # The question may be a dead worker's, until its successor asks.
+        # The key may hold a dead worker's id, so keep answering until the new one has heard.
+        for other in waiting:
             store.set(f"answer/{store.get(f'asks/{other}').decode()}", own)
         time.sleep(0.01)
     return own

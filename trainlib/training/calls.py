@@ -17,22 +17,22 @@ from trainlib.training.splits import DataSplits
 
 
 @dataclass
-class Settings:
+class SessionSettings:
     """What a call inherits from the session, and the fingerprints of its own data."""
 
     seed: int
     lr: float
     eps: float
-    train_data: str
-    val_data: str
+    train_fingerprint: str
+    val_fingerprint: str
 
     def state_dict(self) -> SettingsState:
         return {
             "seed": self.seed,
             "lr": self.lr,
             "eps": self.eps,
-            "train_data": self.train_data,
-            "val_data": self.val_data,
+            "train_fingerprint": self.train_fingerprint,
+            "val_fingerprint": self.val_fingerprint,
         }
 
     def load_state_dict(self, state: SettingsState) -> None:
@@ -55,8 +55,8 @@ def identifying_arguments(data: DataSplits, options: Options) -> dict[str, Any]:
     Options such as `batch_size` are left out, because people change them to get a job going again.
     """
     return {
-        "train_data": data.train_fingerprint,
-        "val_data": data.val_fingerprint,
+        "train_fingerprint": data.train_fingerprint,
+        "val_fingerprint": data.val_fingerprint,
         "lr": options.lr if "lr" in options.given else None,
         "max_epochs": options.max_epochs,
         "max_steps": options.max_steps,
@@ -66,9 +66,46 @@ def identifying_arguments(data: DataSplits, options: Options) -> dict[str, Any]:
     }
 
 
-def find_call(calls: Sequence[CallState], arguments: dict[str, Any], start: int) -> int | None:
-    """The index of the first call from `start` on that has these arguments."""
-    return next((i for i in range(start, len(calls)) if calls[i]["arguments"] == arguments), None)
+class ResumedCheckpoint:
+    """The checkpoint that a resume has read, from then until a call trains on from it.
+
+    A script may first make earlier calls again. They may have other optimizers, rates and data, and
+    so must not change it.
+
+    Attributes:
+        has_weights: False once a call has put the weights and the callbacks' state in place. From
+            then on the script may change those, so they are not loaded again.
+    """
+
+    def __init__(self, snapshot: Snapshot) -> None:
+        calls = list(snapshot["calls"])
+        # The state is that of the last call that did anything. Those after it are made again.
+        while calls and (end := calls[-1]["end"]) and end["weights"] is None:
+            calls.pop()
+        self.snapshot: Snapshot = {**snapshot, "calls": calls}
+        self.has_weights = True
+
+    def calls_through(self, arguments: dict[str, Any], start: int) -> list[CallState] | None:
+        """The saved calls up to and with the first one from `start` on that has `arguments`."""
+        saved = self.snapshot["calls"]
+        for index in range(start, len(saved)):
+            if saved[index]["arguments"] == arguments:
+                return saved[: index + 1]
+        return None
+
+    def drop_weights(self) -> None:
+        """After a call that the session has not seen before, so no later one is replayed."""
+        self.snapshot = {**self.snapshot, "calls": []}
+        self.snapshot["ranks"] = _ranks_without(self.snapshot, "callbacks")
+        del self.snapshot["weights"]
+        self.has_weights = False
+
+
+def starts_over(made: Sequence[CallState], arguments: dict[str, Any]) -> bool:
+    """Whether a call repeats one from before the unfinished last, as when a cell is run again."""
+    if not made or made[-1]["end"] is not None or made[-1]["arguments"] == arguments:
+        return False
+    return any(call["arguments"] == arguments for call in made)
 
 
 def settings_for(
@@ -79,8 +116,8 @@ def settings_for(
         "seed": before["seed"] if before else new_seed,
         "lr": before["lr"] if before and "lr" not in options.given else options.lr,
         "eps": before["eps"] if before and "eps" not in options.given else options.eps,
-        "train_data": data.train_fingerprint,
-        "val_data": data.val_fingerprint,
+        "train_fingerprint": data.train_fingerprint,
+        "val_fingerprint": data.val_fingerprint,
     }
 
 
@@ -90,40 +127,33 @@ def settings_for(
 def for_call(
     snapshot: Snapshot,
     made: Sequence[CallState],
-    is_recorded: bool,
+    is_resumed_call: bool,
     arguments: dict[str, Any],
     options: Options,
 ) -> Snapshot:
     """The snapshot that a call starts from, after the calls `made`. A new session's is empty.
 
-    `is_recorded` says that the last of those calls is this very one, in an earlier run.
+    `is_resumed_call` says that the last of those calls is this very one, in an earlier run.
     """
     this_call: CallState = {"arguments": arguments, "end": None}
     if not snapshot:
         return {"calls": [this_call]}
     last_end = made[-1]["end"] if made else None
     goes_on = bool(made) and (last_end is None or last_end["reason"] == "stopped")
-    is_same_call = is_recorded or (goes_on and made[-1]["arguments"] == arguments)
-    # A call that an error or a signal has ended is no part of the script that reruns replay.
+    is_same_call = is_resumed_call or (goes_on and made[-1]["arguments"] == arguments)
+    # A call that ended in an error or a signal is replaced in the log by this one.
     earlier = made[:-1] if is_same_call or last_end is None else made
     snapshot = {**snapshot, "calls": [*earlier, this_call]}
     if not is_same_call:
         snapshot = _with_all_parameters_offered(snapshot)
-    if snapshot["settings"]["train_data"] != arguments["train_data"]:
+    if snapshot["settings"]["train_fingerprint"] != arguments["train_fingerprint"]:
         snapshot = _for_other_training_data(snapshot)
     if _can_reopen_epoch(snapshot, options):
         snapshot = _with_epoch_reopened(snapshot)
-    if last_end is not None and last_end["restored_best"] and "weights" not in snapshot:
-        snapshot = _with_fresh_patience(snapshot)  # The weights have gone back, and so does this.
+    loads_weights = "weights" in snapshot
+    if last_end is not None and last_end["restored_best"] and not loads_weights:
+        snapshot = _with_fresh_patience(snapshot)  # It starts from the best weights.
     return snapshot
-
-
-def without_user_objects(snapshot: Snapshot) -> Snapshot:
-    """For a call whose estimator and callbacks hold their state already."""
-    result = snapshot.copy()
-    result.pop("weights", None)
-    result["ranks"] = _ranks_without(snapshot, "callbacks")
-    return result
 
 
 def _with_all_parameters_offered(snapshot: Snapshot) -> Snapshot:
@@ -188,9 +218,14 @@ def rewound(snapshot: Snapshot, made: list[CallState], saved: Sequence[Checkpoin
         "history": first_rows(snapshot["history"], int(end["last_row"]["epoch"]), end["last_row"]),
         "early_stopping": {
             "monitors": [[name, mode] for name, mode, _ in arguments["monitors"]],
-            "val_data": arguments["val_data"],
+            "val_fingerprint": arguments["val_fingerprint"],
             "standing": {"bests": bests, "stagnation": end["standing"]["stagnation"]},
             "before_cut": None,
+        },
+        # The callbacks' state may be large, so only the newest is kept.
+        "world_size": snapshot["world_size"],
+        "ranks": {
+            rank: {"callbacks": parts["callbacks"]} for rank, parts in snapshot["ranks"].items()
         },
     }
 

@@ -22,7 +22,7 @@ from trainlib.training.graph import AdamGroup, traced_step
 from trainlib.training.losses import LossGenerator
 from trainlib.training.optimizers import NamedOptimizer
 from trainlib.training.output import StepOutput
-from trainlib.training.step import Step
+from trainlib.training.step import Step, StepParts
 
 _serial = itertools.count()
 
@@ -59,10 +59,10 @@ class CompiledStep(Step):
     """
 
     def __init__(
-        self, *eager_arguments: Any, compiler: Compiler, accumulate: int, full_size: int
+        self, parts: StepParts, compiler: Compiler, accumulate: int, full_size: int
     ) -> None:
         """Micro-batches with fewer than `full_size` items run eagerly, which saves a graph."""
-        super().__init__(*eager_arguments)
+        super().__init__(parts)
         self._compiler = compiler
         self._full_size = full_size
         precision = self._caller.precision
@@ -165,13 +165,12 @@ class CompiledStep(Step):
     def _note_updates(self, stats: list[Tensor | None], output: StepOutput) -> None:
         """The graph has applied each update that was finite, and has left no `.grad` to update."""
         for update, own in zip(output.updates, stats, strict=True):
-            update.stats = own
+            update.norm_and_losses = own
         try:
             for update in output.updates:
-                if update.stats is not None:
-                    update.applied = self._guard.allows(update.optimizer, update.stats)
-                    update.non_finite = not update.applied
-                    output.non_finite |= update.non_finite
+                if update.norm_and_losses is not None:
+                    update.applied = self._guard.allows(update.optimizer, update.norm_and_losses)
+                    output.non_finite |= not update.applied
         except NonFiniteError:
             for optimizer, own in zip(self._optimizers, stats, strict=True):
                 optimizer.has_stepped = own is not None and bool(own.isfinite().all())

@@ -76,14 +76,14 @@ class EarlyStopping:
     def state_dict(self) -> EarlyStoppingState:
         return {
             "monitors": [[monitor.name, monitor.mode] for monitor in self.monitors],
-            "val_data": self._val_fingerprint,
+            "val_fingerprint": self._val_fingerprint,
             "standing": self._standing(),
             "before_cut": self._before_cut,
         }
 
     def load_state_dict(self, state: EarlyStoppingState) -> None:
         """Scores carry over only for the same monitor on the same data."""
-        self.val_data_changed = state["val_data"] != self._val_fingerprint
+        self.val_data_changed = state["val_fingerprint"] != self._val_fingerprint
         own = self.state_dict()["monitors"]
         old = [] if self.val_data_changed else state["monitors"]
         kept = [name for name, mode in own if [name, mode] in old]

@@ -35,6 +35,14 @@ class EMA(ModuleWeights):
                 self._trained.append(trained)
         self._has_buffers = any(True for _ in estimator.buffers())
 
+    def load_state_dict(self, weights: Any) -> None:
+        """A layer that the script has added or reshaped since keeps the estimator's values."""
+        fitting = self.state_dict()
+        for key in fitting.keys() & weights.keys():
+            if getattr(weights[key], "shape", None) == getattr(fitting[key], "shape", None):
+                fitting[key] = weights[key]
+        super().load_state_dict(fitting)
+
     @torch.no_grad()
     def update(self) -> None:
         torch_compat.foreach_lerp_(self._averaged, self._trained, 1 - self._decay)

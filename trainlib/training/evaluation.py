@@ -64,6 +64,7 @@ class Evaluator:
         with_losses: bool = True,
         on_first_batch: Callable[[Mapping[str, Any]], None] | None = None,
     ) -> dict[str, float]:
+        """The losses, recorded values and metrics of one pass. `label` names the data in errors."""
         metrics, count = MetricAccumulator(self._caller.estimator, self._comm), 0
         metrics.reserve("loss", "loss")
         try:

@@ -1,6 +1,6 @@
 """Train and eval modes and `requires_grad`: what training sets, and what hooks change."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Set
 from contextlib import contextmanager
 from typing import TypeVar
 
@@ -17,8 +17,13 @@ T = TypeVar("T")
 class ModuleFlags:
     """Puts the estimator in train mode, and saves the flags that hooks change while it trains.
 
-    A resumed script builds the model as it was at the start, and does not run those hooks again.
-    What the script itself changes between calls is not saved, because a rerun does it again.
+    Say that a callback unfreezes a layer after epoch 3, and the job is killed in epoch 5. The
+    resumed script builds the model with that layer frozen, and the callback will not act again. So
+    the change is saved by name, and made again when the state is loaded. What the script itself
+    changes between calls is not saved, because a rerun of the script repeats it.
+
+    A module that a hook has put in eval mode is left in it after the call. That way the script can
+    undo the change with `train()`, as it would in a loop of its own.
     """
 
     def __init__(self, estimator: nn.Module) -> None:
@@ -26,8 +31,10 @@ class ModuleFlags:
         # By name, what hooks have changed, as of the last time that training began or ended.
         self._requires_grad: dict[str, bool] = {}
         self._training: dict[str, bool] = {}
+        # Each parameter's `requires_grad` when this call's optimizers were built.
         self._seen_by_optimizers: dict[str, bool] = {}
-        # While training: the modes that the script left, and those that training gave.
+        # Only while training: the modes that the script had left, those that `training` gave
+        # before any hook ran, and the frozen submodules that it has kept in eval mode.
         self._script_modes: dict[nn.Module, bool] = {}
         self._given_modes: dict[nn.Module, bool] = {}
         self._kept_in_eval: list[tuple[nn.Module, list[nn.Parameter]]] = []
@@ -49,8 +56,7 @@ class ModuleFlags:
     def training(self) -> Iterator[None]:
         """Train mode for all but the submodules that are both frozen and in eval mode."""
         root = self._estimator
-        with modes_kept(root):
-            self._script_modes = {module: module.training for module in root.modules()}
+        with self._script_modes_kept():
             self._give_train_mode(root)
             self._repeat_mode_changes()
             try:
@@ -63,7 +69,26 @@ class ModuleFlags:
             finally:
                 state = self.state_dict()
                 self._requires_grad, self._training = state["requires_grad"], state["training"]
-                self._script_modes, self._given_modes, self._kept_in_eval = {}, {}, []
+                self._given_modes, self._kept_in_eval = {}, []
+
+    @contextmanager
+    def _script_modes_kept(self) -> Iterator[None]:
+        root = self._estimator
+        self._set_put_in_eval(root.training)  # The script has not chosen their mode.
+        self._script_modes = {module: module.training for module in root.modules()}
+        try:
+            with modes_kept(root):
+                yield
+        finally:
+            self._script_modes = {}
+            self._set_put_in_eval(False)
+
+    def _set_put_in_eval(self, training: bool) -> None:
+        """Set the mode of the modules that hooks have put in eval mode."""
+        modules = _by_name(self._estimator.named_modules) if self._training else {}
+        for name in self._training.keys() & modules.keys():
+            if not self._training[name]:
+                modules[name].training = training
 
     def train_unfrozen(self) -> None:
         """Give train mode to whatever was kept in eval mode and has been unfrozen since."""
@@ -96,10 +121,12 @@ class ModuleFlags:
             module: self._training.get(name, module.training) for name, module in modules.items()
         }
         if in_eval := [
-            name for name, module in modules.items() if module.training > wanted[module]
+            name for name, module in modules.items() if module.training and not wanted[module]
         ]:
             logger.info(
-                "a hook has put these modules in eval mode, where they stay: %s", listed(in_eval, 4)
+                "a hook has put these modules in eval mode, where they stay until you call their "
+                "train(): %s",
+                listed(in_eval, 4),
             )
         for module, training in wanted.items():  # Parents first, because `train` recurses.
             if module.training != training:
@@ -118,7 +145,7 @@ class ModuleFlags:
             changed = {
                 name: flag for name, flag in self._requires_grad.items() if now.get(name) == flag
             }
-            modes = dict(self._training)
+            modes = self._modes_not_undone(self._requires_grad.keys() - changed.keys())
         return {
             "requires_grad": changed,
             "requires_grad_for_optimizers": {name: seen[name] for name in changed if name in seen},
@@ -135,10 +162,25 @@ class ModuleFlags:
         modules = _by_name(self._estimator.named_modules)
         return {n: m.training for n, m in modules.items() if m.training != expected.get(m, True)}
 
+    def _modes_not_undone(self, changed_back: Set[str]) -> dict[str, bool]:
+        """The script ends a hook's eval mode with `train()`, or by unfreezing what it froze."""
+        modules = _by_name(self._estimator.named_modules) if self._training else {}
+        parameters = _by_name(self._estimator.named_parameters) if changed_back else {}
+        unfrozen = {id(p) for n, p in parameters.items() if n in changed_back and p.requires_grad}
+        undone: set[nn.Module] = set()
+        for name, module in modules.items():
+            if self._training.get(name) is False:
+                if not unfrozen.isdisjoint(map(id, module.parameters())):
+                    undone.update(module.modules())
+                elif module.training:
+                    undone.add(module)
+        return {n: mode for n, mode in self._training.items() if modules.get(n) not in undone}
+
     def load_state_dict(self, state: ModuleFlagsState) -> None:
         self._requires_grad, self._training = dict(state["requires_grad"]), dict(state["training"])
         self._seen_by_optimizers = dict(state["requires_grad_for_optimizers"])
         self._set_requires_grad(self._requires_grad)
+        self._set_put_in_eval(False)
 
     def _all_requires_grad(self) -> dict[str, bool]:
         return {n: p.requires_grad for n, p in _by_name(self._estimator.named_parameters).items()}

@@ -46,7 +46,7 @@ def unfuse_sparse_groups(optimizer: Optimizer) -> None:
 
 
 def with_strides_of(parameter: Tensor, tensor: Tensor) -> Tensor:
-    """Fused kernels walk memory in step, and are silently wrong if strides differ."""
+    """Fused kernels assume that a parameter, its gradient and its state have the same strides."""
     if tensor.shape != parameter.shape or tensor.is_sparse or tensor.stride() == parameter.stride():
         return tensor
     return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from trainlib.estimator import Estimator
-from trainlib.training.losses import IndexedLoss, checked_loss, sort_losses
+from trainlib.training.losses import IndexedLoss, checked_loss, classify_losses
 from trainlib.training.step import clip_factor
 
 
@@ -38,7 +38,7 @@ def traced_step(
     `skip` is the non-finite guard's flag, or None to apply the updates unchecked.
     """
     result = _under(autocast, lambda: estimator.loss(**arguments))
-    ready, later = sort_losses(result, lambda: len(parameters))
+    ready, later = classify_losses(result, lambda: len(parameters))
     if later is not None:
         assert adams is not None, "a loss that yields needs its updates in the graph"
         return _yielded_in_order(later, autocast, parameters, adams, skip)

@@ -21,6 +21,7 @@ def fit(
 ) -> None:
     """Train from wherever `state` stands until it is finished or a stop is requested.
 
+    The training data is in `state.loader`, since its position is saved with the rest.
     A new session starts out awaiting the evaluation of epoch 0.
     """
     progress = state.progress
@@ -43,6 +44,6 @@ def fit(
             if state.is_evaluation_due():
                 callbacks.on_evaluate(row)
             row = state.record(row)  # History, early stopping and per-epoch schedulers.
-            checkpoints.files.write_history([row], append=True)
+            checkpoints.session_files.write_history([row], append=True)
             callbacks.on_epoch_end(row)
         checkpoints.after_epoch(state)

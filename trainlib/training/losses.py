@@ -21,7 +21,7 @@ IndexedLoss: TypeAlias = tuple[int | None, Tensor | None]
 _END = object()
 
 
-def sort_losses(
+def classify_losses(
     result: Any, count_optimizers: Callable[[], int]
 ) -> tuple[list[IndexedLoss], Iterator[Any] | None]:
     """From what `loss` gave: the losses that are ready now, or else the iterator of later ones."""
@@ -96,7 +96,7 @@ class EstimatorCaller:
         self, batch: Mapping[str, Any], count_optimizers: Callable[[], int]
     ) -> tuple[list[IndexedLoss], LossGenerator | None]:
         """Call `loss`. Gives the losses that it has returned, or the generator if it yields."""
-        ready, later = sort_losses(self.call("loss", batch), count_optimizers)
+        ready, later = classify_losses(self.call("loss", batch), count_optimizers)
         return ready, None if later is None else LossGenerator(later, self, count_optimizers())
 
     def for_dummy_batch(self) -> EstimatorCaller:

@@ -19,7 +19,7 @@ from trainlib.tree import flattened, join, map_tensors, to_cpu
 
 Term: TypeAlias = tuple[str, float]
 """The name of a mean, and the weight that one value has in it."""
-Numbers: TypeAlias = list[float] | Tensor
+Scalars: TypeAlias = list[float] | Tensor
 """A few numbers: on the host, or in a vector that may be on the device."""
 
 _MOST_UNREAD = 1024
@@ -52,7 +52,7 @@ class MetricAccumulator:
         while self._in_use:
             self._objects[self._in_use.pop()].reset()
         self._sources: dict[str, ValueSource] = {}
-        self._unread: list[tuple[Sequence[Term], Numbers]] = []
+        self._unread: list[tuple[Sequence[Term], Scalars]] = []
         self._sums: dict[str, tuple[float, float]] = {}
         self._pooled: dict[str, list[Any]] = {}
         self._parts: dict[str, list[dict[str, Any]]] = {}  # States that are not in their objects.
@@ -80,9 +80,9 @@ class MetricAccumulator:
                 self._objects[name] = value
                 self._in_use.add(name)
             elif weight:
-                self.add_numbers([(name, weight)], _as_vector(name, value))
+                self.add_scalars([(name, weight)], _as_vector(name, value))
 
-    def add_numbers(self, terms: Sequence[Term], numbers: Numbers) -> None:
+    def add_scalars(self, terms: Sequence[Term], numbers: Scalars) -> None:
         """Add one number to each of the reserved `terms`. A tensor must not change afterwards."""
         self._unread.append((terms, numbers))
         if len(self._unread) >= _MOST_UNREAD:
@@ -103,6 +103,9 @@ class MetricAccumulator:
         self._unread.clear()
 
     # Sharing the torchmetrics objects with evaluations and with the user's script.
+
+    def object_names(self) -> list[str]:
+        return sorted(self._objects)
 
     @contextmanager
     def active(self) -> Iterator[None]:

@@ -11,7 +11,7 @@ from trainlib import torch_compat
 from trainlib.distributed.comm import Communicator
 from trainlib.errors import NonFiniteError
 from trainlib.estimator import Estimator
-from trainlib.training.metrics import Numbers
+from trainlib.training.metrics import Scalars
 from trainlib.training.optimizers import NamedOptimizer
 from trainlib.training.precision import LossScale
 
@@ -68,13 +68,13 @@ class NonFiniteGuard:
         """The flag that `optimizer`'s step must obey, if the check of its updates is deferred."""
         return self.flag if self._may_defer and optimizer.can_skip_on_device() else None
 
-    def stats(self, norm: Tensor, losses: Sequence[Tensor]) -> Numbers:
+    def norm_and_losses(self, norm: Tensor, losses: Sequence[Tensor]) -> Scalars:
         """A gradient norm and its losses: on the host if that is free, else on the device."""
         if self._reads_are_free:
             return [norm.item(), *map(Tensor.item, losses)]
         return torch.stack([norm, *losses])
 
-    def allows(self, optimizer: NamedOptimizer, stats: Numbers) -> bool:
+    def allows(self, optimizer: NamedOptimizer, stats: Scalars) -> bool:
         """Whether to go on with an update. `stats` is its gradient norm, then its losses."""
         if not self.enabled:
             return True
@@ -99,7 +99,11 @@ class NonFiniteGuard:
             self.flag.zero_()
             self._buffers.restore()
             place, stats = next(each for each in unread if not each[1].float().isfinite().all())
-            raise _error(place, stats.tolist())
+            error = _error(place, stats.tolist())
+            error.add_note(
+                "This was noticed late, and no update since then has been applied either."
+            )
+            raise error
 
     def _place(self, optimizer: NamedOptimizer) -> str:
         link = self._link

@@ -1,8 +1,9 @@
 """The estimator's optimizers, and their state carried over by parameter name."""
 
 import inspect
+import weakref
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from numbers import Number
 from typing import Any
 
@@ -16,10 +17,10 @@ from trainlib.distributed.strategy import Strategy
 from trainlib.errors import check_number, logger, nearest
 from trainlib.estimator import Estimator
 from trainlib.options import GradNormLimits
-from trainlib.torch_compat import uncompiled_name
+from trainlib.torch_compat import import_dynamo, uncompiled_name
 from trainlib.training import fused
-from trainlib.training.calls import Settings
-from trainlib.tree import map_tensors
+from trainlib.training.calls import SessionSettings
+from trainlib.tree import leaves, map_tensors
 
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
 # How an optimizer runs is decided anew for each call; `load_state_dict` would bring the old back.
@@ -28,6 +29,7 @@ _NOT_CARRIED = ("params", "param_names", "fused", "foreach", "capturable", "diff
 
 def build_optimizers(estimator: Estimator[Any], lr: float, eps: float) -> dict[str, Optimizer]:
     """What `Estimator.optimizers` gives, by name. Unnamed ones are numbered."""
+    import_dynamo()
     arguments = arguments_of(estimator, "optimizers").pick({"lr": lr, "eps": eps})
     built: Any = estimator.optimizers(**arguments)
     if not isinstance(built, Mapping):
@@ -48,8 +50,10 @@ def column_suffixes(names: Sequence[str]) -> list[str]:
 class NamedOptimizer:
     """One torch optimizer, with its name and its clipping limit.
 
+    It switches torch's stock optimizers to their fused kernels, where that is safe.
+
     Attributes:
-        built: The settings of each parameter group, as `Estimator.optimizers` made them.
+        initial_groups: The settings of each parameter group, as `Estimator.optimizers` made them.
         has_stepped: Whether it has stepped in the step under way.
         lr_factors: By how much `load_state_dict` has scaled the saved rates of each group.
     """
@@ -65,7 +69,7 @@ class NamedOptimizer:
         self.max_grad_norm = max_grad_norm
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
-        self.built = [_group_settings(group) for group in optimizer.param_groups]
+        self.initial_groups = [_group_settings(group) for group in optimizer.param_groups]
         self.has_stepped = False
         self.lr_factors: list[float] = []
 
@@ -96,12 +100,12 @@ class NamedOptimizer:
         return fused.can_skip_on_device(self.optimizer)
 
     def step(self, skip: Tensor | None) -> None:
-        """Update the parameters, unless `skip` holds 1."""
+        """`optimizer.step()`, unless `skip` holds 1. For plain Adam, its kernel directly."""
         fused.step_optimizer(self.optimizer, skip)
         self.has_stepped = True
 
 
-class Optimizers(list[NamedOptimizer]):
+class OptimizerList(list[NamedOptimizer]):
     """The optimizers of one call of `train`, in the order of their losses.
 
     A later call builds them anew, perhaps with other parameters or groups. State is therefore
@@ -112,7 +116,7 @@ class Optimizers(list[NamedOptimizer]):
         self,
         estimator: Estimator[Any],
         strategy: Strategy,
-        settings: Settings,
+        settings: SessionSettings,
         max_grad_norm: GradNormLimits,
     ) -> None:
         built = build_optimizers(estimator, settings.lr, settings.eps)
@@ -153,14 +157,27 @@ class Optimizers(list[NamedOptimizer]):
                         "step at once; yield one loss for each, or give it to one of them"
                     )
 
+    def rates(self) -> list[list[float | None]]:
+        """For each optimizer, the learning rate of each of its groups."""
+        return [
+            [_group_settings(group).get("lr") for group in each.optimizer.param_groups]
+            for each in self
+        ]
+
+    def set_rates(self, rates: Sequence[Sequence[float | None]]) -> None:
+        for each, own_rates in zip(self, rates, strict=False):
+            for group, rate in zip(each.optimizer.param_groups, own_rates, strict=False):
+                if rate is not None:
+                    group["lr"] = rate
+
     def state_dict(self) -> list[OptimizerState]:
         return [
             {
                 "name": each.name,
                 "kind": each.kind,
                 "keys": self._keys(each),
-                "built": each.built,
-                "state": self._strategy.gather_state(each.optimizer.state_dict()),
+                "initial_groups": each.initial_groups,
+                "state_dict": self._strategy.gather_state(each.optimizer.state_dict()),
                 "has_stepped": each.has_stepped,
             }
             for each in self
@@ -193,14 +210,22 @@ class Optimizers(list[NamedOptimizer]):
         def in_common(saved: OptimizerState) -> int:
             return sum(key in own for group in saved["keys"] for key in group)
 
-        candidates = [each for each in states if each["kind"] == named.kind and in_common(each)]
+        related = [each for each in states if in_common(each)]
+        candidates = [each for each in related if each["kind"] == named.kind]
+        if not candidates and any(each["state_dict"]["state"] for each in related):
+            logger.warning(
+                "optimizer %r is now %s and was %s, so its state starts afresh",
+                named.name,
+                named.kind,
+                related[0]["kind"],
+            )
         return max(candidates, key=lambda s: (in_common(s), s["name"] == named.name), default=None)
 
     def _add_groups_of_hooks(self, named: NamedOptimizer, saved: OptimizerState) -> None:
         """Add again the groups that `add_param_group` added while the session trained."""
-        optimizer, first_added = named.optimizer, len(saved["built"])
+        optimizer, first_added = named.optimizer, len(saved["initial_groups"])
         by_key = {_key(name, p): p for name, p in self._estimator.named_parameters()}
-        groups = zip(saved["keys"], saved["state"]["param_groups"], strict=True)
+        groups = zip(saved["keys"], saved["state_dict"]["param_groups"], strict=True)
         for keys, group in list(groups)[first_added:]:
             if keys in self._keys(named)[first_added:]:
                 continue  # `Estimator.optimizers` now makes this group itself.
@@ -208,7 +233,8 @@ class Optimizers(list[NamedOptimizer]):
                 logger.warning(
                     "a parameter group that was added to optimizer %r is dropped, because the "
                     "estimator has no parameter %s",
-                    *(named.name, lost[0]),
+                    named.name,
+                    lost[0],
                 )
                 continue
             parameters = [by_key[key] for key in keys]
@@ -219,49 +245,87 @@ class Optimizers(list[NamedOptimizer]):
             if "param_names" in group:
                 given = list(zip(group["param_names"], parameters, strict=True))
             optimizer.add_param_group({**_group_settings(group), "params": given})
+            _allow_adding_again(optimizer)
 
     def _load_one(self, named: NamedOptimizer, saved: OptimizerState) -> None:
-        optimizer, old = named.optimizer, saved["state"]
-        old_group_of, old_state_of = {}, {}
-        for number, (keys, group) in enumerate(
-            zip(saved["keys"], old["param_groups"], strict=True)
-        ):
-            for key, index in zip(keys, group["params"], strict=True):
-                old_group_of[key], old_state_of[key] = number, old["state"].get(index)
+        """Fill a state dict in the new optimizer's layout from the saved one, and load that."""
+        optimizer, keys = named.optimizer, self._keys(named)
+        fresh, saved_states = optimizer.state_dict(), _states_by_key(saved)
+        groups = fresh["param_groups"]
+        named.lr_factors = _carry_groups(groups, keys, named.initial_groups, saved)
+        flat_keys = [key for group in keys for key in group]
+        indices = [index for group in groups for index in group["params"]]
+        found = [
+            (parameter, index, saved_states[key])
+            for parameter, index, key in zip(named.parameters(), indices, flat_keys, strict=True)
+            if key in saved_states
+        ]
+        for parameter, index, values in found:
+            fresh["state"][index] = {
+                name: self._strategy.scatter_like(value, parameter)
+                for name, value in values.items()
+                if _torch_can_load(value)
+            }
+        # Some optimizers put keys of their own beside these two.
+        optimizer.load_state_dict(
+            {**saved["state_dict"], "state": fresh["state"], "param_groups": groups}
+        )
+        for parameter, _, values in found:
+            _finish_loading(optimizer.state[parameter], values, parameter)
 
-        new_groups, new_keys = optimizer.state_dict()["param_groups"], self._keys(named)
-        named.lr_factors = []
-        for number, (keys, group) in enumerate(zip(new_keys, new_groups, strict=True)):
-            before = next((old_group_of[key] for key in keys if key in old_group_of), None)
-            factor = 1.0
-            if number >= len(named.built):  # A group that a hook added follows the first one.
-                factor = named.lr_factors[0]
-                group.update({key: group[key] * factor for key in _RATES if key in group})
-            elif before is not None and before < len(saved["built"]):
-                old_group, old_built = old["param_groups"][before], saved["built"][before]
-                factor = _carry_settings(group, named.built[number], old_group, old_built)
-            named.lr_factors.append(factor)
 
-        state = optimizer.state_dict()["state"]
-        parameters, set_afterwards = named.parameters(), []
-        flat_keys = [key for keys in new_keys for key in keys]
-        indices = [index for group in new_groups for index in group["params"]]
-        for parameter, key, index in zip(parameters, flat_keys, indices, strict=True):
-            if (values := old_state_of.get(key)) is not None:
-                state[index] = {
-                    name: self._strategy.scatter_like(value, parameter)
-                    for name, value in values.items()
-                    if _torch_can_load(value)
-                }
-                set_afterwards.append((parameter, values))
-        optimizer.load_state_dict({**old, "state": state, "param_groups": new_groups})
-        for parameter, values in set_afterwards:
-            loaded = optimizer.state[parameter]
-            for name, value in values.items():
-                if not _torch_can_load(value):
-                    loaded[name] = _moved_to(value, parameter)
-                elif isinstance(loaded.get(name), Tensor):
-                    loaded[name] = fused.with_strides_of(parameter, loaded[name])
+def _allow_adding_again(optimizer: Optimizer) -> None:
+    """A hook that does not know of the resume may add its group again. The restored one stays."""
+    reference = weakref.ref(optimizer)  # The optimizer holds the function below.
+
+    def add_param_group(param_group: dict[str, Any]) -> None:
+        owner, given = reference(), param_group["params"]
+        assert owner is not None
+        if isinstance(given, Iterator):
+            param_group["params"] = given = list(given)
+        wanted = {id(each) for each in leaves(given) if isinstance(each, Tensor)}
+        if all(set(map(id, group["params"])) != wanted for group in owner.param_groups):
+            type(owner).add_param_group(owner, param_group)
+
+    vars(optimizer)["add_param_group"] = add_param_group
+
+
+def _states_by_key(saved: OptimizerState) -> dict[str, dict[str, Any]]:
+    """Each parameter's saved state, such as Adam's "step", "exp_avg" and "exp_avg_sq"."""
+    states, groups = saved["state_dict"]["state"], saved["state_dict"]["param_groups"]
+    return {
+        key: states[index]
+        for keys, group in zip(saved["keys"], groups, strict=True)
+        for key, index in zip(keys, group["params"], strict=True)
+        if index in states
+    }
+
+
+def _carry_groups(
+    groups: list[dict[str, Any]],
+    keys: list[list[str]],
+    initial_groups: list[dict[str, Any]],
+    saved: OptimizerState,
+) -> list[float]:
+    """Give each group the settings of the saved one that had its parameters.
+
+    Returns the factor by which each group's rates were scaled.
+    """
+    old_number_of = {key: number for number, names in enumerate(saved["keys"]) for key in names}
+    old_groups, old_initial = saved["state_dict"]["param_groups"], saved["initial_groups"]
+    factors: list[float] = []
+    for number, group in enumerate(groups):
+        old = next((old_number_of[key] for key in keys[number] if key in old_number_of), None)
+        factor = 1.0
+        if number >= len(initial_groups):  # A group that a hook added follows the first one.
+            factor = factors[0]
+            group.update({key: group[key] * factor for key in _RATES if key in group})
+        elif old is not None and old < len(old_initial):
+            factor = _carry_settings(
+                group, initial_groups[number], old_groups[old], old_initial[old]
+            )
+        factors.append(factor)
+    return factors
 
 
 def _key(name: str, parameter: Tensor) -> str:
@@ -282,33 +346,43 @@ def _keep_in_group(group: dict[str, Any], keep: Sequence[bool]) -> None:
 
 def _carry_settings(
     group: dict[str, Any],
-    built: Mapping[str, Any],
+    initial: Mapping[str, Any],
     old_group: Mapping[str, Any],
-    old_built: Mapping[str, Any],
+    old_initial: Mapping[str, Any],
 ) -> float:
     """Keep what training has changed in a group, except where its author has changed it since.
 
     Rates are scaled as the author has scaled `lr`, and that factor is returned.
     """
-    factor: float | None = built["lr"] / old_built["lr"] if old_built.get("lr") else None
+    factor: float | None = initial["lr"] / old_initial["lr"] if old_initial.get("lr") else None
     for key, value in old_group.items():
         if key in _RATES:
             if factor is not None and value is not None:
                 group[key] = value * factor
-        elif key not in _NOT_CARRIED and built.get(key) == old_built.get(key):
+        elif key not in _NOT_CARRIED and initial.get(key) == old_initial.get(key):
             group[key] = value
     return 1.0 if factor is None else factor
 
 
 def _torch_can_load(value: object) -> bool:
     """`Optimizer.load_state_dict` rebuilds every iterable, which ruins text, arrays and deques."""
-    return value is None or isinstance(value, Tensor | Number | list | tuple | dict)
+    if isinstance(value, dict):
+        return all(map(_torch_can_load, value.values()))
+    if isinstance(value, list | tuple):
+        return all(map(_torch_can_load, value))
+    return value is None or isinstance(value, Tensor | Number)
 
 
-def _moved_to(value: Any, parameter: Tensor) -> Any:
-    if isinstance(value, deque):
-        return deque(map_tensors(lambda t: t.to(parameter.device), list(value)), value.maxlen)
-    return value
+def _finish_loading(loaded: dict[str, Any], saved: Mapping[str, Any], parameter: Tensor) -> None:
+    """Add what torch could not load, and lay each tensor out as its parameter is."""
+    for name, value in saved.items():
+        if isinstance(value, deque):
+            items = map_tensors(lambda tensor: tensor.to(parameter.device), list(value))
+            loaded[name] = deque(items, value.maxlen)
+        elif not _torch_can_load(value):
+            loaded[name] = map_tensors(lambda tensor: tensor.to(parameter.device), value)
+        elif isinstance(loaded.get(name), Tensor):
+            loaded[name] = fused.with_strides_of(parameter, loaded[name])
 
 
 def _limit_of_each(given: GradNormLimits, names: Sequence[str]) -> list[float | None]:

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import torch
 from torch import Tensor
 
-from trainlib.training.metrics import MetricAccumulator, Numbers
+from trainlib.training.metrics import MetricAccumulator, Scalars
 from trainlib.training.optimizers import NamedOptimizer
 
 Recorded: TypeAlias = list[tuple[str, Any]]
@@ -19,23 +19,22 @@ class Update:
 
     Attributes:
         losses: One for each micro-batch that gave this optimizer a loss.
-        terms: For each of those, its name in the history and its micro-batch's weight.
+        terms: For each of those, its name in the history and its micro-batch's batch weight.
         weight: The sum of those weights.
-        stats: The gradient norm followed by the losses; None if there was no gradient.
-        applied: Whether the optimizer has stepped.
-        non_finite: Whether it was held back because something was not finite.
+        norm_and_losses: The gradient norm followed by the losses; None if there was no gradient.
+        applied: Whether the optimizer's step has run. If the non-finite check is deferred, that
+            step may yet have skipped itself on the device.
     """
 
-    __slots__ = ("applied", "losses", "non_finite", "optimizer", "stats", "terms", "weight")
+    __slots__ = ("applied", "losses", "norm_and_losses", "optimizer", "terms", "weight")
 
     def __init__(self, optimizer: NamedOptimizer) -> None:
         self.optimizer = optimizer
         self.losses: list[Tensor] = []
         self.terms: list[tuple[str, float]] = []
         self.weight = 0.0
-        self.stats: Numbers | None = None
+        self.norm_and_losses: Scalars | None = None
         self.applied = False
-        self.non_finite = False
 
     def mean_loss(self) -> Tensor:
         return _weighted_mean(self.losses, [weight for _, weight in self.terms])
@@ -72,9 +71,9 @@ class StepOutput:
             optimizer = update.optimizer
             for name, _ in update.terms:
                 metrics.reserve(name, "loss")
-            if update.applied and update.stats is not None:
+            if update.applied and update.norm_and_losses is not None:
                 norm_term = optimizer.grad_norm_name, 1 / world_size  # Every rank adds the same.
-                metrics.add_numbers([norm_term, *update.terms], update.stats)
+                metrics.add_scalars([norm_term, *update.terms], update.norm_and_losses)
             if (lr := optimizer.optimizer.param_groups[0].get("lr")) is not None:
                 metrics.values[optimizer.lr_name] = float(lr)
         for recorded, weight in self.recorded:

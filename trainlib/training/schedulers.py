@@ -17,7 +17,7 @@ from trainlib.estimator import Estimator, Schedule
 from trainlib.options import Monitor
 from trainlib.plain import to_plain
 from trainlib.training.early_stopping import check_measured
-from trainlib.training.optimizers import Optimizers
+from trainlib.training.optimizers import OptimizerList
 from trainlib.training.progress import Totals
 from trainlib.tree import map_leaves
 
@@ -29,7 +29,7 @@ class _Scheduler:
 
     Attributes:
         column: The history column that a plateau scheduler reads; None for any other.
-        built: All that it was built with but its rates, such as milestones and totals.
+        initial: All that it was built with but its rates, such as milestones and totals.
     """
 
     def __init__(self, schedule: Schedule, column: str | None, totals: list[int | None]) -> None:
@@ -41,7 +41,7 @@ class _Scheduler:
         groups = len(self.scheduler.optimizer.param_groups)
         state = _savable(self.scheduler.state_dict(), self.kind[0], warn=True)
         state = map_leaves(_as_python, _with_rates_scaled(state, [0.0] * groups))
-        self.built = {"groups": groups, "totals": totals, "state": state}
+        self.initial = {"groups": groups, "totals": totals, "state": state}
 
     def advance(self, row: Mapping[str, float] | None = None) -> None:
         if self.column is None:
@@ -61,7 +61,7 @@ class Schedulers:
     def __init__(
         self,
         estimator: Estimator[Any],
-        optimizers: Optimizers,
+        optimizers: OptimizerList,
         totals: Totals,
         monitors: Sequence[Monitor],
         history: Sequence[Mapping[str, float]],
@@ -111,7 +111,7 @@ class Schedulers:
         return [
             {
                 "kind": each.kind,
-                "built": each.built,
+                "initial": each.initial,
                 "count": each.count,
                 "state": _savable(each.scheduler.state_dict(), each.kind[0]),
             }
@@ -119,10 +119,13 @@ class Schedulers:
         ]
 
     def load_state_dict(self, states: Sequence[SchedulerState]) -> None:
-        if [(s["kind"], s["built"]) for s in states] != [(s.kind, s.built) for s in self._all]:
+        factors = {each.optimizer: each.lr_factors for each in self._optimizers}
+        saved_schedules = [(each["kind"], each["initial"]) for each in states]
+        are_same = saved_schedules == [(each.kind, each.initial) for each in self._all]
+        # An optimizer that has taken over no state has no factors, and the old rates are not its.
+        if not are_same or not all(factors[each.scheduler.optimizer] for each in self._all):
             self._step_up_to(states)
             return
-        factors = {each.optimizer: each.lr_factors for each in self._optimizers}
         for each, saved in zip(self._all, states, strict=True):
             each.count = saved["count"]
             _load_into(
@@ -213,7 +216,8 @@ def _savable(value: Any, path: str, warn: bool = False, outer: tuple[int, ...] =
             logger.warning(
                 "%s is a %s, which cannot be saved, so a resume or another call builds it anew; "
                 "if it changes in training, give it state_dict and load_state_dict",
-                *(path, type(value).__name__),
+                path,
+                type(value).__name__,
             )
         return _LEFT_OUT
     return copy.deepcopy(value)

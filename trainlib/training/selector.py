@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from numbers import Integral
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ class SessionSelector:
 
     def reset(self) -> None:
         if self.current is not None:
-            self._left |= {self.current.checkpoints.session.name}
+            self._left |= {self.current.name}
         self.current = None
         self._publish_progress()
 
@@ -42,25 +43,23 @@ class SessionSelector:
         """
         if options.resume_latest and self._chkpt_dir is None:
             raise ValueError("resume_latest needs checkpoints, but chkpt_dir is None")
-        session = previous = self.current
-        left, identity = self._left, self._identity(data)
-        if session is not None and (state := session.unsaved_epoch()):
-            session.checkpoints.save_if_unsaved(state)
-        if session is None or options.session_name not in (None, session.checkpoints.session.name):
-            session = self._other_session(options.session_name, options.resume_latest, identity)
+        previous, left, identity = self.current, self._left, self._identity(data)
+        if previous is not None and (state := previous.state_worth_saving()):
+            previous.checkpoints.save_if_unsaved(state)  # Before training moves its weights on.
+        session = self._session_for(options, identity)
         with session.checkpoints.opened():
             try:
                 if session is not previous:
                     self.reset()
                     self.current = session
                     if options.resume_latest:
-                        session.resume()
+                        session.read_checkpoint()
                 session.checkpoints.add_identity(identity)
                 yield session
             finally:
                 has_trained = session.state is not None and session.state.progress.step > 0
                 if session is not previous and not has_trained:
-                    session.checkpoints.files.discard()
+                    session.checkpoints.session_files.discard()
                     self.current, self._left = previous, left
                 self._publish_progress()
 
@@ -70,16 +69,17 @@ class SessionSelector:
         fingerprints = data.train_fingerprint, data.val_fingerprint
         return digest([self.setup.estimator_name, repr(shapes), *fingerprints])
 
-    def _other_session(
-        self, name: str | None = None, resume: bool = False, identity: str = ""
-    ) -> TrainingSession:
-        def choose() -> tuple[str, bool]:
-            found = name
-            if found is None and resume and self._chkpt_dir is not None:
-                found = matching_session(self._chkpt_dir, identity, self._left)
-            return found or new_session_name(), resume and found is not None
+    def _session_for(self, options: Options, identity: str) -> TrainingSession:
+        current, name, root = self.current, options.session_name, self._chkpt_dir
+        is_untrained = current is None or current.state is None  # `save_model` may have made it.
+        if name is None and options.resume_latest and is_untrained and root is not None:
+            name = self._comm.on_main(lambda: matching_session(root, identity, self._left))
+        if current is not None and name in (None, current.name):
+            return current
+        return self._new_session(name, may_exist=options.resume_latest and name is not None)
 
-        chosen, may_exist = self._comm.on_main(choose)
+    def _new_session(self, name: str | None = None, may_exist: bool = False) -> TrainingSession:
+        chosen = name or self._comm.on_main(new_session_name)
         roots = self._chkpt_dir, self._tblog_dir
         session = Session(chosen, *(None if root is None else str(root / chosen) for root in roots))
         return TrainingSession(self.setup, CheckpointManager(session, self._comm, may_exist))
@@ -94,7 +94,7 @@ class SessionSelector:
     def save_model(self) -> str:
         if self._chkpt_dir is None:
             raise CheckpointError("there is nowhere to save: chkpt_dir is None")
-        session = self.current or self._other_session()
+        session = self.current or self._new_session()
         with session.checkpoints.opened():
             self.current = session
             return session.save_model()
@@ -103,7 +103,7 @@ class SessionSelector:
         if monitor is not None and epoch != "best":
             raise ValueError(f"monitor={monitor!r} goes with 'best', not with {epoch!r}")
         current, file = self.current, EMA_WEIGHTS if ema else WEIGHTS
-        if current and not current.checkpoints.is_open and (state := current.unsaved_epoch()):
+        if current and not current.checkpoints.is_open and (state := current.state_worth_saving()):
             current.checkpoints.rescue(state)
         files = self._read(epoch, session, monitor, file)
         if file not in files:
@@ -115,11 +115,11 @@ class SessionSelector:
 
     def _read(self, epoch: Any, session: str | None, monitor: str | None, file: str) -> Any:
         current = self.current
-        if current is not None and session in (None, current.checkpoints.session.name):
+        if current is not None and session in (None, current.name):
             if current.state is not None and epoch == "best":
                 epoch = lookup.best_epoch(current.state.early_stopping.bests, monitor)
-            if type(epoch) is int:  # It may be in memory.
-                return current.checkpoints.read_epoch(epoch, file)
+            if isinstance(epoch, Integral) and not isinstance(epoch, bool):  # It may be in memory.
+                return current.checkpoints.read_epoch(int(epoch), file)
             session = current.checkpoints.session.chkpt_dir
         return self._comm.on_main(
             lambda: lookup.read_from_disk(self._chkpt_dir, session, epoch, monitor, file)

@@ -1,8 +1,9 @@
 """A trainer's current session, from one call of `train` to the next."""
 
+import copy
 import platform
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +12,7 @@ import torch
 from trainlib.callback import Callback
 from trainlib.checkpoint.format import EMA_WEIGHTS, WEIGHTS, CheckpointName, name_of_epoch
 from trainlib.checkpoint.manager import CheckpointManager, SavePoint, SavePolicy
-from trainlib.checkpoint.schema import CallEnd, CallState, Snapshot, from_files
+from trainlib.checkpoint.schema import CallEnd, CallState, Snapshot, WeightsFile, from_files
 from trainlib.checkpoint.weights import ModuleWeights
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError, SessionError, TrainlibError, logger
@@ -44,7 +45,10 @@ class TrainerSetup(NamedTuple):
 
 
 class TrainingSession:
-    """Gives each call of `train` its state, and does all that comes before and after the loop.
+    """Links the calls of `train` in one session.
+
+    Before the loop it finds the state that a call starts from. After the loop it saves, restores
+    the best weights, and notes how the call has ended.
 
     Attributes:
         state: That of the latest call that changed anything; None before the first.
@@ -53,69 +57,70 @@ class TrainingSession:
     """
 
     def __init__(self, setup: TrainerSetup, checkpoints: CheckpointManager) -> None:
+        self.name = checkpoints.session.name
         self.checkpoints = checkpoints
         self.state: TrainState | None = None
         self.facts: dict[str, Any] = {}
         self.first_step_to_log = 0
         self._setup = setup
         self._comm = setup.strategy.comm
-        # The checkpoint that was resumed, until a call goes on from it. The calls before that one
-        # may have other optimizers, rates and data, and must not change it.
-        self._resumed: Snapshot | None = None
+        self._resumed: calls.ResumedCheckpoint | None = None
 
-    def resume(self) -> None:
-        """Read the newest checkpoint, for the calls that follow."""
+    def read_checkpoint(self) -> None:
+        """For a resume. `begin_call` restores a `TrainState` from what is read here."""
         snapshot = self.checkpoints.read_latest()
-        if snapshot is not None and "progress" not in snapshot:  # Saved before any training.
+        if snapshot is None:
+            return
+        if "progress" in snapshot:
+            self._resumed = calls.ResumedCheckpoint(snapshot)
+        else:  # It was saved before any training.
             self._setup.weights().load_state_dict(snapshot["weights"])
-        else:
-            self._resumed = snapshot
 
     # Before the loop.
 
     def begin_call(self, data: DataSplits, options: Options) -> TrainState | None:
-        """The state to train, or None if this call has nothing to do."""
+        """The state to train. None if the call is replayed, or its limits have been reached."""
         arguments = calls.identifying_arguments(data, options)
         made = list(self.state.calls) if self.state else []
-        recorded = self._resumed["calls"] if self._resumed else []
-        index = calls.find_call(recorded, arguments, start=len(made))
-        if index is not None and index < len(recorded) - 1:
-            self._replay(recorded[: index + 1], data, options)
-            return None
-        is_recorded = index is not None  # Then it is the call that has saved the checkpoint.
-        before = self._latest_snapshot(is_recorded)
-        snapshot = calls.for_call(
-            before, recorded if is_recorded else made, is_recorded, arguments, options
-        )
+        if self.state and options.resume_latest and calls.starts_over(made, arguments):
+            live = self.state.snapshot()
+            live["weights"] = copy.deepcopy(live["weights"])  # A replayed call overwrites them.
+            self._resumed, made = calls.ResumedCheckpoint(live), []
+        is_resumed_call = False
+        if self._resumed and (saved := self._resumed.calls_through(arguments, start=len(made))):
+            if len(saved) < len(self._resumed.snapshot["calls"]):
+                self._replay(saved, data, options)
+                return None
+            made, is_resumed_call = saved, True  # This is the call that saved the checkpoint.
+        elif self._resumed and self._resumed.has_weights and made:
+            logger.warning(
+                "this call of train is not one that the session has seen, so it goes on from the "
+                "session's step %d, whose weights replace any that the script has set since the "
+                "skipped call; to train from those, give another session_name",
+                self._resumed.snapshot["progress"]["step"],
+            )
+
+        latest = self._latest_snapshot(made[-1]["end"] if is_resumed_call else None)
+        snapshot = calls.for_call(latest, made, is_resumed_call, arguments, options)
         state = self._build_state(snapshot, data, options)
-        phase, is_from_disk = state.progress.phase, "weights" in snapshot
-        is_reopened = phase is Phase.TRAINING and before["progress"]["cut_short"]
-        if is_from_disk and not is_reopened:
-            self.checkpoints.mark_saved(state.save_point())
         if state.is_finished():
-            logger.warning("nothing left to do: %s", _why_finished(state))
-            if is_from_disk:
-                self._adopt(state, data)
-                self._end_resumed_call(state, is_recorded)
-            else:
-                self._note_idle_call(state)
+            self._end_idle_call(state, data, is_resumed_call)
             return None
         self._check_interrupted_step(state)
         self._adopt(state, data)
         self._resumed = None
-        has_row_due = is_reopened or phase in (Phase.STEPS_DONE, Phase.AWAITING_EVALUATION)
-        self.first_step_to_log = state.progress.step + (0 if has_row_due else 1)
+        self.first_step_to_log = _first_step_to_log(state, latest)
         return state
 
-    def _latest_snapshot(self, is_recorded: bool) -> Snapshot:
-        """Where the session stands: in the checkpoint that was resumed, or after the last call."""
+    def _latest_snapshot(self, end: CallEnd | None) -> Snapshot:
+        """Where the session stands. `end` is that of the resumed call, if it had one."""
         if self._resumed is None:
+            # The estimator and the callbacks hold their own state from the last call.
             return self.state.snapshot(without=("weights", "callbacks")) if self.state else {}
-        end = self._resumed["calls"][-1]["end"] if is_recorded else None
         if end is not None and end["reason"] != "stopped":
             # The checkpoint is from a later `save_model`, and may hold the script's own changes.
-            return {**self._resumed, **self._weights_at(end)}
-        return self._resumed
+            return {**self._resumed.snapshot, **self._weights_at(end)}
+        return self._resumed.snapshot
 
     def _build_state(self, snapshot: Snapshot, data: DataSplits, options: Options) -> TrainState:
         setup, seed = self._setup, self._setup.seed
@@ -125,7 +130,7 @@ class TrainingSession:
         settings = calls.settings_for(data, options, snapshot.get("settings"), seed or 0)
         return TrainState(
             {**snapshot, "settings": settings},
-            self.checkpoints.session.name,
+            self.name,
             setup.estimator,
             setup.callbacks,
             data,
@@ -146,41 +151,47 @@ class TrainingSession:
             end["reason"],
             end["progress"]["epoch"],
         )
-        snapshot = calls.rewound(self._resumed, made, self.checkpoints.saved_names())
+        snapshot = calls.rewound(self._resumed.snapshot, made, self.checkpoints.saved_names())
         if self.state is not None and self.state.ema is not None:
             snapshot["ema"] = self.state.ema.state_dict()
         snapshot.update(self._weights_at(end))
-        self._adopt(self._build_state(snapshot, data, options), data)
+        state = self._build_state(snapshot, data, options)
+        state.optimizers.set_rates(end["rates"])
+        self._adopt(state, data)
 
     def _weights_at(self, end: CallEnd) -> Snapshot:
         """The weights that a call ended with, or the newest if those are gone."""
         assert self._resumed is not None
         if end["weights"] is None:
             return {}
-        name, file = CheckpointName.parse(end["weights"][0]), end["weights"][1]
+        name, file = CheckpointName.parse(end["weights"]["checkpoint"]), end["weights"]["file"]
         assert name is not None
         try:
             files = self.checkpoints.read_named(name, WEIGHTS, EMA_WEIGHTS)
         except CheckpointError:
             logger.warning(
                 "the weights that this call of train ended with (%s) are pruned or damaged, so "
-                "until the next call the estimator has the session's newest",
+                "until the next call the estimator has the session's newest, if they fit",
                 name,
             )
-            return {"weights": self._resumed["weights"]}
+            with suppress(CheckpointError):  # The script may change the model before a later call.
+                self._setup.weights().load_state_dict(self._resumed.snapshot["weights"])
+            return {}
         return from_files({**files, WEIGHTS: files[file]})
 
-    def _end_resumed_call(self, state: TrainState, is_recorded: bool) -> None:
-        """End a call that has loaded a checkpoint and found nothing left to do."""
-        assert self._resumed is not None
-        end = self._end_call(state, may_restore=not state.limits.are_exceeded(state.progress))
-        if is_recorded or end["restored_best"]:
-            self._resumed = None
-        else:
-            self._resumed = {**calls.without_user_objects(self._resumed), "calls": []}
-
-    def _note_idle_call(self, idle: TrainState) -> None:
-        """A call that has nothing to do changes nothing, but a rerun must know that it was made."""
+    def _end_idle_call(self, idle: TrainState, data: DataSplits, is_resumed_call: bool) -> None:
+        """End a call that has nothing left to do."""
+        logger.warning("nothing left to do: %s", _why_finished(idle))
+        if self._resumed is not None and self._resumed.has_weights:
+            # It has loaded the checkpoint, and ends as a call that had trained up to there would.
+            self._adopt(idle, data)
+            end = self._end_call(idle, may_restore=not idle.limits.are_exceeded(idle.progress))
+            if is_resumed_call or end["restored_best"]:
+                self._resumed = None
+            else:
+                self._resumed.drop_weights()
+            return
+        # It changes nothing, but a rerun of the script must know that it was made.
         assert self.state is not None
         before = self.state.calls[-1]["end"]
         end = _end_of(self.state, None, restored_best=bool(before and before["restored_best"]))
@@ -202,6 +213,13 @@ class TrainingSession:
                 state.progress.step + 1,
                 stepped,
             )
+        if self.state and self.state.step_started is not None and state.metrics.object_names():
+            logger.warning(
+                "step %d was interrupted and runs again, so this epoch's values of %s may count "
+                "its batch twice",
+                state.progress.step + 1,
+                state.metrics.object_names(),
+            )
 
     # Around the loop.
 
@@ -213,8 +231,8 @@ class TrainingSession:
         checkpoints, options = self.checkpoints, state.options
         policy = SavePolicy(options.chkpt_every, options.chkpt_every_steps, options.keep_last)
         checkpoints.before_training(state, policy)
-        checkpoints.files.write_history(state.history.rows, append=False)
-        self._update_record(**self.facts, **_standing(state, "running"))
+        checkpoints.session_files.write_history(state.history.rows, append=False)
+        self._write_session_json(**self.facts, **_status(state, "running"))
         start_seed = fold_in(state.settings.seed, "start", self._comm.rank)
         failure: BaseException | None = None
         try:
@@ -233,7 +251,7 @@ class TrainingSession:
             raise
         finally:
             failure = failure or stop.exception()
-            self._update_record(**_standing(state, _reason(state, failure)))
+            self._write_session_json(**_status(state, _reason(state, failure)))
             try:
                 callbacks.on_train_end(failure)
             finally:
@@ -249,30 +267,35 @@ class TrainingSession:
         """Load the best weights if the options ask for that, and note how the call has ended."""
         how, best = state.options.restore_best, state.early_stopping.best_epoch
         is_wanted = how == "always" or (how == "on_stop" and state.is_stagnant())
-        name, file = self.checkpoints.latest, WEIGHTS
-        restores = may_restore and is_wanted and best is not None
-        if restores and best is not None:
-            files = self.checkpoints.read_epoch(best, WEIGHTS, EMA_WEIGHTS)
-            if EMA_WEIGHTS in files and state.early_stopping.monitors[0].name.startswith(
-                "val_ema/"
-            ):
-                file = EMA_WEIGHTS
-            state.weights.load_state_dict(files[file])
-            if state.ema is not None and EMA_WEIGHTS in files:
-                state.ema.load_state_dict(files[EMA_WEIGHTS])
-            name = name_of_epoch(self.checkpoints.saved_names(), best)
-        end = _end_of(state, None if name is None else [str(name), file], restores)
+        if may_restore and is_wanted and best is not None:
+            file = self._restore_epoch(state, best)
+            checkpoint = name_of_epoch(self.checkpoints.saved_names(), best)
+            end = _end_of(state, _weights_file(checkpoint, file), restored_best=True)
+        else:
+            end = _end_of(
+                state, _weights_file(self.checkpoints.latest, WEIGHTS), restored_best=False
+            )
         state.calls[-1]["end"] = end
         return end
 
-    def _update_record(self, **facts: Any) -> None:
-        name, identities = self.checkpoints.session.name, self.checkpoints.identities
-        self.checkpoints.files.update_record(identities=identities, name=name, **facts)
+    def _restore_epoch(self, state: TrainState, epoch: int) -> str:
+        """Load the weights that the first monitor has scored, and give the name of their file."""
+        files = self.checkpoints.read_epoch(epoch, WEIGHTS, EMA_WEIGHTS)
+        scored_ema = state.early_stopping.monitors[0].name.startswith("val_ema/")
+        file = EMA_WEIGHTS if scored_ema and EMA_WEIGHTS in files else WEIGHTS
+        state.weights.load_state_dict(files[file])
+        if state.ema is not None and EMA_WEIGHTS in files:
+            state.ema.load_state_dict(files[EMA_WEIGHTS])
+        return file
+
+    def _write_session_json(self, **facts: Any) -> None:
+        name, identities = self.name, self.checkpoints.identities
+        self.checkpoints.session_files.update_record(identities=identities, name=name, **facts)
 
     # Between calls.
 
-    def unsaved_epoch(self) -> TrainState | None:
-        """The state, if it is at a best or last epoch. An exception may have left that unsaved."""
+    def state_worth_saving(self) -> TrainState | None:
+        """The state, if its epoch is the best or the last. An error may have left it unsaved."""
         state = self.state
         if state is None or self._resumed is not None:
             return None
@@ -281,14 +304,14 @@ class TrainingSession:
     def save_model(self) -> str:
         state, checkpoints = self.state, self.checkpoints
         if state is None:
-            self._update_record(estimator=self._setup.estimator_name, state="untrained")
+            self._write_session_json(estimator=self._setup.estimator_name, state="untrained")
             untrained = SavePoint("manual", epoch=0, step=0, bests={}, best_epochs=())
             return checkpoints.save_manual(
                 {"weights": self._setup.weights().state_dict()}, untrained
             )
         state.check_finite()
         # While calls are replayed, a whole snapshot would take the next resume back in time.
-        is_replaying = self._resumed is not None and "weights" in self._resumed
+        is_replaying = self._resumed is not None and self._resumed.has_weights
         snapshot = state.weights_snapshot() if is_replaying else state.snapshot()
         return checkpoints.save_manual(snapshot, state.save_point())
 
@@ -325,23 +348,35 @@ def _errors_located(state: TrainState) -> Iterator[None]:
     except Exception as error:
         if not isinstance(error, TrainlibError):
             progress = state.progress
-            if progress.phase is Phase.AWAITING_EVALUATION:
-                place = f"epoch {progress.epoch}, evaluation"
+            if state.step_started is not None:
+                place = f"in epoch {progress.epoch + 1}, step {progress.step + 1}"
+            elif progress.phase is Phase.AWAITING_EVALUATION:
+                place = f"in epoch {progress.epoch}, evaluation"
             else:
-                place = (
-                    f"epoch {progress.epoch + (not state.is_finished())}, step {progress.step + 1}"
-                )
-            error.add_note(f"Raised in {place}; {progress.step} steps had finished.")
+                place = f"in epoch {progress.epochs_begun}, after its latest step"
+            error.add_note(f"Raised {place}; {progress.step} steps had finished.")
         raise
 
 
-def _end_of(state: TrainState, weights: list[str] | None, restored_best: bool) -> CallEnd:
+def _first_step_to_log(state: TrainState, before: Snapshot) -> int:
+    """The step after the state's own, unless a row at that step is due or has been taken back."""
+    has_row_due = state.progress.phase in (Phase.STEPS_DONE, Phase.AWAITING_EVALUATION)
+    is_reopened = state.progress.phase is Phase.TRAINING and before["progress"]["cut_short"]
+    return state.progress.step + (0 if has_row_due or is_reopened else 1)
+
+
+def _weights_file(checkpoint: CheckpointName | None, file: str) -> WeightsFile | None:
+    return None if checkpoint is None else {"checkpoint": str(checkpoint), "file": file}
+
+
+def _end_of(state: TrainState, weights: WeightsFile | None, restored_best: bool) -> CallEnd:
     rows = state.history.rows
     return {
         "reason": _reason(state),
         "progress": state.progress.state_dict(),
         "standing": state.early_stopping.state_dict()["standing"],
         "last_row": rows[-1] if rows else state.progress.row,
+        "rates": state.optimizers.rates(),
         "weights": weights,
         "restored_best": restored_best,
     }
@@ -357,7 +392,7 @@ def _reason(state: TrainState, failure: BaseException | None = None) -> str:
     return "stopped early" if is_early else "finished"
 
 
-def _standing(state: TrainState, word: str) -> dict[str, Any]:
+def _status(state: TrainState, word: str) -> dict[str, Any]:
     progress, bests = state.progress, state.early_stopping.bests
     return {"state": word, "epoch": progress.epoch, "step": progress.step, "best": bests}
 

@@ -17,8 +17,11 @@ from trainlib.errors import logger
 from trainlib.options import Monitor, Options
 
 _NEED_ITEMS = (
-    *("batch_size", "dataset_split_kwargs", "dataset_balance_kwargs"),
-    *("train_transform", "train_batch_transform"),
+    "batch_size",
+    "dataset_split_kwargs",
+    "dataset_balance_kwargs",
+    "train_transform",
+    "train_batch_transform",
 )
 
 
@@ -54,6 +57,7 @@ class DataSplits(NamedTuple):
 
 
 def split_data(dataset: Any, options: Options, comm: Communicator, has_metrics: bool) -> DataSplits:
+    """Divide and fingerprint the data of a call. Without metrics, "train_eval" is left out."""
     with_train_eval = has_metrics or options.eval_train == "all"
     train, eval_sets = split_inputs(dataset, options, comm.world_size, with_train_eval)
     monitors = options.monitor
@@ -83,7 +87,7 @@ def split_inputs(
     train = as_input(dataset, "the training data", for_training=True)
     eval_sets = {} if options.val_data is None else {"val": as_input(options.val_data, "val_data")}
     eval_sets |= {label: as_input(data, repr(label)) for label, data in options.aux_loaders.items()}
-    # A DataLoader that the ranks divide has become a view, but takes no more options than before.
+    # On several ranks a DataLoader may have become a view. The same options are refused for it.
     if not isinstance(train.data, DatasetView) or hasattr(dataset, "batch_sampler"):
         _refuse_options_for_items(options, eval_sets)
         return train, _for_evaluation(eval_sets, options)

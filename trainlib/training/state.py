@@ -21,25 +21,31 @@ from trainlib.plain import to_plain
 from trainlib.rng import TrainingRNG, fold_in, seeded
 from trainlib.torch_compat import profiled
 from trainlib.training.batches import BatchPreparer, MicroBatch
-from trainlib.training.calls import CallLog, Settings
+from trainlib.training.calls import CallLog, SessionSettings
 from trainlib.training.early_stopping import EarlyStopping
 from trainlib.training.ema import EMA
 from trainlib.training.flags import ModuleFlags
 from trainlib.training.hooks import CallbackStates
 from trainlib.training.metrics import MetricAccumulator, merged
 from trainlib.training.nonfinite import NonFiniteGuard
-from trainlib.training.optimizers import Optimizers
+from trainlib.training.optimizers import OptimizerList
 from trainlib.training.output import StepOutput
 from trainlib.training.precision import LossScale, Precision
-from trainlib.training.progress import Limits, Phase, TrainProgress
+from trainlib.training.progress import Limits, Phase, Totals, TrainProgress
 from trainlib.training.schedulers import Schedulers
 from trainlib.training.splits import DataSplits
 
-# The one list of what is saved. Each name is an attribute of `TrainState` that has `state_dict` and
-# `load_state_dict`, and a key in `checkpoint.schema`.
-_PARTS = (
-    *("weights", "flags", "settings", "calls", "progress"),
-    *("history", "early_stopping", "loss_scale"),
+# What is saved, in the order in which it is restored. Each name is a key in `checkpoint.schema`
+# and an attribute of `TrainState` that has `state_dict` and `load_state_dict`.
+_SHARED_PARTS = (
+    "weights",
+    "flags",
+    "settings",
+    "calls",
+    "progress",
+    "history",
+    "early_stopping",
+    "loss_scale",
 )
 _RANK_PARTS = ("rng", "loader", "metrics", "callbacks")  # Each rank has its own.
 _OPTIMIZATION_PARTS = ("optimizers", "schedulers", "ema")  # Built from the restored model.
@@ -51,6 +57,12 @@ class TrainState:
     Each call builds a new one from a snapshot: of the last call's state, or from a checkpoint. So
     continuing and resuming are the same thing. A new session's snapshot has only its settings.
     """
+
+    # `restore` builds these, because the estimator's methods must see the restored model.
+    optimizers: OptimizerList
+    schedulers: Schedulers
+    ema: EMA | None
+    totals: Totals
 
     def __init__(
         self,
@@ -67,13 +79,13 @@ class TrainState:
         self.options = options
         self.limits = Limits(options.max_epochs, options.max_steps, options.steps_per_epoch)
         self._strategy, self._comm = strategy, strategy.comm
-        self._step_started = 0.0
+        self.step_started: float | None = None  # When the step under way began, if there is one.
         seed = snapshot["settings"]["seed"]
         first_step = snapshot["progress"]["step"] if "progress" in snapshot else 0
 
         self.weights = ModuleWeights(estimator, strategy)
         self.flags = ModuleFlags(estimator)
-        self.settings = Settings(**snapshot["settings"])
+        self.settings = SessionSettings(**snapshot["settings"])
         self.calls = CallLog()
         self.progress = TrainProgress()
         self.history = HistoryRecorder(session_name)
@@ -99,9 +111,9 @@ class TrainState:
 
         own: RankState = states_of(_RANK_PARTS)
         if self.progress.phase is Phase.STEPS_DONE and not self.progress.cut_short:
-            # After a resume, no step would come to show the functions behind `Pooled` values.
+            # `Pooled` functions cannot be saved, and no step is left to supply them again.
             own["metrics"]["values"] = self.metrics.compute()
-        snapshot: Snapshot = states_of((*_PARTS, *_OPTIMIZATION_PARTS))
+        snapshot: Snapshot = states_of((*_SHARED_PARTS, *_OPTIMIZATION_PARTS))
         snapshot["world_size"], snapshot["ranks"] = self._comm.world_size, {self._comm.rank: own}
         return snapshot
 
@@ -114,7 +126,7 @@ class TrainState:
                 if name in saved and (part := getattr(self, name)) is not None:
                     part.load_state_dict(saved[name])
 
-        load((*_PARTS, *_RANK_PARTS))
+        load((*_SHARED_PARTS, *_RANK_PARTS))
         self.publish_progress()
         self._build_optimization()
         load(_OPTIMIZATION_PARTS)
@@ -124,7 +136,7 @@ class TrainState:
     def _build_optimization(self) -> None:
         estimator, options, loader = self.estimator, self.options, self.loader
         with self.flags.as_optimizers_saw_them():
-            self.optimizers = Optimizers(
+            self.optimizers = OptimizerList(
                 estimator, self._strategy, self.settings, options.max_grad_norm
             )
         self.optimizers.refuse_unsupported(self.loss_scale.enabled)
@@ -187,12 +199,14 @@ class TrainState:
             self._end_steps(is_complete=False)
         while progress.phase is not Phase.STEPS_DONE:
             self.flags.train_unfrozen()
-            self._step_started = perf_counter()
+            self.step_started = perf_counter()
             step_input = self._read(prepare)
             if step_input is not None:
-                progress.data_seconds += perf_counter() - self._step_started
+                progress.data_seconds += perf_counter() - self.step_started
                 yield step_input
-            elif progress.phase is Phase.TRAINING and self.limits.steps_per_epoch is None:
+                continue
+            self.step_started = None
+            if progress.phase is Phase.TRAINING and self.limits.steps_per_epoch is None:
                 self._end_steps(is_complete=True)  # Only now has the data said that it has ended.
 
     @profiled("trainlib.data")
@@ -203,13 +217,15 @@ class TrainState:
     def advance(self, output: StepOutput) -> None:
         """Count a step, and do all that follows from its updates."""
         output.add_to(self.metrics, self._comm.world_size)
-        for update in output.updates:
-            update.optimizer.has_stepped = False
-            if update.applied and self.schedulers.per_step:
-                self.schedulers.after_update(update.optimizer.optimizer)
+        if self.schedulers.per_step:
+            for update in output.updates:
+                if update.applied:
+                    self.schedulers.after_update(update.optimizer.optimizer)
         self._strategy.sync_buffers()
         if self.ema is not None:
             self.ema.update()
+        for each in self.optimizers:  # Only now, because the above may raise.
+            each.has_stepped = False
         progress, limits = self.progress, self.limits
         progress.phase = Phase.TRAINING
         progress.step += 1
@@ -220,7 +236,9 @@ class TrainState:
             is_complete = progress.epoch_steps >= limits.steps_per_epoch
         if is_complete or progress.step == limits.max_steps:
             self._end_steps(is_complete)
-        progress.seconds += perf_counter() - self._step_started
+        assert self.step_started is not None
+        progress.seconds += perf_counter() - self.step_started
+        self.step_started = None
 
     def _end_steps(self, is_complete: bool) -> None:
         self.progress.phase = Phase.STEPS_DONE
@@ -241,11 +259,9 @@ class TrainState:
             self.metrics.clear()
             self._reserve_metric_names()
             progress.epoch_steps, progress.seconds, progress.data_seconds = 0, 0.0, 0.0
-        progress.phase, progress.epoch, progress.row = (
-            Phase.AWAITING_EVALUATION,
-            progress.epoch + 1,
-            row,
-        )
+        progress.phase = Phase.AWAITING_EVALUATION
+        progress.epoch += 1
+        progress.row = row
         self.publish_progress()
         if self.ema is not None:
             self.ema.copy_attributes()

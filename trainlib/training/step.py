@@ -14,14 +14,26 @@ from trainlib.training.batches import MicroBatch
 from trainlib.training.fused import with_strides_of
 from trainlib.training.losses import EstimatorCaller, IndexedLoss, LossGenerator
 from trainlib.training.nonfinite import NonFiniteGuard
-from trainlib.training.optimizers import NamedOptimizer, Optimizers
+from trainlib.training.optimizers import NamedOptimizer, OptimizerList
 from trainlib.training.output import Recorded, StepOutput, Update
 from trainlib.training.precision import LossScale
 from trainlib.tree import private_copy
 
 
+class StepParts(NamedTuple):
+    """What every kind of step is made of. There is one reducer for each optimizer."""
+
+    caller: EstimatorCaller
+    optimizers: OptimizerList
+    reducers: Sequence[GradientReducer]
+    guard: NonFiniteGuard
+    loss_scale: LossScale
+    strategy: Strategy
+    gradient_hooks: Sequence[Callable[[Optimizer], None]]
+
+
 class Suspended(NamedTuple):
-    """A `loss` that yields, while it waits for the optimizers to step one after the other."""
+    """One micro-batch's `loss` generator, paused at a yield while an optimizer steps."""
 
     generator: LossGenerator
     weight: float
@@ -29,31 +41,23 @@ class Suspended(NamedTuple):
 
 
 class Step:
-    """Takes a step's micro-batches, updates the weights, and gives a `StepOutput`.
+    """Takes a step's micro-batches, updates the parameters, and gives a `StepOutput`.
 
-    Each loss is scaled by its micro-batch's fraction of the step's weight, so accumulating
-    gradients gives what one large batch would. This class is the eager step.
+    In this file a *weight* is a batch weight: what a loss is a mean over, such as items or tokens.
+    Each loss is scaled by its fraction of the step's weight, so accumulating gradients gives what
+    one large batch would. This class is the eager step.
     """
 
-    def __init__(
-        self,
-        caller: EstimatorCaller,
-        optimizers: Optimizers,
-        reducers: Sequence[GradientReducer],
-        guard: NonFiniteGuard,
-        loss_scale: LossScale,
-        strategy: Strategy,
-        gradient_hooks: Sequence[Callable[[Optimizer], None]],
-    ) -> None:
-        self._caller = caller
-        self._link = caller.estimator._link
-        self._optimizers = optimizers
-        self._reducers = reducers
-        self._guard = guard
-        self._loss_scale = loss_scale
-        self._strategy = strategy
-        self._gradient_hooks = gradient_hooks
-        self._may_share_parameters = len(optimizers) > 1
+    def __init__(self, parts: StepParts) -> None:
+        self._caller = parts.caller
+        self._optimizers = parts.optimizers
+        self._reducers = parts.reducers
+        self._guard = parts.guard
+        self._loss_scale = parts.loss_scale
+        self._strategy = parts.strategy
+        self._gradient_hooks = parts.gradient_hooks
+        self._link = parts.caller.estimator._link
+        self._may_share_parameters = len(parts.optimizers) > 1
 
     def __call__(self, microbatches: Sequence[MicroBatch], total_weight: float) -> StepOutput:
         """`total_weight` is that of the step's micro-batches over all ranks."""
@@ -127,7 +131,7 @@ class Step:
     @profiled("trainlib.forward")
     def _forward(self, microbatch: MicroBatch) -> tuple[list[IndexedLoss], LossGenerator | None]:
         caller = self._caller.for_dummy_batch() if microbatch.is_dummy else self._caller
-        return caller.losses(microbatch.kwargs, self._optimizers.__len__)
+        return caller.losses(microbatch.kwargs, lambda: len(self._optimizers))
 
     @profiled("trainlib.backward")
     def _backward(
@@ -152,6 +156,7 @@ class Step:
             output.add_loss(index, loss.detach(), weight)
         final_weight = output.updates[index or 0].weight if is_final else None
         scale = self._loss_factor(weight, output.total_weight)
+        # In one process this is `(loss * scale).backward()`.
         self._reducers[index or 0].backward(loss, scale, retain_graph, final_weight)
 
     def _loss_factor(self, weight: float, total_weight: float) -> float:
@@ -204,8 +209,8 @@ class Step:
         gradients = optimizer.gradients()
         if not gradients or not weight:
             return
-        # Undo the loss scale first, because the clipping limit is in true gradient units. Losses
-        # of None have left less than the step's whole weight, and the rest makes up for them.
+        # Unscale first, because the clipping limit is in true gradient units. Micro-batches whose
+        # loss was None have added no gradient, so also rescale to a mean over the others.
         factor = output.total_weight / weight / self._loss_scale.value
         if factor != 1:
             strategy.scale_gradients(gradients, factor)
@@ -214,16 +219,16 @@ class Step:
             if not gradients:
                 return
         norm = strategy.gradient_norm(gradients)
-        update.stats = self._guard.stats(norm, update.losses)
-        if not self._guard.allows(optimizer, update.stats):
-            update.non_finite = output.non_finite = True
+        update.norm_and_losses = self._guard.norm_and_losses(norm, update.losses)
+        if not self._guard.allows(optimizer, update.norm_and_losses):
+            output.non_finite = True
             return
         if optimizer.max_grad_norm is not None:
             strategy.scale_gradients(gradients, clip_factor(norm, optimizer.max_grad_norm))
         self._step_optimizer(optimizer)
         update.applied = True
         if has_later_losses:
-            # A fused step leaves no trace, and a graph from before it would be silently wrong.
+            # Fused kernels do not bump tensor versions, by which autograd rejects stale graphs.
             torch.autograd.graph.increment_version(optimizer.parameters())
 
     def _call_gradient_hooks(self, optimizer: NamedOptimizer) -> list[Tensor]:
@@ -236,7 +241,8 @@ class Step:
         return optimizer.gradients()
 
     def _step_optimizer(self, optimizer: NamedOptimizer) -> None:
-        if not optimizer.has_stepped:  # It has if an exception ended this step the first time.
+        # Skip an optimizer that stepped before an exception interrupted this same step.
+        if not optimizer.has_stepped:
             optimizer.step(self._guard.skip_flag(optimizer))
 
 
@@ -290,15 +296,15 @@ def _refuse_losses_without_gradients(output: StepOutput) -> None:
     """In the first step, a loss that reaches none of its parameters is taken for a mistake."""
 
     def is_unreached(update: Update) -> bool:
-        if not update.terms or update.stats is not None:
+        if not update.terms or update.norm_and_losses is not None:
             return False
         if update.terms[0][0] == "loss":  # One loss for all may well miss some of the optimizers.
-            return all(each.stats is None for each in output.updates)
+            return all(each.norm_and_losses is None for each in output.updates)
         return any(parameter.requires_grad for parameter in update.optimizer.parameters())
 
-    for update in filter(is_unreached, output.updates):
+    if names := [update.optimizer.name for update in output.updates if is_unreached(update)]:
         raise ValueError(
-            f"the loss gives no gradient to any parameter of optimizer {update.optimizer.name!r}; "
+            f"the loss gives no gradient to any parameter of optimizer {names[0]!r}; "
             "check that losses and optimizers are in the same order, or give None to skip one"
         )
 
