@@ -189,7 +189,7 @@ def test_dynamo_is_imported_on_request():
     assert "torch._dynamo" in sys.modules
 
 
-@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*:DeprecationWarning")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*")
 def test_a_traced_module_is_left_in_no_cycle():
     gc.disable()
     try:
