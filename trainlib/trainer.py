@@ -44,6 +44,7 @@ from trainlib.training.loop import fit
 from trainlib.training.losses import EstimatorCaller
 from trainlib.training.optimizers import build_optimizers, column_suffixes
 from trainlib.training.precision import Precision
+from trainlib.training.prediction import Predictor
 from trainlib.training.selector import SessionSelector
 from trainlib.training.session import TrainerSetup, TrainingSession
 from trainlib.training.splits import DataSplits, split_data, split_inputs
@@ -281,8 +282,11 @@ class Trainer(Generic[I, K]):
 
         The options are `batch_size`, `dataloader_kwargs`, and `ema=True` for the EMA.
         """
-        with self._pass_over(data, batch_map, options) as (evaluator, batches):
-            return evaluator.score(batches, "the data")
+        with (
+            self._pass_over(data, batch_map, options) as (prepare, batches),
+            self._evaluating(options.get("ema", False)) as caller,
+        ):
+            return self._evaluator(caller, prepare, self._comm).score(batches, "the data")
 
     @overload
     def predict(
@@ -312,22 +316,27 @@ class Trainer(Generic[I, K]):
 
         It needs only the keys that `forward` names, and takes the options of `evaluate`.
         """
-        with self._pass_over(data, batch_map, options) as (evaluator, batches):
-            return evaluator.predict(batches)
+        with (
+            self._pass_over(data, batch_map, options) as (prepare, batches),
+            self._evaluating(options.get("ema", False), fixed_rng=False) as caller,
+        ):
+            return Predictor(caller, prepare, self._comm).predict(batches)
 
     def get_batch_outputs(
         self, batch: Any, batch_map: Callable[..., Mapping[str, object]] | None = None
     ) -> Any:
         """The output for one batch (the first, if it is a tuple), in eval mode, on the CPU."""
-        with self._evaluator(self._batch_preparer(batch_map), Communicator()) as evaluator:
-            output = evaluator.output(batch)
+        with self._evaluating(fixed_rng=False) as caller:
+            predictor = Predictor(caller, self._batch_preparer(batch_map), Communicator())
+            output = predictor.output(batch)
         return output[0] if isinstance(output, tuple) else output
 
     def get_batch_metrics(
         self, batch: Any, batch_map: Callable[..., K] | None = None
     ) -> dict[str, float]:
         """What `evaluate` would give for this one batch."""
-        with self._evaluator(self._batch_preparer(batch_map), Communicator()) as evaluator:
+        with self._evaluating() as caller:
+            evaluator = self._evaluator(caller, self._batch_preparer(batch_map), Communicator())
             return evaluator.score([Batch(batch, 1)], "the batch")
 
     @staticmethod
@@ -524,41 +533,38 @@ class Trainer(Generic[I, K]):
     @contextmanager
     def _pass_over(
         self, data: Any, batch_map: Any, options: Mapping[str, Any]
-    ) -> Iterator[tuple[Evaluator, EvalLoader]]:
+    ) -> Iterator[tuple[BatchPreparer, EvalLoader]]:
         check_names("option", options, PassOptions.__annotations__)
         parsed = Options.parse({key: value for key, value in options.items() if key != "ema"})
         comm, prepare = self._comm, self._batch_preparer(batch_map, parsed)
         given = data_input(
             data, "the data", parsed.batch_size, parsed.dataloader_kwargs, comm.world_size
         )
-        with (
-            self._failing_together(),
-            closing(EvalLoader(given, comm)) as batches,
-            self._evaluator(prepare, comm, options.get("ema", False)) as evaluator,
-        ):
-            yield evaluator, batches
+        with self._failing_together(), closing(EvalLoader(given, comm)) as batches:
+            yield prepare, batches
 
     @contextmanager
-    def _evaluator(
-        self, prepare: BatchPreparer, comm: Communicator, ema: bool = False
-    ) -> Iterator[Evaluator]:
+    def _evaluating(self, ema: bool = False, fixed_rng: bool = True) -> Iterator[EstimatorCaller]:
         state, estimator = self._state, self.ema if ema else self._estimator
         if estimator is None:
             raise ValueError("ema=True needs an EMA, and the last train() had no ema_decay")
-
-        @cache
-        def loss_suffixes() -> Sequence[str]:
-            if state is not None:
-                return [each.suffix for each in state.optimizers]
-            return column_suffixes(list(build_optimizers(estimator, Options.lr, Options.eps)))
-
         seed = state.settings.seed if state else self._selector.setup.seed or 0
         # An epoch that is under way may be using the same torchmetrics objects.
         paused = state.metrics.paused() if state else nullcontext()
-        with paused, evaluating(estimator, self._strategy, seed):
-            yield Evaluator(
-                EstimatorCaller(estimator, self._precision), prepare, comm, loss_suffixes
-            )
+        with paused, evaluating(estimator, self._strategy, seed if fixed_rng else None):
+            yield EstimatorCaller(estimator, self._precision)
+
+    def _evaluator(
+        self, caller: EstimatorCaller, prepare: BatchPreparer, comm: Communicator
+    ) -> Evaluator:
+        @cache
+        def loss_suffixes() -> Sequence[str]:
+            if self._state is not None:
+                return [each.suffix for each in self._state.optimizers]
+            optimizers = build_optimizers(caller.estimator, Options.lr, Options.eps)
+            return column_suffixes(list(optimizers))
+
+        return Evaluator(caller, prepare, comm, loss_suffixes)
 
 
 def _strategy_named(

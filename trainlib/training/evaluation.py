@@ -1,13 +1,12 @@
-"""Passes over data that update nothing: scores, predictions, and the evaluation after an epoch."""
+"""Scoring data without updating anything, on request and after an epoch."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from time import perf_counter
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from trainlib.arguments import overrides
 from trainlib.checkpoint.schema import Row
@@ -24,14 +23,18 @@ from trainlib.training.output import Recorded
 from trainlib.training.precision import Precision
 from trainlib.training.splits import DataSplits
 from trainlib.training.state import TrainState
-from trainlib.tree import join, map_tensors, to_cpu
 
 
 @contextmanager
-def evaluating(estimator: Estimator[Any], strategy: Strategy, seed: int) -> Iterator[None]:
-    """Eval mode, no gradients, and the same random numbers each time, all put back afterwards."""
+def evaluating(estimator: Estimator[Any], strategy: Strategy, seed: int | None) -> Iterator[None]:
+    """Eval mode and no gradients, both undone afterwards.
+
+    With a `seed` the block draws the same random numbers each time, and none of the caller's.
+    """
     link, recorded = estimator._link, estimator._link.recorded
-    rng = seeded(fold_in(seed, "evaluate", strategy.comm.rank), strategy.device)
+    rng: AbstractContextManager[None] = nullcontext()
+    if seed is not None:
+        rng = seeded(fold_in(seed, "evaluate", strategy.comm.rank), strategy.device)
     with modes_kept(estimator), rng, torch.no_grad(), strategy.full_weights():
         estimator.eval()
         link.recorded = None
@@ -42,7 +45,7 @@ def evaluating(estimator: Estimator[Any], strategy: Strategy, seed: int) -> Iter
 
 
 class Evaluator:
-    """Scores or predicts batches. Use it inside `evaluating`."""
+    """Scores batches. Use it inside `evaluating`."""
 
     def __init__(
         self,
@@ -75,7 +78,8 @@ class Evaluator:
                 self._add_metrics(microbatch, metrics)
                 if count == 1 and on_first_batch is not None:
                     on_first_batch(microbatch.kwargs)
-            self._check_not_empty(count, label)
+            if not self._comm.all_reduce([count])[0]:
+                raise ValueError(f"{label} gave no batch")
             return metrics.compute()
         finally:
             metrics.clear()
@@ -101,25 +105,6 @@ class Evaluator:
         if not isinstance(values, Mapping):
             raise TypeError(f"metrics must return a mapping of names, not {type(values).__name__}")
         metrics.add(values.items(), batch.weight, "metrics")
-
-    def output(self, data: Any) -> Any:
-        """`forward`'s output for one batch, on the CPU and no longer in autocast's dtype."""
-        output = to_cpu(self._caller.call("forward", self._prepare.kwargs(data)))
-        low = self._caller.precision.dtype
-
-        def widened(tensor: Tensor) -> Tensor:
-            return tensor.float() if tensor.dtype is low else tensor
-
-        return output if low is None else map_tensors(widened, output)
-
-    def predict(self, batches: Iterable[Batch]) -> Any:
-        outputs = [self.output(batch.data) for batch in batches]
-        self._check_not_empty(len(outputs), "the data")
-        return join([output for each in self._comm.all_gather(outputs) for output in each])
-
-    def _check_not_empty(self, count: int, label: str) -> None:
-        if not self._comm.all_reduce([count])[0]:
-            raise ValueError(f"{label} gave no batch")
 
 
 class EpochEvaluator:
