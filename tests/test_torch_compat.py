@@ -138,6 +138,10 @@ def test_a_plateau_forgets_and_the_rate_lists_are_all_there_are():
     plateau.step(1.0)
     torch_compat.reset_plateau(plateau)
     assert plateau.best == torch.inf
+    torch_compat.make_plateau_maximise(plateau)
+    plateau.step(1.0)
+    plateau.step(2.0)
+    assert (plateau.mode, plateau.best) == ("max", 2.0)
     state = lr_scheduler.CyclicLR(sgd(), 0.5, 2.0, cycle_momentum=False).state_dict()
     assert {key for key in state if "lr" in key and isinstance(state[key], list)} == set(
         torch_compat.SCHEDULER_RATE_LISTS

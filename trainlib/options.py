@@ -5,13 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
 from torch.utils.data import Dataset
 from typing_extensions import TypedDict
 
 from trainlib.checkpoint.sessions import check_session_name
 from trainlib.data.split import Key
+from trainlib.directions import higher_is_better
 from trainlib.errors import check_callable, check_choice, check_count, check_names, check_number
 
 if TYPE_CHECKING:
@@ -21,19 +22,25 @@ Data: TypeAlias = Dataset[Any] | Iterable[Any]
 GradNormLimits: TypeAlias = float | Sequence[float | None] | Mapping[str, float | None] | None
 
 
+class _Inferred(str):
+    """A mode that the user has not given."""
+
+
 @dataclass(frozen=True)
 class Monitor:
     """A history column that decides the best epoch and early stopping.
 
     Attributes:
         name: The column, such as "val/loss".
-        mode: Whether lower ("min") or higher ("max") is better. NaN never improves.
+        mode: Whether lower ("min") or higher ("max") is better. NaN never improves. If it is not
+            given, a torchmetrics object's `higher_is_better` decides; else the usual scores, such
+            as accuracy, F1 and AUC, are maximised by their names, and all else is minimised.
         min_delta: By how much a score must beat the best to count.
         compute: Makes the column from the rest of the row.
     """
 
     name: str
-    mode: Literal["min", "max"] = "min"
+    mode: Literal["min", "max"] = cast(Literal["min"], _Inferred("min"))
     min_delta: float = 0
     compute: Callable[[Mapping[str, float]], float] | None = None
 
@@ -44,6 +51,12 @@ class Monitor:
         check_number("min_delta", self.min_delta)
         if self.compute is not None:
             check_callable("compute", self.compute)
+        if self._is_inferred():
+            mode = _Inferred("max" if higher_is_better(self.name) else "min")
+            object.__setattr__(self, "mode", mode)
+
+    def _is_inferred(self) -> bool:
+        return isinstance(self.mode, _Inferred)
 
 
 class LoaderOptions(TypedDict, total=False):
@@ -133,8 +146,8 @@ class TrainOptions(DataOptions, total=False):
     """Items per batch, over all ranks. 256 by default."""
     accumulate: int
     """Micro-batches per step, 1 by default. The update is that of one batch so much larger."""
-    val_frac: float
-    """The fraction of the dataset held out for validation, 0.1 by default. 0 holds out none."""
+    val_frac: float | None
+    """The fraction held out for validation, 0.1 by default. 0 or None holds out none."""
     val_every: int
     """Epochs between evaluations, 1 by default. The last epoch is always evaluated."""
     aux_loaders: Mapping[str, Data] | Sequence[Data] | None
@@ -231,6 +244,8 @@ class Options:
         check_names("option", passed, TrainOptions.__annotations__)
         limits = ("max_epochs", "stop_after_epochs", "chkpt_every")  # For these, None means none.
         values = {k: v for k, v in passed.items() if v is not None or k in limits}
+        if "val_frac" in passed:
+            values.setdefault("val_frac", 0)
         if "monitor" in values:
             values["monitor"] = _monitors(values["monitor"])
         aux = _labelled(values.pop("aux_loaders", {}), values.pop("aux_loader_labels", None))
@@ -295,12 +310,20 @@ def _described(value: Any) -> Any:
 
 
 def _monitors(given: Any) -> list[Monitor]:
-    several = given if isinstance(given, list | tuple) else [given]
-    monitors = [each if isinstance(each, Monitor) else Monitor(each) for each in several]
+    is_several = isinstance(given, Sequence) and not isinstance(given, str)
+    monitors = [_monitor(each) for each in (given if is_several else [given])]
     names = [monitor.name for monitor in monitors]
     if len(set(names)) < len(names):
         raise ValueError(f"monitors must have different names, not {names}")
     return monitors
+
+
+def _monitor(given: Any) -> Monitor:
+    """From a name, or from a mapping such as a configuration file gives."""
+    if isinstance(given, Mapping):
+        check_names("key of a monitor", given, [each.name for each in fields(Monitor)])
+        return Monitor(**given)
+    return given if isinstance(given, Monitor) else Monitor(given)
 
 
 def _labelled(data: Any, labels: Sequence[str] | None) -> dict[str, Any]:

@@ -127,6 +127,11 @@ def reset_plateau(scheduler: ReduceLROnPlateau) -> None:
     scheduler._reset()
 
 
+def make_plateau_maximise(scheduler: ReduceLROnPlateau) -> None:
+    scheduler._init_is_better("max", scheduler.threshold, scheduler.threshold_mode)
+    scheduler._reset()
+
+
 # Autograd.
 
 

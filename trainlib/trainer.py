@@ -343,7 +343,7 @@ class Trainer(Generic[I, K]):
     def get_dataloaders(
         dataset: BatchedDataset[Any, B] | TorchDataset[Any],
         batch_size: int,
-        val_frac: float = 0.1,
+        val_frac: float | None = 0.1,
         *,
         seed: int | None = None,
         **options: Unpack[DataOptions],

@@ -72,6 +72,7 @@ class EarlyStoppingState(TypedDict):
     """`before_cut` is the standing before an epoch that `max_steps` cut short was scored."""
 
     monitors: list[list[str]]  # Each one's name and mode.
+    declared: NotRequired[dict[str, str]]  # The modes that metric objects have given.
     val_fingerprint: str
     standing: Standing
     before_cut: Standing | None

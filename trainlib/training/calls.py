@@ -62,7 +62,7 @@ def identifying_arguments(data: DataSplits, options: Options) -> dict[str, Any]:
         "max_steps": options.max_steps,
         "stop_after_epochs": options.stop_after_epochs,
         "restore_best": options.restore_best,
-        "monitors": [[each.name, each.mode, float(each.min_delta)] for each in data.monitors],
+        "monitors": [[m.name, str(m.mode), float(m.min_delta)] for m in data.monitors],
     }
 
 

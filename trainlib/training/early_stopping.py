@@ -12,6 +12,7 @@ class EarlyStopping:
     """Follows the monitors through the evaluations of a session.
 
     Attributes:
+        modes: Each monitor's "min" or "max", by name.
         bests: Each monitor's best, by name.
         stagnation: Evaluations in a row in which the first monitor has not improved.
         val_data_changed: Whether the state that was loaded had scores on other data.
@@ -19,6 +20,8 @@ class EarlyStopping:
 
     def __init__(self, monitors: Sequence[Monitor], val_fingerprint: str) -> None:
         self.monitors = monitors
+        self.modes = {monitor.name: str(monitor.mode) for monitor in monitors}
+        self._declared: dict[str, str] = {}
         self.bests: dict[str, Best] = {}
         self.stagnation = 0
         self.val_data_changed = False
@@ -35,6 +38,21 @@ class EarlyStopping:
         """Those that are best now, or will be again if an epoch that was cut short is taken up."""
         earlier = self._before_cut["bests"] if self._before_cut else {}
         return {best["epoch"] for best in (*self.bests.values(), *earlier.values())}
+
+    def declare(self, label: str, modes: Mapping[str, str]) -> None:
+        """Take the modes that a pass's metric objects give, for monitors that were given none."""
+        self._take_modes({f"{label}/{name}": mode for name, mode in modes.items()})
+
+    def _take_modes(self, modes: Mapping[str, str]) -> None:
+        for monitor in self.monitors:
+            name = monitor.name
+            if name not in modes or not monitor._is_inferred():
+                continue
+            if modes[name] != self.modes[name] and name in self.bests:
+                del self.bests[name]
+                logger.warning("%r now has mode=%r, so its best starts anew", name, modes[name])
+                self._before_cut = None
+            self.modes[name] = self._declared[name] = modes[name]
 
     def with_computed_columns(self, row: Row) -> Row:
         """Add the monitors' own columns, and check that every monitor has something to read."""
@@ -61,7 +79,7 @@ class EarlyStopping:
         bests = {}
         for monitor in self.monitors:
             value, best = row.get(monitor.name, math.nan), self.bests.get(monitor.name)
-            sign = 1 if monitor.mode == "max" else -1
+            sign = 1 if self.modes[monitor.name] == "max" else -1
             gain = sign * (value - best["value"]) if best else math.inf
             if math.isfinite(value) and gain > monitor.min_delta:
                 best = {"epoch": epoch, "value": value}
@@ -75,7 +93,8 @@ class EarlyStopping:
 
     def state_dict(self) -> EarlyStoppingState:
         return {
-            "monitors": [[monitor.name, monitor.mode] for monitor in self.monitors],
+            "monitors": [[name, mode] for name, mode in self.modes.items()],
+            "declared": dict(self._declared),
             "val_fingerprint": self._val_fingerprint,
             "standing": self._standing(),
             "before_cut": self._before_cut,
@@ -84,6 +103,7 @@ class EarlyStopping:
     def load_state_dict(self, state: EarlyStoppingState) -> None:
         """Scores carry over only for the same monitor on the same data."""
         self.val_data_changed = state["val_fingerprint"] != self._val_fingerprint
+        self._take_modes(state.get("declared", {}))
         own = self.state_dict()["monitors"]
         old = [] if self.val_data_changed else state["monitors"]
         kept = [name for name, mode in own if [name, mode] in old]

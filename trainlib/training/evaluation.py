@@ -45,7 +45,11 @@ def evaluating(estimator: Estimator[Any], strategy: Strategy, seed: int | None) 
 
 
 class Evaluator:
-    """Scores batches. Use it inside `evaluating`."""
+    """Scores batches. Use it inside `evaluating`.
+
+    Attributes:
+        modes: For the latest scores, "min" or "max" where a metric object says which is better.
+    """
 
     def __init__(
         self,
@@ -59,6 +63,7 @@ class Evaluator:
         self._prepare = prepare
         self._comm = comm
         self._loss_suffixes = loss_suffixes
+        self.modes: Mapping[str, str] = {}
 
     def score(
         self,
@@ -70,6 +75,7 @@ class Evaluator:
         """The losses, recorded values and metrics of one pass. `label` names the data in errors."""
         metrics, count = MetricAccumulator(self._caller.estimator, self._comm), 0
         metrics.reserve("loss", "loss")
+        self.modes = metrics.modes
         try:
             for count, batch in enumerate(batches, 1):
                 microbatch = self._prepare.microbatch(batch)
@@ -163,12 +169,16 @@ class EpochEvaluator:
         write = partial(self._epoch_write, caller, state.progress.step, label)
         with state.metrics.paused(), evaluating(model, self._strategy, state.settings.seed):
             try:
-                return evaluator.score(self._until_signal(loader), repr(label), with_losses, write)
+                scores = evaluator.score(
+                    self._until_signal(loader), repr(label), with_losses, write
+                )
             except Exception:
                 # A metric may refuse the few items read before a signal, and the save must follow.
                 if self._stop.received is None or comm.world_size > 1:
                     raise
                 return {}
+        state.early_stopping.declare(label, evaluator.modes)
+        return scores
 
     def _until_signal(self, batches: Iterable[Batch]) -> Iterator[Batch]:
         for batch in batches:

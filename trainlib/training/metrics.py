@@ -38,6 +38,7 @@ class MetricAccumulator:
 
     Attributes:
         values: Results that are final as they stand, such as the latest learning rate.
+        modes: For computed results, "min" or "max" where a metric object says which is better.
     """
 
     def __init__(self, estimator: nn.Module, comm: Communicator) -> None:
@@ -45,6 +46,7 @@ class MetricAccumulator:
         self._comm = comm
         self._pooled_functions: dict[str, Callable[..., Any]] = {}
         self._objects: dict[str, Any] = {}
+        self.modes: dict[str, str] = {}
         self._in_use: set[str] = set()  # The objects that hold a part of this pass right now.
         self.clear()
 
@@ -165,7 +167,7 @@ class MetricAccumulator:
         if not names:
             return {}
         known = self._comm.all_gather([*self._pooled_functions, *self._objects])
-        own = {}
+        own, modes = {}, dict[str, str]()
         for name in names:
             ranks = [rank for rank, theirs in enumerate(known) if name in theirs]
             if not ranks and not any(key.startswith(name) for key in state["values"]):
@@ -175,7 +177,12 @@ class MetricAccumulator:
                 own[name] = flattened(name, self._pooled_functions[name](*tensors))
             elif ranks[:1] == [self._comm.rank]:
                 own[name] = self._compute_object(name, state["objects"][name]["parts"])
-        return {name: pairs for each in self._comm.all_gather(own) for name, pairs in each.items()}
+                modes |= _declared_modes(name, self._objects[name], dict(own[name]))
+        results = {}
+        for their_results, their_modes in self._comm.all_gather((own, modes)):
+            results.update(their_results)
+            self.modes.update(their_modes)
+        return results
 
     def _compute_object(self, name: str, parts: list[dict[str, Any]]) -> list[tuple[str, float]]:
         metric = self._objects[name]
@@ -266,6 +273,20 @@ def _as_vector(name: str, value: Any) -> Tensor:
 
 def is_metric_object(value: object) -> bool:
     return isinstance(value, nn.Module) and hasattr(value, "compute") and hasattr(value, "reset")
+
+
+def _declared_modes(name: str, metric: Any, columns: Iterable[str]) -> dict[str, str]:
+    """By `higher_is_better`, the modes of the columns that an object or a collection gives."""
+    members = {name: metric}
+    if isinstance(metric, nn.ModuleDict):
+        members = {f"{name}_{key}": member for key, member in metric.items()}
+    modes = {}
+    for prefix in sorted(members, key=len):  # "f1_macro" has the last word, after "f1".
+        is_higher = getattr(members[prefix], "higher_is_better", None)
+        for column in columns:
+            if column == prefix or column.startswith(f"{prefix}_"):
+                modes[column] = is_higher
+    return {key: "max" if each else "min" for key, each in modes.items() if each is not None}
 
 
 def metric_state(root: nn.Module) -> dict[str, Any]:

@@ -12,11 +12,12 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from trainlib import torch_compat
 from trainlib.arguments import arguments_of
 from trainlib.checkpoint.schema import SchedulerState
+from trainlib.directions import higher_is_better
 from trainlib.errors import logger
 from trainlib.estimator import Estimator, Schedule
 from trainlib.options import Monitor
 from trainlib.plain import to_plain
-from trainlib.training.early_stopping import check_measured
+from trainlib.training.early_stopping import EarlyStopping, check_measured
 from trainlib.training.optimizers import OptimizerList
 from trainlib.training.progress import Totals
 from trainlib.tree import map_leaves
@@ -36,6 +37,7 @@ class _Scheduler:
         self.scheduler: Any = schedule.scheduler
         self.every_step = schedule.every_step
         self.column = column
+        self.follows_monitor = column is not None and schedule.monitor is None
         self.count = 0
         self.kind: list[Any] = [type(self.scheduler).__name__, self.every_step]
         groups = len(self.scheduler.optimizer.param_groups)
@@ -63,11 +65,12 @@ class Schedulers:
         estimator: Estimator[Any],
         optimizers: OptimizerList,
         totals: Totals,
-        monitors: Sequence[Monitor],
+        stopping: EarlyStopping,
         history: Sequence[Mapping[str, float]],
     ) -> None:
         self._optimizers = optimizers
         self._history = history
+        self._stopping = stopping
         torch_optimizers = tuple(each.optimizer for each in optimizers)
         offered = {"optimizers": torch_optimizers, **totals._asdict()}
         arguments = arguments_of(estimator, "schedulers").pick(offered)
@@ -82,7 +85,9 @@ class Schedulers:
         for schedule in built if isinstance(built, list | tuple) else [built]:
             _check(schedule, torch_optimizers)
             torch_compat.silence_step_order_warning(schedule.scheduler.optimizer)
-            self._all.append(_Scheduler(schedule, _column_of(schedule, monitors), totals_used))
+            column = _column_of(schedule, stopping.monitors)
+            self._all.append(_Scheduler(schedule, column, totals_used))
+            self._match_monitor(self._all[-1], is_measured=False)
         self.per_step = [each for each in self._all if each.every_step]
         self._per_epoch = [each for each in self._all if not each.every_step]
         scheduled = {each.scheduler.optimizer for each in self._all}
@@ -101,6 +106,28 @@ class Schedulers:
         for each in self._per_epoch:
             if each.column is not None and row["epoch"] <= 1:
                 check_measured(each.column, row, "the plateau scheduler")
+            self._match_monitor(each, is_measured=each.column in row)
+
+    def _match_monitor(self, each: _Scheduler, is_measured: bool) -> None:
+        """A monitor's inferred mode is sure only once its column has been measured."""
+        if not each.follows_monitor:
+            return
+        monitor = self._stopping.monitors[0]
+        mode = self._stopping.modes[monitor.name]
+        if each.scheduler.mode == mode:
+            return
+        if not monitor._is_inferred() or (mode == "min" and is_measured):
+            raise ValueError(
+                f"ReduceLROnPlateau has mode={each.scheduler.mode!r}, but the monitor "
+                f"{monitor.name!r} has mode={mode!r}; match them, or name a column in per_epoch"
+            )
+        if mode == "max":
+            logger.warning(
+                "ReduceLROnPlateau follows %r, which is maximised, so it runs with mode='max'; "
+                "build it that way",
+                monitor.name,
+            )
+            torch_compat.make_plateau_maximise(each.scheduler)
 
     def forget_scores(self) -> None:
         for each in self._all:
@@ -176,15 +203,17 @@ def _check(schedule: object, optimizers: Sequence[Optimizer]) -> None:
 
 def _column_of(schedule: Schedule, monitors: Sequence[Monitor]) -> str | None:
     scheduler = schedule.scheduler
-    if not isinstance(scheduler, ReduceLROnPlateau) or schedule.monitor is not None:
+    if not isinstance(scheduler, ReduceLROnPlateau):
+        return schedule.monitor
+    if schedule.monitor is not None:
+        if scheduler.mode == "min" and higher_is_better(schedule.monitor):
+            logger.warning(
+                "ReduceLROnPlateau waits for %r to fall; if higher is better, give it mode='max'",
+                schedule.monitor,
+            )
         return schedule.monitor
     if not monitors:
         raise ValueError("ReduceLROnPlateau has nothing to read; validate, or name a monitor")
-    if scheduler.mode != monitors[0].mode:
-        raise ValueError(
-            f"ReduceLROnPlateau has mode={scheduler.mode!r}, but the monitor {monitors[0].name!r} "
-            f"has mode={monitors[0].mode!r}; match them, or name a column in per_epoch"
-        )
     return monitors[0].name
 
 

@@ -232,7 +232,7 @@ class TrainingSession:
         policy = SavePolicy(options.chkpt_every, options.chkpt_every_steps, options.keep_last)
         checkpoints.before_training(state, policy)
         checkpoints.session_files.write_history(state.history.rows, append=False)
-        self._write_session_json(**self.facts, **_status(state, "running"))
+        self._write_session_json(**self.facts | _status(state, "running"))
         start_seed = fold_in(state.settings.seed, "start", self._comm.rank)
         failure: BaseException | None = None
         try:
@@ -326,6 +326,7 @@ def _facts(setup: TrainerSetup, state: TrainState, data: DataSplits) -> dict[str
         "estimator": setup.estimator_name,
         "options": {**state.options.described(), **rates, **setup.described},
         "monitors": [monitor.name for monitor in data.monitors],
+        "monitor_modes": state.early_stopping.modes,  # A metric object may yet change one.
         "seed": settings.seed,
         "versions": {
             "trainlib": VERSION,
@@ -393,8 +394,9 @@ def _reason(state: TrainState, failure: BaseException | None = None) -> str:
 
 
 def _status(state: TrainState, word: str) -> dict[str, Any]:
-    progress, bests = state.progress, state.early_stopping.bests
-    return {"state": word, "epoch": progress.epoch, "step": progress.step, "best": bests}
+    progress, stopping = state.progress, state.early_stopping
+    place = {"epoch": progress.epoch, "step": progress.step}
+    return {"state": word, **place, "best": stopping.bests, "monitor_modes": stopping.modes}
 
 
 def _why_finished(state: TrainState) -> str:

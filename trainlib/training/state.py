@@ -142,7 +142,7 @@ class TrainState:
         self.optimizers.refuse_unsupported(self.loss_scale.enabled)
         self.totals = self.limits.totals(self.progress, loader.steps_per_pass, loader.steps_left())
         self.schedulers = Schedulers(
-            estimator, self.optimizers, self.totals, self.early_stopping.monitors, self.history.rows
+            estimator, self.optimizers, self.totals, self.early_stopping, self.history.rows
         )
         self.ema = None
         if options.ema_decay is not None:
@@ -250,6 +250,7 @@ class TrainState:
         progress, device = self.progress, self._strategy.device
         row: Row = {"epoch": progress.epoch + 1, "step": progress.step}
         row |= {f"train/{name}": value for name, value in self.metrics.compute().items()}
+        self.early_stopping.declare("train", self.metrics.modes)
         row |= {"time/epoch": progress.seconds, "time/data": progress.data_seconds}
         if device.type == "cuda":
             row["memory/peak_mib"] = torch.cuda.max_memory_allocated(device) / 2**20
