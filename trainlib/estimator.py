@@ -1,10 +1,22 @@
 """What the user implements."""
 
+import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, ClassVar, Generic, NamedTuple, Protocol, TypeAlias, get_args, get_origin
+from typing import (
+    TYPE_CHECKING,
+    Any,
+    ClassVar,
+    Generic,
+    NamedTuple,
+    ParamSpec,
+    Protocol,
+    TypeAlias,
+    get_args,
+    get_origin,
+)
 
 import torch
 from torch import Tensor, nn
@@ -14,6 +26,7 @@ from typing_extensions import TypedDict, TypeVar, Unpack
 
 from trainlib.arguments import Arguments, overrides
 from trainlib.errors import check_callable
+from trainlib.tree import map_tensors
 
 
 class EstimatorKwargs(TypedDict):
@@ -28,6 +41,9 @@ class OptimizerKwargs(TypedDict):
 
 
 K = TypeVar("K", bound=EstimatorKwargs, default=Any)
+P = ParamSpec("P")
+R_co = TypeVar("R_co", covariant=True)
+R = TypeVar("R")
 
 
 class Pooled:
@@ -47,13 +63,19 @@ class Pooled:
 
 
 class WholeSetMetric(Protocol):
-    """The part of a torchmetrics `Metric` or `MetricCollection` that ends a pass."""
+    """The part of a metric object, such as a torchmetrics `Metric`, that ends a pass."""
 
     def compute(self) -> Any: ...
     def reset(self) -> None: ...
 
 
-Value: TypeAlias = float | Tensor | Pooled | WholeSetMetric | Mapping[str, "Value"]
+def is_metric_object(value: object) -> bool:
+    return hasattr(value, "compute") and hasattr(value, "reset")
+
+
+Value: TypeAlias = (
+    float | Tensor | Pooled | WholeSetMetric | Mapping[str, "Value"] | Sequence[float | Tensor]
+)
 Metrics: TypeAlias = Mapping[str, Value]
 """Names and values: numbers, one-element tensors, torchmetrics objects or `Pooled`."""
 
@@ -98,13 +120,26 @@ class Link:
     """What passes between an estimator and its trainer: progress in, recorded values out.
 
     It is plain data, so that an estimator can be copied and pickled. Pickles name this class.
+
+    Attributes:
+        outer: While this estimator runs inside another, that one's link, which is used instead.
+        path: Its name as a submodule there.
     """
+
+    outer: "Link | None" = None
+    path = ""
 
     def __init__(self) -> None:
         self.step = 0
         self.epoch = 0
         self.recorded: list[tuple[str, Value]] | None = None
 
+
+class _HasForward(Protocol[P, R_co]):
+    def forward(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
+
+
+PATH_END = "\x1f"  # Between an inner estimator's path and a name that it records.
 
 # Methods that take keys of the batch, and how many other parameters come first.
 BATCH_METHODS = {"loss": 0, "metrics": 0, "batch_weight": 0, "epoch_write": 3}
@@ -135,6 +170,19 @@ class Estimator(nn.Module, ABC, Generic[K]):
             arguments = Arguments(method, f"{cls.__name__}.{name}", skip)
             arguments.check(sorted(keys), getattr(batch_type, "__name__", "the batch type"))
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # torch keeps these in tables of its own, which Python searches only after the class.
+        if isinstance(value, nn.Module | nn.Parameter) and name in vars(Estimator):
+            raise TypeError(
+                f"self.{name} cannot hold a {type(value).__name__}, because Estimator.{name} "
+                "would hide it; give the attribute another name"
+            )
+        super().__setattr__(name, value)
+
+    if TYPE_CHECKING:
+
+        def __call__(self: _HasForward[P, R], *args: P.args, **kwargs: P.kwargs) -> R: ...
+
     @abstractmethod
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         """The model's output."""
@@ -152,9 +200,17 @@ class Estimator(nn.Module, ABC, Generic[K]):
         """Values to measure in evaluation."""
         return {}
 
-    def optimizers(self, **kwargs: Unpack[OptimizerKwargs]) -> Optimizers:
-        """An optimizer, a tuple of them, or a mapping from names. One Adam by default."""
-        return torch.optim.Adam(self.parameters(), **kwargs)
+    if TYPE_CHECKING:  # This signature lets an override name only the parameters that it wants.
+
+        def optimizers(self, *args: Any, **kwargs: Any) -> Optimizers:
+            """An optimizer, a tuple of them, or a mapping from names. One Adam by default."""
+            raise NotImplementedError
+
+    else:
+
+        def optimizers(self, **kwargs: Unpack[OptimizerKwargs]) -> Optimizers:
+            """An optimizer, a tuple of them, or a mapping from names. One Adam by default."""
+            return torch.optim.Adam(self.parameters(), **kwargs)
 
     def schedulers(self, *args: Any, **kwargs: Any) -> Sequence[Schedule]:
         """Schedulers wrapped in `per_step` or `per_epoch`.
@@ -179,17 +235,24 @@ class Estimator(nn.Module, ABC, Generic[K]):
 
     def record(self, **values: Value) -> None:
         """Log values from inside `loss`, with no second forward pass."""
-        recorded = self._link.recorded
-        if recorded is not None:
+        link, prefix = self._link, ""
+        if link.outer is not None:
+            link, prefix = link.outer, link.path + PATH_END
+        if link.recorded is not None:
             for name, value in values.items():
                 # A copy, because an update may change the tensor before it is read.
-                kept = value.detach().clone() if isinstance(value, Tensor) else value
-                recorded.append((name, kept))
+                kept = _copy(value) if isinstance(value, Tensor) else map_tensors(_copy, value)
+                link.recorded.append((prefix + name, kept))
 
     @property
     def progress(self) -> Progress:
         """The steps and epochs finished so far, for ramps and update ratios."""
-        return Progress(self._link.step, self._link.epoch)
+        link = self._link.outer or self._link
+        return Progress(link.step, link.epoch)
+
+    def _default_lr(self) -> object:
+        """The rate that the estimator has chosen for a `train` that gives none, if it has."""
+        return getattr(inspect.signature(self.optimizers).parameters.get("lr"), "default", None)
 
     def _measures(self) -> bool:
         """Whether evaluating it gives anything but losses."""
@@ -198,6 +261,10 @@ class Estimator(nn.Module, ABC, Generic[K]):
     def _as_kwargs(self, batch: Any) -> Any:
         """The batch map used when the caller gives none."""
         return batch
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return tensor.detach().clone()
 
 
 def _batch_type_of(cls: type[Estimator[Any]]) -> object:

@@ -1,6 +1,5 @@
 """Write an estimator to a file that runs without trainlib, and check the file before it counts."""
 
-import copy
 import inspect
 import logging
 import os
@@ -15,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from trainlib.arguments import arguments_of
+from trainlib.copying import copy_module
 from trainlib.errors import TrainlibError, check_choice, listed, logger, optional_import
 from trainlib.rng import seeded
 from trainlib.torch_compat import remove_compiled_wrappers, uncompiled_name
@@ -92,13 +92,7 @@ def _write_program(estimator: nn.Module, path: Path, batch: Mapping[str, Any]) -
 
 
 def _copy_on_cpu(estimator: nn.Module) -> nn.Module:
-    memo: dict[int, Any] = {}
-    for module in estimator.modules():
-        # deepcopy refuses a tensor that is part of a graph, such as a kept attention map.
-        for value in leaves(vars(module)):
-            if isinstance(value, Tensor) and not value.is_leaf:
-                memo[id(value)] = to_cpu(value)
-    model = copy.deepcopy(estimator, memo)
+    model = copy_module(estimator)
     remove_compiled_wrappers(model)
     for module in model.modules():
         for name, value in list(vars(module).items()):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
 
@@ -254,6 +254,12 @@ class Options:
         options = Options(frozenset(values) & frozenset(passed), aux_loaders=aux, **values)
         options._check()
         return options
+
+    def with_default_lr(self, lr: object) -> Options:
+        """With the estimator's own rate, if it has one and the call has given none."""
+        if "lr" in self.given or not isinstance(lr, float | int):
+            return self
+        return replace(self, lr=check_number("lr", lr))
 
     def _check(self) -> None:
         for name in (*_COUNTS, *_OPTIONAL_COUNTS):

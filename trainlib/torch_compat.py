@@ -172,6 +172,32 @@ def profiled(name: str) -> Callable[[Callable[P, T]], Callable[P, T]]:
     return decorate
 
 
+# Modules.
+
+
+def buffer_tables(root: nn.Module) -> list[Any]:
+    """The table of buffers of each module that has any. It is far quicker than `root.buffers()`."""
+    tables, pending, seen = [], [root], {None, root}
+    for module in pending:
+        if module._buffers:
+            tables.append(module._buffers)
+        for child in module._modules.values():
+            if child not in seen:
+                seen.add(child)
+                pending.append(child)  # type: ignore[arg-type]
+    return tables
+
+
+def persistent_buffers(root: nn.Module) -> dict[str, Tensor]:
+    """By name, the buffers that are in the state dict."""
+    return {
+        f"{path}.{name}": buffer
+        for path, module in root.named_modules()
+        for name, buffer in module._buffers.items()
+        if buffer is not None and name not in module._non_persistent_buffers_set
+    }
+
+
 # torch.compile and state dicts.
 
 

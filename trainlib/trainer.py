@@ -24,7 +24,7 @@ from trainlib.checkpoint.sessions import Session
 from trainlib.data.dataset import BatchedDataset, I
 from trainlib.data.inputs import data_input
 from trainlib.data.loader import Batch, EvalLoader, plain_dataloaders
-from trainlib.data.sequence import ExternalData, PairDataset, TorchDataset
+from trainlib.data.sequence import ExternalData, NamedData, PairDataset, TorchDataset
 from trainlib.distributed.comm import Communicator, connect
 from trainlib.distributed.ddp import DDPStrategy
 from trainlib.distributed.strategy import Strategy
@@ -38,6 +38,7 @@ from trainlib.training.batches import BatchPreparer, bind_trainer
 from trainlib.training.compile import CompiledStep, Compiler
 from trainlib.training.device import resolve_device, weights_to_channels_last
 from trainlib.training.evaluation import EpochEvaluator, Evaluator, evaluating
+from trainlib.training.foreign_names import warn_of_foreign_names
 from trainlib.training.hooks import CallbackList
 from trainlib.training.interrupts import StopRequest
 from trainlib.training.loop import fit
@@ -100,6 +101,7 @@ class Trainer(Generic[I, K]):
         for callback in self._callbacks:
             if not isinstance(callback, Callback):
                 raise TypeError(f"callbacks must be instances of Callback, not {callback!r}")
+        warn_of_foreign_names(estimator, self._callbacks)
         seed = None if seed is None else check_count("seed", seed, 0)
         device = resolve_device(device)
         self._estimator = estimator
@@ -142,14 +144,14 @@ class Trainer(Generic[I, K]):
     @overload
     def train(
         self,
-        dataset: BatchedDataset[I, K] | ExternalData[I],
+        dataset: BatchedDataset[I, K] | NamedData,
         batch_map: None = None,
         **options: Unpack[TrainOptions],
     ) -> Estimator[K]: ...
     @overload
     def train(
         self: Trainer[I, SupervisedBatch],
-        dataset: PairDataset[I],
+        dataset: PairDataset[I] | ExternalData[I],
         batch_map: None = None,
         **options: Unpack[TrainOptions],
     ) -> Estimator[K]: ...
@@ -179,7 +181,7 @@ class Trainer(Generic[I, K]):
             **options: The keys of `TrainOptions`, each of which is explained there.
         """
         self._refuse_while_training("train")
-        parsed = Options.parse(options)
+        parsed = Options.parse(options).with_default_lr(self._estimator._default_lr())
         prepare = self._batch_preparer(batch_map, parsed)
         with self._training() as stop:
             with self._comm.failing_together():
@@ -253,14 +255,14 @@ class Trainer(Generic[I, K]):
     @overload
     def evaluate(
         self,
-        data: BatchedDataset[I, K] | ExternalData[I],
+        data: BatchedDataset[I, K] | NamedData,
         batch_map: None = None,
         **options: Unpack[PassOptions],
     ) -> dict[str, float]: ...
     @overload
     def evaluate(
         self: Trainer[I, SupervisedBatch],
-        data: PairDataset[I],
+        data: PairDataset[I] | ExternalData[I],
         batch_map: None = None,
         **options: Unpack[PassOptions],
     ) -> dict[str, float]: ...
@@ -426,7 +428,7 @@ class Trainer(Generic[I, K]):
 
     @property
     def ema(self) -> Estimator[K] | None:
-        """A copy of the estimator that holds the EMA of its weights, with `ema_decay`."""
+        """With `ema_decay`, an estimator that has the averaged weights. It shares frozen ones."""
         return self._state.ema.model if self._state and self._state.ema else None
 
     @property
@@ -545,13 +547,16 @@ class Trainer(Generic[I, K]):
 
     @contextmanager
     def _evaluating(self, ema: bool = False, fixed_rng: bool = True) -> Iterator[EstimatorCaller]:
-        state, estimator = self._state, self.ema if ema else self._estimator
-        if estimator is None:
-            raise ValueError("ema=True needs an EMA, and the last train() had no ema_decay")
+        state, estimator = self._state, self._estimator
+        weights: AbstractContextManager[None] = nullcontext()
+        if ema:
+            if state is None or state.ema is None:
+                raise ValueError("ema=True needs an EMA, and the last train() had no ema_decay")
+            weights = state.ema.swapped_in()
         seed = state.settings.seed if state else self._selector.setup.seed or 0
-        # An epoch that is under way may be using the same torchmetrics objects.
+        # An epoch that is under way may be using the same metric objects.
         paused = state.metrics.paused() if state else nullcontext()
-        with paused, evaluating(estimator, self._strategy, seed if fixed_rng else None):
+        with paused, weights, evaluating(estimator, self._strategy, seed if fixed_rng else None):
             yield EstimatorCaller(estimator, self._precision)
 
     def _evaluator(

@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+HALF_DTYPES = (torch.bfloat16, torch.float16)
+
 
 def children(value: Any) -> dict[Any, Any] | None:
     """A container's contents by key, position or field name; None for a leaf."""
@@ -65,6 +67,13 @@ def leaves(value: Any) -> Iterator[Any]:
 def to_cpu(value: Any) -> Any:
     """A copy on the CPU that shares nothing with the graph, the model or the batch."""
     return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value)
+
+
+def widened(value: Any) -> Any:
+    """With its half-precision tensors in float32. Without any, it is the same object."""
+    if not any(isinstance(leaf, Tensor) and leaf.dtype in HALF_DTYPES for leaf in leaves(value)):
+        return value
+    return map_tensors(lambda each: each.float() if each.dtype in HALF_DTYPES else each, value)
 
 
 def private_copy(value: Any) -> Any:

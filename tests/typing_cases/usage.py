@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils.data import DataLoader, TensorDataset
+from torch.utils.data import DataLoader, Dataset, TensorDataset
 
 from trainlib import (
     ArrayDataset,
@@ -52,6 +52,23 @@ class Classifier(Estimator[Batch]):
         return [per_step(torch.optim.lr_scheduler.StepLR(optimizers[0], 1))]
 
 
+class OwnRate(Estimator[Batch]):
+    def forward(self, inputs: Tensor) -> Pair:
+        return inputs, inputs
+
+    def loss(self, inputs: Tensor) -> Tensor:
+        self.record(parts=[1.0, inputs.mean()])
+        return assert_type(self(inputs), Pair)[0]
+
+    def optimizers(self, lr: float) -> Optimizer:
+        return torch.optim.SGD(self.parameters(), lr)
+
+
+class Texts(Dataset[str]):
+    def __getitem__(self, index: int) -> str:
+        return "word"
+
+
 class Words(BatchedDataset[str]):
     def __len__(self) -> int:
         return 1
@@ -88,6 +105,10 @@ loose.train(TensorDataset(x, y), named, dataloader_kwargs={"num_workers": 2})
 loose.train(ArrayDataset(Batch(inputs=x, labels=y)), dataset_split_kwargs={"stratify": "labels"})
 loose.train(words.with_collate(encoded), val_data=words.with_collate(encoded))
 Trainer(Supervised(nn.Linear(2, 2), F.cross_entropy)).train(pairs)
+Trainer(Supervised(nn.Linear(2, 2), F.cross_entropy)).train([(x, y)])
+loose.train([Batch(inputs=x, labels=y)])
+loose.train(DataLoader(Texts(), collate_fn=encoded))
+assert_type(OwnRate()(inputs=x), Pair)
 Trainer(Supervised(nn.Linear(2, 2), F.cross_entropy)).evaluate(TensorDataset(x, y))
 
 trainer.train(pairs, lambda b: {"input": b[0], "labels": b[1]})  # wrong
@@ -97,6 +118,14 @@ trainer.train(words, named)  # wrong
 trainer.train(pairs, named, max_epoch=1)  # wrong
 trainer.train(pairs, named, restore_best="sometimes")  # wrong
 loose.train(words)  # wrong
+trainer.train(pairs)  # wrong
+trainer.evaluate(pairs)  # wrong
+loose.train(pairs)  # wrong
+loose.train(TensorDataset(x, y))  # wrong
+loose.train(Texts())  # wrong
+loose.train(["one", "two"])  # wrong
+loose.train(SequenceDataset(["one", "two"]))  # wrong
+OwnRate()("text")  # wrong
 trainer.evaluate(pairs, lambda b: {"input": b[0], "labels": b[1]})  # wrong
 trainer.evaluate(pairs, lambda b: {"inputs": b[0]})  # wrong
 trainer.evaluate(pairs, lambda b: {"inputs": b[0], "labels": "cat"})  # wrong

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from trainlib import torch_compat
 from trainlib.arguments import arguments_of
+from trainlib.backup import leaving_no_mark
 from trainlib.callback import Callback
 from trainlib.callbacks.columns import scalars
 from trainlib.callbacks.facts import settings
@@ -158,6 +159,7 @@ def _add_graph(
 ) -> None:
     try:
         with (
+            leaving_no_mark(estimator),
             modes_kept(estimator),
             seeded(0, device),
             torch.no_grad(),

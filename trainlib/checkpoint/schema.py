@@ -109,7 +109,7 @@ class SchedulerState(TypedDict):
 
 
 class MetricObjectState(TypedDict):
-    """A torchmetrics object that has been recorded in the epoch under way."""
+    """A metric object that has been recorded in the epoch under way."""
 
     module: str | None  # Its name in the estimator, if it is a submodule.
     parts: list[dict[str, Any]]  # States over different batches, which `compute` merges.

@@ -23,6 +23,8 @@ class TorchDataset(Protocol[T_co]):
 
 # Data whose batch type a type checker cannot know: a torch dataset, or an iterable of batches.
 ExternalData: TypeAlias = TorchDataset[I] | Iterable[Any]
+# Such data whose items or batches have names, so that it needs no batch map.
+NamedData: TypeAlias = TorchDataset[Mapping[str, object]] | Iterable[Mapping[str, object]]
 # A dataset whose batches are pairs of inputs and labels.
 PairDataset: TypeAlias = (
     BatchedDataset[I, tuple[Tensor, Tensor]] | BatchedDataset[I, tuple[Any, Any]]

@@ -1,53 +1,205 @@
 """An exponential moving average (EMA) of the weights."""
 
 import copy
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import is_lazy
 
 from trainlib import torch_compat
+from trainlib.arguments import overrides
+from trainlib.backup import leaving_no_mark
 from trainlib.checkpoint.weights import ModuleWeights
-from trainlib.distributed.strategy import Strategy, refuse_lazy
-from trainlib.estimator import Estimator
+from trainlib.copying import copy_module
+from trainlib.distributed.strategy import Strategy
+from trainlib.estimator import Estimator, modes_kept
 
 
-class EMA(ModuleWeights):
-    """A copy of the estimator whose parameters are averaged.
+class EMA:
+    """Shadow values, in float32 at least, of the parameters that train.
 
-    Its buffers, extra state and plain attributes are copied from the estimator as they are.
+    The averaged model is the estimator with these in place of its parameters, and with its buffers
+    as the latest step left them. Frozen parameters have no shadow until they first train.
     """
 
     def __init__(self, estimator: Estimator[Any], decay: float, strategy: Strategy) -> None:
         strategy.require("ema")
-        refuse_lazy([*estimator.parameters(), *estimator.buffers()], "ema_decay")
-        # The link is shared, so that `progress` reads the same in both.
-        self.model = copy.deepcopy(estimator, {id(estimator._link): estimator._link})
-        self.model.requires_grad_(False).eval().zero_grad()
-        super().__init__(self.model, strategy)
         self._estimator = estimator
+        self._weights = ModuleWeights(estimator, strategy)
         self._decay = decay
-        self._averaged: list[Tensor] = []
-        self._trained: list[Tensor] = []
-        for averaged, trained in zip(self.model.parameters(), estimator.parameters(), strict=True):
-            if averaged.is_floating_point() or averaged.is_complex():
-                self._averaged.append(averaged)
-                self._trained.append(trained)
-        self._has_buffers = any(True for _ in estimator.buffers())
+        self._shadows: dict[Tensor, Tensor] = {}
+        self._buffers: dict[str, Tensor] = {}
+        self._view: _View | None = None
+        self.before_step()
+        self._copy_buffers()
 
-    def load_state_dict(self, weights: Any) -> None:
-        """A layer that the script has added or reshaped since keeps the estimator's values."""
-        fitting = self.state_dict()
-        for key in fitting.keys() & weights.keys():
-            if getattr(weights[key], "shape", None) == getattr(fitting[key], "shape", None):
-                fitting[key] = weights[key]
-        super().load_state_dict(fitting)
+    def before_step(self) -> None:
+        """Start a shadow for each parameter that has been added, built or unfrozen."""
+        shadows: dict[Tensor, Tensor] = {}
+        for parameter in filter(_can_average, self._estimator.parameters()):
+            shadow = self._shadows.get(parameter)
+            if shadow is not None and shadow.shape == parameter.shape:
+                shadows[parameter] = shadow
+            elif parameter.requires_grad or parameter.grad is not None:
+                shadows[parameter] = _shadow_of(parameter, parameter)
+        self._shadows = shadows
 
     @torch.no_grad()
     def update(self) -> None:
-        torch_compat.foreach_lerp_(self._averaged, self._trained, 1 - self._decay)
-        if self._has_buffers:
-            torch_compat.foreach_copy_(list(self.model.buffers()), list(self._estimator.buffers()))
+        if shadows := self._shadows:
+            trained = [
+                p if p.dtype == each.dtype else p.to(each.dtype) for p, each in shadows.items()
+            ]
+            torch_compat.foreach_lerp_(list(shadows.values()), trained, 1 - self._decay)
+        self._copy_buffers()
+        self._refresh_view()
+
+    @torch.no_grad()
+    def _copy_buffers(self) -> None:
+        live, own = self._live_buffers(), self._buffers
+        if _layout(live) != _layout(own):
+            self._buffers = {name: buffer.clone() for name, buffer in live.items()}
+        elif own:
+            torch_compat.foreach_copy_(list(own.values()), list(live.values()))
+
+    def _live_buffers(self) -> dict[str, Tensor]:
+        """Those that are saved. The others are caches, which a fresh model would not be given."""
+        if not torch_compat.buffer_tables(self._estimator):
+            return {}
+        buffers = torch_compat.persistent_buffers(self._estimator)
+        return {name: buffer for name, buffer in buffers.items() if not is_lazy(buffer)}
+
+    def _own_values(self) -> dict[Tensor, Tensor]:
+        """The averaged model's value of each tensor that it does not share with the estimator."""
+        live = self._live_buffers()
+        pairs = {live[name]: own for name, own in self._buffers.items() if name in live}
+        return {t: own for t, own in (pairs | self._shadows).items() if t.shape == own.shape}
+
+    # Using the averaged model.
+
+    @contextmanager
+    def swapped_in(self) -> Iterator[None]:
+        """A block in which the estimator is the averaged model. Afterwards it is as it was."""
+        estimator = self._estimator
+        with modes_kept(estimator):
+            estimator.train()  # It drops what the module has derived from its weights in eval mode.
+            values = self._own_values()
+            with leaving_no_mark(estimator, values):
+                with torch.no_grad():
+                    for tensor, value in values.items():
+                        tensor.copy_(value)
+                yield
+
+    @property
+    def model(self) -> Estimator[Any]:
+        """The averaged model as an estimator of its own. It is made when it is first asked for."""
+        if self._view is None or not self._view.fits():
+            self._view = _View(self._estimator, self._own_values())
+        return self._view.model
+
+    def _refresh_view(self) -> None:
+        if self._view is not None and self._view.fits():
+            self._view.refresh(self._own_values())
+
+    def after_epoch(self) -> None:
+        if self._view is not None and self._view.fits():
+            self._view.copy_attributes()
+
+    # Saving. The state is a whole state dict, which loads into the estimator as it is.
+
+    def state_dict(self) -> dict[str, Any]:
+        values = self._own_values()
+        before = {tensor: tensor.data for tensor in values}
+        try:
+            for tensor, value in values.items():  # So that the module's own hooks see these.
+                tensor.data = value
+            return self._weights.state_dict()
+        finally:
+            for tensor, data in before.items():
+                tensor.data = data
+
+    @torch.no_grad()
+    def load_state_dict(self, weights: Mapping[str, Any]) -> None:
+        """A layer that the script has added or reshaped since keeps the estimator's values."""
+        self._copy_buffers()
+        values = self._own_values()
+        for key, tensor in self._estimator.state_dict(keep_vars=True).items():
+            saved = weights.get(torch_compat.uncompiled_name(key))
+            if not isinstance(saved, Tensor) or not isinstance(tensor, Tensor):
+                continue
+            if is_lazy(saved) or is_lazy(tensor) or saved.shape != tensor.shape:
+                continue
+            if tensor in values:
+                values[tensor].copy_(saved)
+            elif _can_average(tensor) and not torch.equal(saved.to(tensor.device), tensor):
+                self._shadows[tensor] = _shadow_of(tensor, saved)  # It has trained, and is frozen.
+        self._refresh_view()
+
+
+def _can_average(tensor: Tensor) -> bool:
+    return not is_lazy(tensor) and (tensor.is_floating_point() or tensor.is_complex())
+
+
+def _shadow_of(parameter: Tensor, value: Tensor) -> Tensor:
+    dtype = torch.promote_types(parameter.dtype, torch.float32)
+    return torch.empty_like(parameter, dtype=dtype, requires_grad=False).copy_(value.detach())
+
+
+def _layout(tensors: Mapping[str, Tensor]) -> list[object]:
+    return [(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()]
+
+
+def _tensors_of(root: nn.Module) -> dict[str, Tensor]:
+    return dict(root.named_parameters()) | dict(root.named_buffers())
+
+
+class _View:
+    """A copy of the estimator that shares the memory of the shadows and of the frozen weights."""
+
+    def __init__(self, estimator: Estimator[Any], values: Mapping[Tensor, Tensor]) -> None:
+        self._estimator = estimator
+        self._names = self._current_names()
+        # Such a module may cache, or merge an adapter into its weights, when it enters eval mode.
+        own_modes = [each for each in estimator.modules() if overrides(each, nn.Module, "train")]
+        self._has_own_modes = bool(own_modes)
+        self._never_shared = {p for each in own_modes for p in each.parameters(recurse=False)}
+        # The links are shared, so that `progress` reads the same in both.
+        replaced: dict[int, Any] = {
+            id(each._link): each._link
+            for each in estimator.modules()
+            if isinstance(each, Estimator)
+        }
+        for parameter in estimator.parameters():
+            if not is_lazy(parameter) and parameter not in self._never_shared:
+                replaced[id(parameter)] = nn.Parameter(parameter.detach(), requires_grad=False)
+        self.model = copy_module(estimator, replaced)
+        self._shared = set(replaced.values())
+        self.model.requires_grad_(False).zero_grad()
+        self.model.eval()
+        self.refresh(values)
+
+    def _current_names(self) -> list[str]:
+        return [name for name, each in _tensors_of(self._estimator).items() if not is_lazy(each)]
+
+    def fits(self) -> bool:
+        return self._names == self._current_names()
+
+    @torch.no_grad()
+    def refresh(self, values: Mapping[Tensor, Tensor]) -> None:
+        with modes_kept(self.model) if self._has_own_modes else nullcontext():
+            if self._has_own_modes:
+                self.model.train()
+            live, own = _tensors_of(self._estimator), _tensors_of(self.model)
+            for name in own.keys() & self._names:
+                tensor, value = own[name], values.get(live[name], live[name]).detach()
+                is_buffer = not isinstance(tensor, nn.Parameter)
+                if tensor in self._shared or (is_buffer and live[name] in values):
+                    tensor.data = value.to(tensor.device, tensor.dtype)  # A copy only if need be.
+                elif tensor.shape == value.shape:
+                    tensor.data = value.to(tensor.device, tensor.dtype, copy=True)
 
     def copy_attributes(self) -> None:
         """Take over what hooks have changed, such as a loss weight that `epoch_step` anneals."""

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from trainlib.arguments import overrides
+from trainlib.backup import leaving_no_mark
 from trainlib.checkpoint.schema import Row
 from trainlib.data.loader import Batch, EvalLoader
 from trainlib.distributed.comm import Communicator
@@ -16,9 +17,11 @@ from trainlib.distributed.strategy import Strategy
 from trainlib.estimator import Estimator, modes_kept
 from trainlib.rng import fold_in, seeded
 from trainlib.training.batches import BatchPreparer, MicroBatch
+from trainlib.training.full_precision import metric_updates_widened
 from trainlib.training.interrupts import StopRequest
 from trainlib.training.losses import EstimatorCaller
 from trainlib.training.metrics import MetricAccumulator
+from trainlib.training.nesting import linked_for_evaluation
 from trainlib.training.output import Recorded
 from trainlib.training.precision import Precision
 from trainlib.training.splits import DataSplits
@@ -35,7 +38,8 @@ def evaluating(estimator: Estimator[Any], strategy: Strategy, seed: int | None) 
     rng: AbstractContextManager[None] = nullcontext()
     if seed is not None:
         rng = seeded(fold_in(seed, "evaluate", strategy.comm.rank), strategy.device)
-    with modes_kept(estimator), rng, torch.no_grad(), strategy.full_weights():
+    linked = linked_for_evaluation(estimator)
+    with modes_kept(estimator), linked, rng, torch.no_grad(), strategy.full_weights():
         estimator.eval()
         link.recorded = None
         try:
@@ -77,13 +81,14 @@ class Evaluator:
         metrics.reserve("loss", "loss")
         self.modes = metrics.modes
         try:
-            for count, batch in enumerate(batches, 1):
-                microbatch = self._prepare.microbatch(batch)
-                if with_losses:
-                    self._add_losses(microbatch, metrics)
-                self._add_metrics(microbatch, metrics)
-                if count == 1 and on_first_batch is not None:
-                    on_first_batch(microbatch.kwargs)
+            with metric_updates_widened(self._caller.estimator, self._caller.precision):
+                for count, batch in enumerate(batches, 1):
+                    microbatch = self._prepare.microbatch(batch)
+                    if with_losses:
+                        self._add_losses(microbatch, metrics)
+                    self._add_metrics(microbatch, metrics)
+                    if count == 1 and on_first_batch is not None:
+                        on_first_batch(microbatch.kwargs)
             if not self._comm.all_reduce([count])[0]:
                 raise ValueError(f"{label} gave no batch")
             return metrics.compute()
@@ -113,6 +118,16 @@ class Evaluator:
         metrics.add(values.items(), batch.weight, "metrics")
 
 
+def _model_for(state: TrainState, label: str) -> AbstractContextManager[None]:
+    """A pass may move the model's buffers, as in any loop, only if the user has asked for it."""
+    if label == "val_ema" and state.ema is not None:
+        return state.ema.swapped_in()
+    if state.progress.step == 0:  # A first call may also set parameters from its batch.
+        trainable = [each for each in state.estimator.parameters() if each.requires_grad]
+        return leaving_no_mark(state.estimator, trainable)
+    return leaving_no_mark(state.estimator) if label == "train_eval" else nullcontext()
+
+
 class EpochEvaluator:
     """Completes an epoch's row with the scores of each evaluation set."""
 
@@ -140,11 +155,12 @@ class EpochEvaluator:
         row, started = dict(state.progress.row), perf_counter()
         if not state.is_evaluation_due():
             return row
-        passes = [(label, state.estimator, loader) for label, loader in self._loaders.items()]
+        passes = list(self._loaders.items())
         if state.ema is not None and "val" in self._loaders:
-            passes.insert(1, ("val_ema", state.ema.model, self._loaders["val"]))
-        for label, model, loader in passes:
-            scores = self._score(state, label, model, loader)
+            passes.insert(1, ("val_ema", self._loaders["val"]))
+        for label, loader in passes:
+            with state.metrics.paused(), _model_for(state, label):
+                scores = self._score(state, label, loader)
             if self._stop.poll() and self._stop.signal is not None:
                 return None
             for name, value in scores.items():
@@ -159,15 +175,14 @@ class EpochEvaluator:
         for loader in self._loaders.values():
             loader.close()
 
-    def _score(
-        self, state: TrainState, label: str, model: Estimator[Any], loader: EvalLoader
-    ) -> dict[str, float]:
+    def _score(self, state: TrainState, label: str, loader: EvalLoader) -> dict[str, float]:
+        model = state.estimator
         caller, comm = EstimatorCaller(model, self._precision), self._strategy.comm
         suffixes = [each.suffix for each in state.optimizers]
         evaluator = Evaluator(caller, self._prepare, comm, lambda: suffixes)
         with_losses = label != "train_eval" or state.options.eval_train == "all"
         write = partial(self._epoch_write, caller, state.progress.step, label)
-        with state.metrics.paused(), evaluating(model, self._strategy, state.settings.seed):
+        with evaluating(model, self._strategy, state.settings.seed):
             try:
                 scores = evaluator.score(
                     self._until_signal(loader), repr(label), with_losses, write

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import nullcontext
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,8 +11,13 @@ import torch
 from torch import Tensor
 
 from trainlib.arguments import arguments_of
-from trainlib.estimator import BATCH_METHODS, Estimator
-from trainlib.training.metrics import is_metric_object, load_metric_state, metric_state
+from trainlib.estimator import BATCH_METHODS, Estimator, is_metric_object
+from trainlib.training.full_precision import outputs_widened
+from trainlib.training.metric_objects import (
+    load_metric_state,
+    metric_objects_in,
+    quick_metric_state,
+)
 from trainlib.training.precision import Precision
 from trainlib.tree import leaves
 
@@ -89,7 +95,8 @@ class EstimatorCaller:
         kwargs = self.arguments[name].pick(batch)
         if self.precision.dtype is None or name == "epoch_write":
             return self.run(method, *first, **kwargs)
-        with self.precision.autocast():
+        outputs = outputs_widened(self.estimator) if name == "metrics" else nullcontext()
+        with self.precision.autocast(), outputs:
             return self.run(method, *first, **kwargs)
 
     def losses(
@@ -100,22 +107,23 @@ class EstimatorCaller:
         return ready, None if later is None else LossGenerator(later, self, count_optimizers())
 
     def for_dummy_batch(self) -> EstimatorCaller:
-        """A caller that drops what is recorded, and undoes updates of torchmetrics objects."""
+        """A caller that drops what is recorded, and undoes updates of metric objects."""
         return EstimatorCaller(self.estimator, self.precision, self._run_without_trace)
 
     def _run_without_trace(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         estimator, link = self.estimator, self.estimator._link
-        before = metric_state(estimator)
+        before = [(each, quick_metric_state(each)) for each in metric_objects_in(estimator)]
         dropped: list[tuple[str, Any]] = []
         kept, link.recorded = link.recorded, dropped
         try:
             result = self.run(function, *args, **kwargs)
         finally:
             link.recorded = kept
-            load_metric_state(estimator, [before])
-        submodules = set(estimator.modules())
+            for metric, state in before:
+                load_metric_state(metric, [state])
+        undone = {id(metric) for metric, _ in before}
         for name, value in dropped:
-            if any(is_metric_object(each) and each not in submodules for each in leaves(value)):
+            if any(is_metric_object(each) and id(each) not in undone for each in leaves(value)):
                 raise ValueError(
                     f"strategy='fsdp' cannot record the metric {name!r} unless it is a submodule; "
                     "keep it in an attribute of the estimator, or in an nn.ModuleDict"

@@ -1,26 +1,37 @@
-"""Metrics over a pass: weighted means, `Pooled` values and torchmetrics objects."""
+"""Metrics over a pass: weighted means, `Pooled` values and metric objects."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from functools import cache
 from numbers import Real
+from statistics import fmean
 from typing import Any, TypeAlias
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainlib import torch_compat
 from trainlib.checkpoint.schema import MetricObjectState, MetricsState, ValueSource
 from trainlib.distributed.comm import Communicator
 from trainlib.errors import logger
-from trainlib.estimator import Pooled
+from trainlib.estimator import PATH_END, Pooled, is_metric_object
 from trainlib.plain import InMemory
-from trainlib.tree import flattened, join, map_tensors, to_cpu
+from trainlib.training.metric_objects import (
+    can_merge,
+    computed,
+    declared_modes,
+    load_metric_state,
+    metric_state,
+    quick_metric_state,
+)
+from trainlib.training.nesting import column_names
+from trainlib.tree import flattened, join, to_cpu, widened
 
 Term: TypeAlias = tuple[str, float]
 """The name of a mean, and the weight that one value has in it."""
 Scalars: TypeAlias = list[float] | Tensor
 """A few numbers: on the host, or in a vector that may be on the device."""
+Columns: TypeAlias = list[tuple[str, float]]
 
 _MOST_UNREAD = 1024
 _SOURCE_WORDS = {
@@ -34,7 +45,7 @@ _SOURCE_WORDS = {
 class MetricAccumulator:
     """Collects the values of one pass over some data, and computes their results over all ranks.
 
-    Tensors wait on the device and are read in bulk. A torchmetrics object keeps its own state.
+    Tensors wait on the device and are read in bulk. A metric object keeps its own state.
 
     Attributes:
         values: Results that are final as they stand, such as the latest learning rate.
@@ -55,6 +66,8 @@ class MetricAccumulator:
             self._objects[self._in_use.pop()].reset()
         self._sources: dict[str, ValueSource] = {}
         self._unread: list[tuple[Sequence[Term], Scalars]] = []
+        self._shapes: dict[str, torch.Size] = {}
+        self._marks: dict[str, dict[str, Any]] = {}
         self._sums: dict[str, tuple[float, float]] = {}
         self._pooled: dict[str, list[Any]] = {}
         self._parts: dict[str, list[dict[str, Any]]] = {}  # States that are not in their objects.
@@ -70,10 +83,7 @@ class MetricAccumulator:
 
     def add(self, values: Iterable[tuple[str, Any]], weight: float, source: ValueSource) -> None:
         """Add one batch's values, of any kind."""
-        for name, value in values:
-            if isinstance(value, Mapping):
-                self.add(((f"{name}_{key}", each) for key, each in value.items()), weight, source)
-                continue
+        for name, value in unnested(values):
             self.reserve(name, source)
             if isinstance(value, Pooled):
                 self._pooled_functions[name] = value.fn
@@ -82,7 +92,24 @@ class MetricAccumulator:
                 self._objects[name] = value
                 self._in_use.add(name)
             elif weight:
-                self.add_scalars([(name, weight)], _as_vector(name, value))
+                self._add_numbers(name, _as_tensor(name, value), weight, source)
+
+    def _add_numbers(self, name: str, value: Tensor, weight: float, source: ValueSource) -> None:
+        shape = value.shape if value.numel() != 1 else torch.Size()
+        if shape and source != "record":
+            raise ValueError(
+                f"{name!r} has the shape {tuple(shape)}, not one element; take its mean, "
+                "or use Pooled or torchmetrics for a result per class"
+            )
+        if (before := self._shapes.setdefault(name, shape)) != shape:
+            raise ValueError(
+                f"{name!r} had the shape {tuple(before)} and now has {tuple(shape)}; "
+                "if it holds one value for each item, record its mean"
+            )
+        names = element_names(name, value)
+        for each in names:
+            self.reserve(each, source)
+        self.add_scalars([(each, weight) for each in names], value.detach().flatten().clone())
 
     def add_scalars(self, terms: Sequence[Term], numbers: Scalars) -> None:
         """Add one number to each of the reserved `terms`. A tensor must not change afterwards."""
@@ -104,7 +131,21 @@ class MetricAccumulator:
                 self._sums[name] = (total + number * weight, total_weight + weight)
         self._unread.clear()
 
-    # Sharing the torchmetrics objects with evaluations and with the user's script.
+    # Leaving out a step that is skipped. By then its `loss` has updated the metric objects.
+
+    def mark(self) -> None:
+        """Note what the metric objects hold before a step."""
+        self._marks = {name: quick_metric_state(self._objects[name]) for name in self._in_use}
+
+    def discard(self, values: Iterable[tuple[str, Any]]) -> None:
+        """Instead of `add`: take the metric objects back to the latest `mark`."""
+        for name, value in unnested(values):
+            if name not in self._marks and is_metric_object(value):
+                value.reset()
+        for name, state in self._marks.items():
+            load_metric_state(self._objects[name], [state])
+
+    # Sharing the metric objects with evaluations and with the user's script.
 
     def object_names(self) -> list[str]:
         return sorted(self._objects)
@@ -146,8 +187,11 @@ class MetricAccumulator:
 
     def compute(self) -> dict[str, float]:
         """The results over all ranks. More values may be added afterwards."""
-        state = merged(self._comm.all_gather(self._plain_state()))
-        of_whole_pass = self._compute_pooled_and_objects(state)
+        own_state = self._plain_state()
+        own_columns = self._compute_unmergeable(own_state["objects"])
+        states, columns = zip(*self._comm.all_gather((own_state, own_columns)), strict=True)
+        state = merged(states)
+        of_whole_pass = _mean_over_ranks(columns) | self._compute_pooled_and_objects(state)
         sources, results = state["sources"], dict[str, float]()
         for name in sorted(sources, key=lambda name: sources[name] != "loss"):
             total, weight = state["sums"].get(name, (0.0, 0.0))
@@ -156,12 +200,15 @@ class MetricAccumulator:
                 if key in results or (key != name and key in sources):
                     raise ValueError(f"{name!r} gives {key!r}, which is taken; rename one")
                 results[key] = value
+        names = column_names(results, taken=sources)
+        self.modes.update({names[key]: self.modes[key] for key in names.keys() & self.modes})
+        results = {names[key]: value for key, value in results.items()}
         if losses := [value for name, value in results.items() if sources.get(name) == "loss"]:
             results.pop("loss", None)
             results = {"loss": sum(losses), **results}
         return {**results, **state["values"]}
 
-    def _compute_pooled_and_objects(self, state: MetricsState) -> dict[str, Any]:
+    def _compute_pooled_and_objects(self, state: MetricsState) -> dict[str, Columns]:
         """Each is computed once, by the lowest rank that has its function or its object."""
         names = [*state["pooled"], *state["objects"]]
         if not names:
@@ -170,30 +217,34 @@ class MetricAccumulator:
         own, modes = {}, dict[str, str]()
         for name in names:
             ranks = [rank for rank, theirs in enumerate(known) if name in theirs]
-            if not ranks and not any(key.startswith(name) for key in state["values"]):
-                logger.warning("%r is left out of this epoch: no step followed the resume", name)
+            own_name = name.rpartition(PATH_END)[2]
+            if not ranks and not any(own_name in key for key in state["values"]):
+                logger.warning(
+                    "%r is left out of this epoch: no step followed the resume", own_name
+                )
             elif ranks[:1] == [self._comm.rank] and name in state["pooled"]:
-                tensors = join(state["pooled"][name])
+                tensors = widened(join(state["pooled"][name]))
                 own[name] = flattened(name, self._pooled_functions[name](*tensors))
             elif ranks[:1] == [self._comm.rank]:
-                own[name] = self._compute_object(name, state["objects"][name]["parts"])
-                modes |= _declared_modes(name, self._objects[name], dict(own[name]))
+                own[name] = computed(name, self._objects[name], state["objects"][name]["parts"])
+                modes |= declared_modes(name, self._objects[name], dict(own[name]))
         results = {}
         for their_results, their_modes in self._comm.all_gather((own, modes)):
             results.update(their_results)
             self.modes.update(their_modes)
         return results
 
-    def _compute_object(self, name: str, parts: list[dict[str, Any]]) -> list[tuple[str, float]]:
-        metric = self._objects[name]
-        before = metric_state(metric)
-        try:
-            load_metric_state(metric, parts)
-            # Its own exchange between ranks would hang if one of them had no batch.
-            with torch_compat.metrics_unsynced(metric):
-                return flattened(name, metric.compute())
-        finally:
-            load_metric_state(metric, [before])
+    def _compute_unmergeable(self, objects: dict[str, MetricObjectState]) -> dict[str, Columns]:
+        """Take out of `objects` those whose states cannot be merged, and compute them here."""
+        own = {}
+        for name in sorted(objects.keys() & self._objects.keys()):
+            if not can_merge(metric := self._objects[name]):
+                parts = objects.pop(name)["parts"]
+                if len(parts) > 1:
+                    logger.warning("this epoch's %r covers only the steps since the resume", name)
+                own[name] = computed(name, metric, parts)
+                self.modes.update(declared_modes(name, metric, dict(own[name])))
+        return own
 
     # Saving.
 
@@ -252,70 +303,47 @@ def merged(states: Sequence[MetricsState]) -> MetricsState:
     return result
 
 
-def _as_vector(name: str, value: Any) -> Tensor:
-    if isinstance(value, Real | np.bool_ | np.ndarray):
-        value = torch.tensor(value, dtype=torch.float64, device="cpu")
-    if not isinstance(value, Tensor):
+def _mean_over_ranks(of_each_rank: Sequence[Mapping[str, Columns]]) -> dict[str, Columns]:
+    result = {}
+    for name in dict.fromkeys(name for columns in of_each_rank for name in columns):
+        rows = [dict(columns[name]) for columns in of_each_rank if name in columns]
+        result[name] = [(key, fmean(row[key] for row in rows if key in row)) for key in rows[0]]
+        if rows.count(rows[0]) < len(rows):
+            _warn_of_mean_over_ranks(name)
+    return result
+
+
+@cache
+def _warn_of_mean_over_ranks(name: str) -> None:
+    logger.warning(
+        "%r is the mean of each rank's own result, because its states cannot be merged; "
+        "for one result over all items, use torchmetrics or Pooled",
+        name,
+    )
+
+
+def unnested(values: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+    """The entries of mappings and lists as values of their own, named `name_key` or `name_0`."""
+    for name, value in values:
+        if isinstance(value, Tensor) or not isinstance(value, Mapping | list | tuple):
+            yield name, value
+        else:
+            entries = value.items() if isinstance(value, Mapping) else enumerate(value)
+            yield from unnested((f"{name}_{key}", each) for key, each in entries)
+
+
+def element_names(name: str, value: Tensor) -> list[str]:
+    if value.numel() == 1:
+        return [name]
+    return ["_".join(map(str, (name, *index))) for index in np.ndindex(*value.shape)]
+
+
+def _as_tensor(name: str, value: Any) -> Tensor:
+    if isinstance(value, Tensor):
+        return value
+    if not isinstance(value, Real | np.bool_ | np.ndarray):
         raise TypeError(
             f"{name!r} is a {type(value).__name__}; give a number, a one-element tensor, "
             "a torchmetrics object or Pooled"
         )
-    if value.numel() != 1:
-        raise ValueError(
-            f"{name!r} has the shape {tuple(value.shape)}, not one element; take its mean, "
-            "or use Pooled or torchmetrics for a result per class"
-        )
-    return value.detach().reshape(1).clone()
-
-
-# The torchmetrics adapter.
-
-
-def is_metric_object(value: object) -> bool:
-    return isinstance(value, nn.Module) and hasattr(value, "compute") and hasattr(value, "reset")
-
-
-def _declared_modes(name: str, metric: Any, columns: Iterable[str]) -> dict[str, str]:
-    """By `higher_is_better`, the modes of the columns that an object or a collection gives."""
-    members = {name: metric}
-    if isinstance(metric, nn.ModuleDict):
-        members = {f"{name}_{key}": member for key, member in metric.items()}
-    modes = {}
-    for prefix in sorted(members, key=len):  # "f1_macro" has the last word, after "f1".
-        is_higher = getattr(members[prefix], "higher_is_better", None)
-        for column in columns:
-            if column == prefix or column.startswith(f"{prefix}_"):
-                modes[column] = is_higher
-    return {key: "max" if each else "min" for key, each in modes.items() if each is not None}
-
-
-def metric_state(root: nn.Module) -> dict[str, Any]:
-    """A copy, on the CPU, of the state of every torchmetrics object in `root`."""
-    return {
-        name: {"states": to_cpu(each.metric_state), "counters": torch_compat.metric_counters(each)}
-        for name, each in torch_compat.stateful_metrics(root).items()
-    }
-
-
-def load_metric_state(root: nn.Module, parts: Sequence[Mapping[str, Any]]) -> None:
-    """Give the objects in `root` the state of all the batches that these `metric_state`s saw."""
-    for name, metric in torch_compat.stateful_metrics(root).items():
-        states = {
-            field: _reduced([part[name]["states"][field] for part in parts], reduce, metric.device)
-            for field, reduce in torch_compat.metric_reductions(metric).items()
-        }
-        torch_compat.set_metric_state(metric, states, parts[-1][name]["counters"])
-
-
-def _reduced(values: list[Any], reduce: Callable[[Any], Any] | None, device: torch.device) -> Any:
-    """Join several values of one state as torchmetrics joins those of several ranks."""
-    values = map_tensors(lambda tensor: tensor.to(device, copy=True), values)
-    if not isinstance(values[0], Tensor):
-        return [each for value in values for each in value]
-    if len(values) == 1:
-        return values[0]
-    if reduce is None:
-        return torch.stack(values)
-    return reduce(
-        values if getattr(reduce, "__name__", "") == "dim_zero_cat" else torch.stack(values)
-    )
+    return torch.tensor(value, dtype=torch.float64, device="cpu")

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from trainlib import torch_compat
+from trainlib.backup import BufferBackup
 from trainlib.distributed.comm import Communicator
 from trainlib.errors import NonFiniteError
 from trainlib.estimator import Estimator
@@ -16,7 +17,6 @@ from trainlib.training.optimizers import NamedOptimizer
 from trainlib.training.precision import LossScale
 
 _MOST_UNREAD = 256
-_LARGEST_BUFFER = 2**16
 
 
 def reads_are_free(device: torch.device) -> bool:
@@ -39,6 +39,7 @@ class NonFiniteGuard:
         comm: Communicator,
     ) -> None:
         self.enabled = on_nonfinite != "ignore" or loss_scale.enabled
+        self.may_skip = on_nonfinite == "skip" or loss_scale.enabled
         self.flag = torch.zeros((), dtype=torch.float32, device=device)
         self._one = torch.ones_like(self.flag)
         self._raises = on_nonfinite == "raise"
@@ -49,13 +50,13 @@ class NonFiniteGuard:
         self._reads_are_free = reads_are_free(device)
         self._may_defer = self._raises and not loss_scale.enabled and not self._reads_are_free
         self._unread: list[tuple[str, Tensor]] = []  # Each deferred update's place and stats.
-        self._buffers = _BufferBackup(estimator if self.enabled else nn.Module())
+        self._buffers = BufferBackup(estimator)
         self._backup_step: int | None = None
 
     def begin_step(self) -> None:
         if len(self._unread) >= _MOST_UNREAD:
             self.check()
-        if self._buffers.places and not self._unread:
+        if self.enabled and not self._unread:
             self._buffers.save()
             self._backup_step = self._link.step
 
@@ -118,38 +119,3 @@ def _error(place: str, stats: list[float]) -> NonFiniteError:
         f"{cause} for {place}; the update was not applied. Check the data and lr, or pass "
         "on_nonfinite='skip'"
     )
-
-
-class _BufferBackup:
-    """A copy of the buffers that a bad forward pass would poison, such as BatchNorm's.
-
-    Large buffers are masks and tables; copying those at each step would cost more than it saves.
-    """
-
-    def __init__(self, root: nn.Module) -> None:
-        self.places = [
-            (module, name)
-            for module in root.modules()
-            for name, buffer in module.named_buffers(recurse=False, remove_duplicate=False)
-            if nn.parameter.is_lazy(buffer) or buffer.numel() <= _LARGEST_BUFFER
-        ]
-        self._copies: list[Tensor] = []
-
-    def _current(self) -> list[Tensor]:
-        found = (getattr(module, name, None) for module, name in self.places)
-        return [each for each in found if each is not None and not nn.parameter.is_lazy(each)]
-
-    def _fits(self, buffers: list[Tensor]) -> bool:
-        return bool(buffers) and [b.shape for b in buffers] == [c.shape for c in self._copies]
-
-    @torch.no_grad()
-    def save(self) -> None:
-        if self._fits(buffers := self._current()):
-            torch_compat.foreach_copy_(self._copies, buffers)
-        else:
-            self._copies = [buffer.clone() for buffer in buffers]
-
-    @torch.no_grad()
-    def restore(self) -> None:
-        if self._fits(buffers := self._current()):
-            torch_compat.foreach_copy_(buffers, self._copies)

@@ -4,10 +4,12 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any, TypeAlias
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from trainlib.training.metrics import MetricAccumulator, Scalars
+from trainlib.training.metrics import MetricAccumulator, Scalars, element_names, unnested
+from trainlib.training.nesting import column_names
 from trainlib.training.optimizers import NamedOptimizer
 
 Recorded: TypeAlias = list[tuple[str, Any]]
@@ -77,8 +79,10 @@ class StepOutput:
             if (lr := optimizer.optimizer.param_groups[0].get("lr")) is not None:
                 metrics.values[optimizer.lr_name] = float(lr)
         for recorded, weight in self.recorded:
-            if recorded:
-                metrics.add(recorded, 0 if self.non_finite else weight, "record")
+            if self.non_finite:
+                metrics.discard(recorded)
+            elif recorded:
+                metrics.add(recorded, weight, "record")
 
     def values(self) -> Mapping[str, Tensor]:
         """The step's mean losses and recorded numbers, for `Callback.on_step_end`."""
@@ -87,16 +91,20 @@ class StepOutput:
             means = {"loss": torch.stack(list(means.values())).sum(), **means}
         numbers: dict[str, list[tuple[Tensor, float]]] = {}
         for recorded, weight in self.recorded:
-            for name, value in recorded:
-                if weight and isinstance(value, Tensor | Real):
+            for name, value in unnested(recorded):
+                if weight and isinstance(value, Tensor | Real | np.ndarray):
                     numbers.setdefault(name, []).append((torch.as_tensor(value), weight))
         for name, pairs in numbers.items():
-            means[name] = _weighted_mean(*zip(*pairs, strict=True))
-        return means
+            mean = _weighted_mean(*zip(*pairs, strict=True))
+            elements = [mean] if mean.numel() == 1 else mean.flatten()
+            means.update(zip(element_names(name, mean), elements, strict=True))
+        if not numbers:
+            return means
+        return dict(zip(column_names(means, taken=()).values(), means.values(), strict=True))
 
 
 def _weighted_mean(values: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
     if len(values) == 1:
         return values[0]
     parts = [value * (weight / sum(weights)) for value, weight in zip(values, weights, strict=True)]
-    return torch.stack(parts).sum()
+    return torch.stack(parts).sum(0)

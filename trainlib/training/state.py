@@ -25,8 +25,10 @@ from trainlib.training.calls import CallLog, SessionSettings
 from trainlib.training.early_stopping import EarlyStopping
 from trainlib.training.ema import EMA
 from trainlib.training.flags import ModuleFlags
+from trainlib.training.full_precision import metric_updates_widened
 from trainlib.training.hooks import CallbackStates
 from trainlib.training.metrics import MetricAccumulator, merged
+from trainlib.training.nesting import link_inner, linked_for_training
 from trainlib.training.nonfinite import NonFiniteGuard
 from trainlib.training.optimizers import OptimizerList
 from trainlib.training.output import StepOutput
@@ -78,7 +80,7 @@ class TrainState:
         self.estimator = estimator
         self.options = options
         self.limits = Limits(options.max_epochs, options.max_steps, options.steps_per_epoch)
-        self._strategy, self._comm = strategy, strategy.comm
+        self._strategy, self._comm, self._precision = strategy, strategy.comm, precision
         self.step_started: float | None = None  # When the step under way began, if there is one.
         seed = snapshot["settings"]["seed"]
         first_step = snapshot["progress"]["step"] if "progress" in snapshot else 0
@@ -186,7 +188,9 @@ class TrainState:
         """The block in which a call trains. Afterwards the user's objects are theirs again."""
         with (
             self.flags.training(),
+            linked_for_training(self.estimator),
             self.metrics.active(),
+            metric_updates_widened(self.estimator, self._precision),
             closing(self.loader),
             torch.enable_grad(),
         ):
@@ -195,6 +199,7 @@ class TrainState:
     def rest_of_epoch(self, prepare: BatchPreparer) -> Iterator[tuple[list[MicroBatch], float]]:
         """For each step that is left: its micro-batches, and their weight over all ranks."""
         progress = self.progress
+        link_inner(self.estimator)  # Again, since a hook may have added one.
         if progress.phase is Phase.TRAINING and progress.step == self.limits.max_steps:
             self._end_steps(is_complete=False)
         while progress.phase is not Phase.STEPS_DONE:
@@ -203,6 +208,10 @@ class TrainState:
             step_input = self._read(prepare)
             if step_input is not None:
                 progress.data_seconds += perf_counter() - self.step_started
+                if self.ema is not None:
+                    self.ema.before_step()
+                if self.guard.may_skip:
+                    self.metrics.mark()
                 yield step_input
                 continue
             self.step_started = None
@@ -265,7 +274,7 @@ class TrainState:
         progress.row = row
         self.publish_progress()
         if self.ema is not None:
-            self.ema.copy_attributes()
+            self.ema.after_epoch()
 
     def is_evaluation_due(self) -> bool:
         is_last = self.limits.reached(self.progress) is not None
