@@ -72,6 +72,9 @@ class Loader(ABC):
     def close(self) -> None:
         """End any workers."""
 
+    def end_epoch(self) -> None:
+        """Called after an epoch's last step, before the hooks that may change the data."""
+
     def state_dict(self) -> LoaderState:
         return {"passes": self.passes, "offset": self.offset}
 
@@ -141,6 +144,10 @@ class IndexedLoader(Loader):
         self._next_pass()
         return True
 
+    def end_epoch(self) -> None:
+        if self._reader.restarts_workers:
+            self.close()  # This also drops the batches that were read ahead.
+
     def close(self) -> None:
         self._steps = None
         self._reader.close()
@@ -194,8 +201,13 @@ class EvalLoader:
         if self._reader is None:
             assert not isinstance(self._data, DatasetView)
             return (Batch(data, None) for data in self._data)
+        return self._read_pass(self._reader)
+
+    def _read_pass(self, reader: BatchReader) -> Iterator[Batch]:
         sizes = (len(request.positions) for request in self._requests)
-        return map(Batch, self._reader.read(self._requests), sizes)
+        yield from map(Batch, reader.read(self._requests), sizes)
+        if reader.restarts_workers:
+            reader.close()
 
     def close(self) -> None:
         if self._reader is not None:

@@ -26,7 +26,10 @@ _NEED_WORKERS = (
 
 
 def dataloader_over(
-    view: DatasetView, requests: Iterable[BatchRequest], options: Mapping[str, Any]
+    view: DatasetView,
+    requests: Iterable[BatchRequest],
+    options: Mapping[str, Any],
+    generator: torch.Generator | None = None,
 ) -> DataLoader[Any]:
     """A `DataLoader` whose sampler asks for whole batches. `options` is `dataloader_kwargs`."""
     workers = options.get("num_workers", 0)
@@ -37,17 +40,26 @@ def dataloader_over(
         collate_fn=_unchanged,
         num_workers=workers,
         pin_memory=options.get("pin_memory", False),
-        generator=torch.Generator(),  # Without one, each pass would draw from the global one.
+        # Without a generator, each pass would draw from the global one.
+        generator=generator or torch.Generator(),
         **{name: options[name] for name in _NEED_WORKERS if workers and name in options},
     )
 
 
 class BatchReader:
-    """Serves requests for batches. Its workers start at the first read and live until `close`."""
+    """Serves requests for batches. Its workers start at the first read and live until `close`.
+
+    Attributes:
+        restarts_workers: The user has asked for new workers in each epoch, which then see the
+            dataset as it is by then. The owner of the reader calls `close` to get them.
+    """
 
     def __init__(self, view: DatasetView, options: Mapping[str, Any]) -> None:
         self._view = view
         self._options = options
+        is_persistent = options.get("persistent_workers", True)
+        self.restarts_workers = bool(options.get("num_workers")) and not is_persistent
+        self._worker_seeds = torch.Generator()  # Kept, so that new workers get new seeds.
         self._sampler = _Sampler()
         self._dataloader: DataLoader[Any] | None = None
 
@@ -61,7 +73,7 @@ class BatchReader:
         if self._dataloader is None:
             start = partial(_start_worker, self._options.get("worker_init_fn"))
             options = {**self._options, "worker_init_fn": start, "persistent_workers": True}
-            self._dataloader = dataloader_over(view, self._sampler, options)
+            self._dataloader = dataloader_over(view, self._sampler, options, self._worker_seeds)
         return iter(self._dataloader)
 
     def close(self) -> None:

@@ -97,7 +97,7 @@ def split_inputs(
         view, val = (part._view() for part in view.split(fracs, **options.dataset_split_kwargs))
         eval_sets = {"val": train._replace(data=val), **eval_sets}
     if with_train_eval and options.eval_train != "none":
-        eval_sets["train_eval"] = train._replace(data=_sample(view, options.eval_train))
+        eval_sets["train_eval"] = train._replace(data=_train_eval_items(view, options))
     if options.dataset_balance_kwargs:
         given = dict(options.dataset_balance_kwargs)
         key = key_for_subset(given.pop("by"), train.data.indices, view.indices)
@@ -109,10 +109,14 @@ def split_inputs(
     return train._replace(data=view), _for_evaluation(eval_sets, options)
 
 
-def _sample(view: DatasetView, how: str) -> DatasetView:
-    if how == "all":
+def _train_eval_items(view: DatasetView, options: Options) -> DatasetView:
+    """All of the training items, or a fixed sample a tenth the size of an epoch."""
+    if options.eval_train == "all":
         return view
     chosen = np.random.default_rng(0).choice(len(view), ceil_div(len(view), 10), replace=False)
+    if options.steps_per_epoch is not None:
+        epoch_size = options.steps_per_epoch * options.accumulate * options.batch_size
+        chosen = chosen[: ceil_div(epoch_size, 10)]
     return view._select(np.sort(chosen))
 
 
