@@ -155,7 +155,7 @@ class TrainOptions(DataOptions, total=False):
     aux_loader_labels: Sequence[str] | None
     """The labels for a list of `aux_loaders`; by default "aux_0", "aux_1" and so on."""
     eval_train: Literal["sample", "all", "none"]
-    """The training items that are scored as "train_eval". By default a fixed tenth of them."""
+    """The training items that are scored as "train_eval". By default a tenth of an epoch's."""
     stop_after_epochs: int | None
     """Stop after this many evaluations in a row with no improvement, 5 by default; None never."""
     monitor: Monitor | str | Sequence[Monitor | str]

@@ -89,7 +89,8 @@ def _as_divisible(loader: DataLoader[Any], for_training: bool) -> DataInput | No
     if not is_padded and len(sampler) != len(dataset):
         return None
     names = ("num_workers", "pin_memory", "drop_last", "timeout", "worker_init_fn")
-    options = {name: getattr(loader, name) for name in (*names, "multiprocessing_context")}
+    starting = ("multiprocessing_context", "persistent_workers")
+    options = {name: getattr(loader, name) for name in (*names, *starting)}
     view = as_view(dataset)._with(collate_fn=loader.collate_fn, batch_steps=())
     batch_size = loader.batch_size * (sampler.num_replicas if is_padded else 1)
     return DataInput(view, batch_size, {**options, "shuffle": is_shuffled})

@@ -256,6 +256,7 @@ class TrainState:
     def end_epoch(self) -> None:
         """Make the training columns of the epoch's row, and run the estimator's `epoch_step`."""
         self.check_finite()
+        self.loader.end_epoch()
         progress, device = self.progress, self._strategy.device
         row: Row = {"epoch": progress.epoch + 1, "step": progress.step}
         row |= {f"train/{name}": value for name, value in self.metrics.compute().items()}
