@@ -276,3 +276,76 @@ def test_a_field_that_a_transform_adds_is_a_key():
 def test_bad_arguments_say_why(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(ArrayDataset({"labels": np.arange(10) % 2}))
+
+
+def uneven_groups(seed):
+    """8 classes of 5 groups each."""
+    rng = np.random.default_rng(seed)
+    groups = np.repeat(np.arange(40), rng.integers(5, 201, 40))
+    return groups // 5, groups
+
+
+@pytest.mark.parametrize("shuffle", [True, False])
+def test_every_fold_of_groups_has_every_class(shuffle, caplog):
+    for seed in range(12):
+        labels, groups = uneven_groups(seed)
+        folds = numbered(labels).kfold(5, stratify=1, groups=groups, shuffle=shuffle, seed=seed)
+        assert_partition([val for _, val in folds], len(labels))
+        assert [len(set(labels[val.indices])) for _, val in folds] == [8] * 5
+        assert [len(set(groups[val.indices])) for _, val in folds] == [8] * 5
+        if not shuffle:
+            assert [set(groups[val.indices] % 5) for _, val in folds] == [{n} for n in range(5)]
+    assert not caplog.text
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_groups_of_several_classes_reach_every_fold(seed):
+    rng = np.random.default_rng(seed)
+    # Each shuffle of the classes is dealt to four groups, so a split with no hole exists.
+    cells = np.concatenate([rng.permutation(8) for _ in range(4)])
+    sizes = rng.integers(1, 60, len(cells))
+    labels, groups = np.repeat(cells, sizes), np.repeat(np.arange(32) // 2, sizes)
+    folds = numbered(labels).kfold(4, stratify=1, groups=groups, seed=seed)
+    assert [len(set(labels[val.indices])) for _, val in folds] == [8] * 4
+    assert sum(len(set(groups[val.indices])) for _, val in folds) == 16
+
+
+def test_a_class_with_too_few_groups_is_named(caplog):
+    labels, groups = uneven_groups(0)
+    numbered(labels).kfold(5, stratify=1, groups=np.minimum(groups, 38))
+    assert "1 of 8 classes" in caplog.text and "such as 7" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("key", "is_continuous"),
+    [
+        (np.linspace(0, 1, 200), True),
+        (np.arange(200) * 1000, True),
+        (np.arange(200) % 40 / 10, True),
+        (np.arange(200) % 40 * 1.0, False),
+        (np.arange(200) % 10 / 2, False),
+    ],
+)
+def test_a_continuous_key_is_named(key, is_continuous, caplog):
+    data = numbered(key)
+    data.split([0.5, 0.5], stratify=1)
+    data.kfold(2, stratify=key)
+    data.balance(1)
+    assert caplog.text.count("looks continuous") == 3 * is_continuous
+
+
+@pytest.mark.parametrize("kind", ["datetime64[D]", "datetime64[ns]", object, str, int])
+def test_dates_that_would_be_cut_out_of_order_are_named(kind, caplog):
+    # The first shop opened late, so its dates are met first.
+    days = np.datetime64("2024-01-01") + np.concatenate([np.arange(5, 10), np.arange(10)])
+    dates = days.astype(kind)
+    train, val = numbered(np.zeros(15)).split([0.6, 0.4], groups=np.sort(dates), shuffle=False)
+    assert np.sort(days)[train.indices].max() < np.sort(days)[val.indices].min()
+    assert not caplog.text
+    numbered(np.zeros(15)).split([0.6, 0.4], groups=dates, shuffle=False)
+    assert f"{dates[4]} comes before {dates[5]}" in caplog.text
+
+
+def test_whole_groups_in_any_order_are_cut_quietly(caplog):
+    _, val = numbered(list("ccaabb")).split([0.67, 0.33], groups=1, shuffle=False)
+    assert val.indices.tolist() == [4, 5] and not caplog.text

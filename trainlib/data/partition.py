@@ -105,10 +105,10 @@ def partition_groups(
 
     greedy_index = np.full(len(sizes), -1)
     greedy_index[greedy] = np.arange(len(greedy))
-    group_counts = _count_classes(greedy_index[groups], classes, len(greedy), n_classes)
+    group_counts = count_classes(greedy_index[groups], classes, len(greedy), n_classes)
     totals = np.bincount(classes)
     wanted = np.outer(part_sizes(len(groups), fractions) / len(groups), totals)
-    missing = wanted - _count_classes(parts[groups], classes, len(fractions), n_classes)
+    missing = wanted - count_classes(parts[groups], classes, len(fractions), n_classes)
     attempts = [
         _place_greedily(group_counts, missing.copy(), totals, fractions > 0, rng)
         for _ in range(min(32, 2 * _MAX_GREEDY_GROUPS // len(greedy)))
@@ -117,7 +117,7 @@ def partition_groups(
     return parts[groups]
 
 
-def _count_classes(bins: IntArray, classes: IntArray, n_bins: int, n_classes: int) -> IntArray:
+def count_classes(bins: IntArray, classes: IntArray, n_bins: int, n_classes: int) -> IntArray:
     """A table of how many items of each class are in each bin. Items in bin -1 are left out."""
     cells = (bins * n_classes + classes)[bins >= 0]
     return np.bincount(cells, minlength=n_bins * n_classes).reshape(n_bins, n_classes)

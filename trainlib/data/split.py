@@ -3,6 +3,7 @@
 A split never puts an item, its copies or its group on both sides.
 """
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
@@ -11,7 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from trainlib.data import partition
+from trainlib.data import coverage, partition
 from trainlib.data.frames import column_values, factorize
 from trainlib.data.partition import Fractions, IntArray
 from trainlib.data.source import DataSource, Positions, Roots
@@ -26,6 +27,8 @@ Key: TypeAlias = OneKey | Sequence[OneKey]
 _SCAN_BATCH_SIZE = 256
 # A longer list is taken to hold one value per item.
 _MAX_KEYS = 8
+# A key with no more values than this may be classes, even if they are not whole numbers.
+_FEW_CLASSES = 20
 
 
 class Splitter:
@@ -57,12 +60,15 @@ class Splitter:
             raise ValueError("windows overlap and are split in time; drop stratify and groups")
         if gap and not self._has_windows and (shuffle or stratify is not None):
             raise ValueError(f"gap={gap} needs a split in order: shuffle=False and no stratify")
-        self._strata = None if stratify is None else encode_key(source, stratify, "stratify")
+        self._strata = None if stratify is None else encode_classes(source, stratify, "stratify")
         self._units = None
         if np.bincount(self._origin_ids).max() > 1:
             self._units = factorize(self._origin_ids, "copies")[0]
         if groups is not None:
-            codes = encode_key(source, groups, "groups").codes
+            key = encode_key(source, groups, "groups")
+            if not shuffle:
+                _warn_of_unsorted_groups(key)
+            codes = key.codes
             self._units = codes if self._units is None else _merge_units(codes, self._units)
 
     def split(self, fracs: Sequence[float]) -> list[Positions]:
@@ -120,6 +126,7 @@ class Splitter:
             parts = partition.partition_items(classes, fractions, order, self._rng)
         elif self._shuffle:
             parts = partition.partition_groups(self._units, classes, fractions, self._rng)
+            parts = coverage.cover_by_moving(parts, self._units, classes, fractions, self._rng)
         else:
             parts = self._partition_units_in_order(self._units, classes, fractions, gap)
         self._warn_of_small_classes(parts, fractions)
@@ -130,7 +137,13 @@ class Splitter:
     ) -> IntArray:
         order = np.argsort(np.unique(units, return_index=True)[1])
         unit_classes = partition.majority_classes(units, classes)
-        parts = partition.cut_groups(np.bincount(units), unit_classes, fractions, order)[units]
+        part_of = partition.cut_groups(np.bincount(units), unit_classes, fractions, order)
+        if self._strata is not None:
+            present = _parts_by_class(classes, part_of[units], fractions)
+            shifted = coverage.cover_in_order(part_of, unit_classes, fractions, order, present)
+            if _parts_by_class(classes, shifted[units], fractions).sum() > present.sum():
+                part_of = shifted
+        parts = part_of[units]
         if gap:
             for part in range(1, len(fractions)):
                 parts[self._within_gap(np.flatnonzero(parts == part)) & (parts < part)] = -1
@@ -155,8 +168,7 @@ class Splitter:
     def _warn_of_small_classes(self, parts: IntArray, fractions: Fractions) -> None:
         if self._strata is None:
             return
-        present = np.zeros((self._strata.codes.max() + 1, len(fractions)), bool)
-        present[self._strata.codes, parts] = True
+        present = _parts_by_class(self._strata.codes, parts, fractions)
         small = np.flatnonzero(~present[:, fractions > 0].all(axis=1))
         if small.size:
             logger.warning(
@@ -166,6 +178,13 @@ class Splitter:
                 len(present),
                 listed([self._strata.value_of(code) for code in small[:5]]),
             )
+
+
+def _parts_by_class(classes: IntArray, parts: IntArray, fractions: Fractions) -> NDArray[np.bool_]:
+    """A table of which parts hold each class."""
+    present = np.zeros((classes.max() + 1, len(fractions)), bool)
+    present[classes, parts] = True
+    return present
 
 
 def _check_enough(count: int, what: str, fractions: Fractions, dropped: int = 0) -> None:
@@ -215,7 +234,7 @@ def balanced_positions(
     rng = np.random.default_rng(check_count("seed", seed, 0))
     if len(source) == 0:
         raise ValueError("the dataset is empty, so it cannot be balanced")
-    classes = encode_key(source, by, "by").codes
+    classes = encode_classes(source, by, "by").codes
     counts = np.bincount(classes)
     target = np.clip(counts.max() if strategy == "oversample" else counts.min(), least, most)
     # A class's items are repeated equally often, and the remainder is drawn without replacement.
@@ -252,6 +271,40 @@ def encode_key(source: DataSource, key: Key, option: str) -> EncodedKey:
         column_codes, distinct = factorize(column, option)
         codes, _ = factorize(codes * len(distinct) + column_codes, option)
     return EncodedKey(codes, columns)
+
+
+def encode_classes(source: DataSource, key: Key, option: str) -> EncodedKey:
+    """`encode_key` for a key whose values are taken as classes."""
+    encoded = encode_key(source, key, option)
+    count, size = int(encoded.codes.max()) + 1, len(source)
+    is_many, is_mostly_unique = count > _FEW_CLASSES, count > size / 2
+    if not is_many and not is_mostly_unique:
+        return encoded
+    has_fractions = any(each.dtype.kind == "f" and (each % 1).any() for each in encoded.columns)
+    if has_fractions or (is_many and is_mostly_unique):
+        logger.warning(
+            "%s: the key looks continuous, with %d distinct values in %d items, such as %s, and "
+            "each value counts as a class; put them in bins first, as pandas.qcut does",
+            option,
+            count,
+            size,
+            listed([encoded.value_of(code) for code in range(min(count, 3))]),
+        )
+    return encoded
+
+
+def _warn_of_unsorted_groups(key: EncodedKey) -> None:
+    """A split in order follows the rows, which is not what dates as groups lead one to expect."""
+    order = np.argsort(np.unique(key.codes, return_index=True)[1])
+    descents = np.flatnonzero(np.diff(order) < 0)
+    is_scattered = np.count_nonzero(np.diff(key.codes)) >= len(order)
+    is_date = re.match(r"\d{4}-\d\d", str(key.columns[0][0]))
+    if descents.size and (is_scattered or is_date):
+        logger.warning(
+            "groups: with shuffle=False, groups are cut in the order of their first rows, where %s "
+            "comes before %s; to cut by date or by value, sort the rows by this key first",
+            *(key.columns[0][np.argmax(key.codes == code)] for code in order[descents[0] :][:2]),
+        )
 
 
 def key_for_subset(key: Any, whole: Positions, subset: Positions) -> Any:
