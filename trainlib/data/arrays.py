@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import difflib
 import mmap
 import os
 from collections.abc import Hashable, Mapping, Sequence
@@ -20,10 +21,13 @@ from trainlib.data.fingerprint import digest, sample_positions
 from trainlib.data.frames import as_array, frame_field, is_frame, series_field
 from trainlib.data.source import BatchContext, ClassesByField, Positions
 from trainlib.data.split import field_of
+from trainlib.data.values import warn_of_float_cast, warn_of_mask
 from trainlib.errors import check_names
 
 M = TypeVar("M", bound=Mapping[str, object])
 Field: TypeAlias = Tensor | ArrayLike
+
+_MAPPED_ROWS_CHECKED = 32  # A memory map is never read whole.
 
 
 class ArrayDataset(BatchedDataset[I, I]):
@@ -63,7 +67,10 @@ class ArrayDataset(BatchedDataset[I, I]):
         given = dict(fields[0]) if self._named else dict(enumerate(fields))
         if not given:
             raise ValueError("ArrayDataset needs at least one field")
-        self._columns = {key: Column(value, f"field {key!r}") for key, value in given.items()}
+        self._columns = {
+            key: value if isinstance(value, Column) else Column(value, f"field {key!r}")
+            for key, value in given.items()
+        }
         lengths = {key: len(column) for key, column in self._columns.items()}
         if len(set(lengths.values())) > 1:
             raise ValueError(f"fields need one row per item, but their lengths are {lengths}")
@@ -82,7 +89,8 @@ class ArrayDataset(BatchedDataset[I, I]):
         """Named fields from the columns of a pandas or polars frame, by position.
 
         A list of columns gives a float matrix. One column gives a vector, of class numbers if it
-        is text, boolean or categorical. Pass another dataset's `classes` to number them alike.
+        is text, boolean or categorical. Pass another dataset's `classes` to number them alike;
+        it may name fields that this one lacks.
 
         ```python
         ArrayDataset.from_frame(frame, inputs=["age", "income"], labels="churned")
@@ -93,12 +101,16 @@ class ArrayDataset(BatchedDataset[I, I]):
                 f"from_frame needs a pandas or polars DataFrame, not {type(frame).__name__}"
             )
         classes = classes or {}
-        check_names("field in classes", classes, fields)
-        read = {key: frame_field(frame, names, classes.get(key)) for key, names in fields.items()}
-        dataset = ArrayDataset({key: values for key, (values, _) in read.items()})
-        for key, (_, names) in read.items():
-            dataset._columns[key].classes = names
-        return dataset
+        columns = {}
+        for key, names in fields.items():
+            values, found = frame_field(frame, names, classes.get(key))
+            columns[key] = Column(values, f"field {key!r}", is_checked=True)
+            columns[key].classes = found
+        # An unknown name is a typo if it is close to that of a field left to number itself.
+        unlisted = [k for k, c in columns.items() if c.classes is not None and k not in classes]
+        typos = [key for key in classes if difflib.get_close_matches(str(key), unlisted)]
+        check_names("field in classes", typos, fields)
+        return ArrayDataset(columns)
 
     @property
     def classes(self) -> dict[Any, list[Any]]:
@@ -167,19 +179,23 @@ class Column:
     categories are stored as class numbers, and `classes` lists the label of each number.
     """
 
-    def __init__(self, given: Any, label: str) -> None:
+    def __init__(self, given: Any, label: str, is_checked: bool = False) -> None:
         self.classes: Sequence[Any] | None = None
         values = given
         if is_frame(given):
             values, _ = frame_field(given, list(given.columns))
+            is_checked = True
         elif hasattr(given, "to_numpy"):
             values, self.classes = series_field(given, label)
+            is_checked = True
         elif not isinstance(given, Tensor | np.ndarray):
             values = _from_list(given, label)
         if values.ndim == 0:
             raise ValueError(f"{label} is a single value; it needs one row per item")
         if isinstance(values, np.ndarray) and values.dtype.kind not in "biufc":
             values, self.classes = series_field(values, label)
+        elif isinstance(values, np.ndarray) and not is_checked:
+            _warn_of_changes(values, label)
         self.values: Any = values.detach() if isinstance(values, Tensor) else values
         # Holding the caller's object keeps Python from reusing its `id`, which is the identity.
         self._given = given
@@ -226,11 +242,8 @@ class Column:
     def __getstate__(self) -> dict[str, Any]:
         """A memory map travels to a spawned worker as its file's name, not its contents."""
         state = {"classes": self.classes, "values": self.values}
-        root = self.values
-        while isinstance(root, np.ndarray) and isinstance(root.base, np.ndarray):
-            root = root.base
-        mapped = isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap)
-        if mapped and root.mode != "c" and os.path.isfile(root.filename or ""):
+        root = _memory_map_behind(self.values)
+        if root is not None and root.mode != "c" and os.path.isfile(root.filename or ""):
             values = self.values
             start = root.offset + values.ctypes.data - root.ctypes.data
             state["values"] = (root.filename, values.shape, values.dtype, start, values.strides)
@@ -242,6 +255,20 @@ class Column:
             path, shape, dtype, start, strides = self.values
             self.values = np.ndarray(shape, dtype, np.memmap(path, mode="r"), start, strides)
         self._given = self.values
+
+
+def _memory_map_behind(values: Any) -> Any:
+    root = values
+    while isinstance(root, np.ndarray) and isinstance(root.base, np.ndarray):
+        root = root.base
+    return root if isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) else None
+
+
+def _warn_of_changes(values: NDArray[Any], label: str) -> None:
+    warn_of_mask(values, label)
+    if values.dtype.kind == "f" and values.itemsize == 8:
+        rows = values if _memory_map_behind(values) is None else values[:_MAPPED_ROWS_CHECKED]
+        warn_of_float_cast(np.asarray(rows), label)
 
 
 def _from_list(given: Any, label: str) -> Any:

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from trainlib.data.values import warn_of_float_cast, warn_of_mask
 from trainlib.tree import children, rebuild
 
 _NUMBERS = (bool, int, float, np.number, np.bool_)
@@ -35,10 +36,10 @@ def collate(items: Sequence[Any], path: str = "item") -> Any:
         _check_same(path, "shapes", {tuple(item.shape) for item in items})
         return torch.stack(items)
     if isinstance(first, _NUMBERS):
-        return as_tensor(np.array(items))
+        return _stack_numbers(items, path)
     if _is_numeric_array(first, path):
         _check_same(path, "shapes", {np.shape(item) for item in items})
-        return as_tensor(np.array(items))
+        return _stack_numbers(items, path)
     # A list inside an item holds its objects, such as boxes, and not fields.
     if children(first) is None or (isinstance(first, list) and path != "item"):
         return None if all(item is None for item in items) else list(items)
@@ -46,6 +47,16 @@ def collate(items: Sequence[Any], path: str = "item") -> Any:
     _check_same(path, "fields", {tuple(sorted(map(str, each))) for each in contents})
     fields = {key: collate([c[key] for c in contents], f"{path}[{key!r}]") for key in contents[0]}
     return rebuild(first, fields)
+
+
+def _stack_numbers(items: Sequence[Any], path: str) -> Tensor:
+    if isinstance(items[0], np.ma.MaskedArray):
+        warn_of_mask(np.ma.stack(items), path)
+    array = np.array(items)
+    # This runs for every batch, so only large values, beyond float32's whole numbers, are checked.
+    if array.dtype == np.float64 and np.abs(array).max(initial=0) > 2**24:
+        warn_of_float_cast(array, path)
+    return as_tensor(array)
 
 
 def _is_numeric_array(value: Any, path: str) -> bool:

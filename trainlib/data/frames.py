@@ -10,6 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
+from trainlib.data.values import (
+    as_number,
+    first_non_number,
+    warn_of_float_cast,
+    warn_of_integer_cast,
+    warn_of_mask,
+    warn_of_numbers_as_classes,
+    warn_of_similar_classes,
+)
 from trainlib.errors import listed, nearest
 
 _TIMES = (datetime.date, datetime.time, datetime.timedelta)
@@ -36,6 +45,7 @@ def column_values(column: Any, label: str) -> NDArray[Any]:
         _refuse_rows(np.asarray(column.isna()), label, "missing")
     elif hasattr(column, "is_null"):
         _refuse_rows(column.is_null().to_numpy(), label, "missing")
+    warn_of_mask(column, label)
     values = as_array(column)
     if values.dtype == object and values.size:
         values = _objects_to_numbers(values, label)
@@ -92,7 +102,9 @@ def factorize(values: NDArray[Any], label: str) -> tuple[NDArray[np.int64], Sequ
     try:
         names = sorted(set(items))
     except TypeError as error:
-        raise TypeError(f"{label} mixes values that cannot be compared: {error}") from None
+        has_numbers = any(as_number(item) is not None for item in items)
+        reason = first_non_number(values) if has_numbers else error
+        raise TypeError(f"{label} mixes values that cannot be compared: {reason}") from None
     return _encode(items, names, label), names
 
 
@@ -130,21 +142,33 @@ def series_field(
     if values.dtype.kind in "mM" or isinstance(first, _TIMES):
         raise TypeError(f"{label} holds times, such as {first}; turn them into numbers first")
     if values.dtype.kind in "cV" or (values.dtype.kind in "OUST" and values.ndim > 1):
+        odd = f" ({first_non_number(values)})" if values.dtype.kind in "OUST" else ""
         raise TypeError(
-            f"{label} holds {values.dtype} of shape {values.shape}; give real numbers, "
+            f"{label} holds {values.dtype} of shape {values.shape}{odd}; give real numbers, "
             "or one label per item"
         )
-    if classes is None and hasattr(getattr(series, "dtype", None), "categories"):
-        # A pandas categorical and a polars Enum list their classes in their type.
-        declared = series.dtype.categories
-        classes = declared.to_list() if hasattr(declared, "to_list") else None
-    if classes is None and values.dtype == bool and values.ndim == 1:
-        classes = [False, True]  # True is 1 even where no row is False.
     if classes is not None:
         return _encode(values.tolist(), classes, label), list(classes)
-    if values.dtype.kind in "OUST":
-        return factorize(values, label)
-    return values.astype(np.int64 if values.dtype.kind in "biu" else np.float64), None
+    # A pandas categorical and a polars Enum list their classes in their type.
+    declared = getattr(getattr(series, "dtype", None), "categories", None)
+    if declared is not None and hasattr(declared, "to_list"):
+        names = declared.to_list()
+        codes = _encode(values.tolist(), names, label)
+    elif values.dtype == bool and values.ndim == 1:
+        return values.astype(np.int64), [False, True]  # True is 1 even where no row is False.
+    elif values.dtype.kind in "OUST":
+        codes, names = factorize(values, label)
+    elif values.dtype.kind in "biu":
+        warn_of_integer_cast(values, label)
+        return values.astype(np.int64), None
+    else:
+        warn_of_float_cast(values, label)
+        return values.astype(np.float64), None
+    # Categories that are all numbers were asked for. Among others, they are what a file gave.
+    if declared is None or any(as_number(name) is None for name in names):
+        warn_of_numbers_as_classes(codes, names, label)
+    warn_of_similar_classes(names, label)
+    return codes, names
 
 
 def _column(frame: Any, name: Any) -> Any:
@@ -160,7 +184,8 @@ def _numeric_column(frame: Any, name: Any) -> NDArray[np.float64]:
     values = column_values(_column(frame, name), f"column {name!r}")
     if values.dtype.kind not in "biuf":
         raise TypeError(
-            f"column {name!r} is not numeric (it starts with {listed(values[:3].tolist())}); "
+            f"column {name!r} is not numeric ({first_non_number(values)}); "
             "convert it, or make it a field of its own to get class numbers"
         )
+    warn_of_float_cast(values, f"column {name!r}")
     return values.astype(np.float64)

@@ -20,6 +20,7 @@ from trainlib.data.source import (
     ShardLayout,
     check_same_classes,
 )
+from trainlib.data.values import warning_once
 from trainlib.errors import check_callable, check_count
 from trainlib.rng import seeded
 
@@ -72,7 +73,8 @@ class ShardedDataset(MultipartSource[I], BatchedDataset[I, I]):
             while len(self._cache) >= self._room:
                 self._cache.popitem(last=False)
             shard = self._shards[number]
-            part = self._open(shard)
+            with warning_once(self):
+                part = self._open(shard)
             classes = part._classes_by_field()
             check_same_classes(self._classes, classes, f"shard {shard!r} and earlier ones")
             self._classes = self._classes or classes

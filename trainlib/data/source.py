@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from trainlib.data.collate import collate
 from trainlib.data.fingerprint import digest, sample_positions
 from trainlib.data.frames import column_values
+from trainlib.data.values import warning_once
 from trainlib.errors import listed
 from trainlib.rng import seeded
 from trainlib.tree import join, map_tensors
@@ -107,7 +108,8 @@ class DataSource(ABC):
         return self._collate(self._items_at(positions, context))
 
     def _collate(self, items: Sequence[Any]) -> Any:
-        return collate(items)
+        with warning_once(self):
+            return collate(items)
 
     def _is_plain_gather(self) -> bool:
         """Whether reading only indexes arrays into new tensors and runs none of the user's code.
