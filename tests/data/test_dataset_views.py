@@ -1,12 +1,13 @@
 """Transforms, collation, sums, windows and zipped datasets."""
 
+import pickle
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, default_collate
 
 from trainlib import ArrayDataset, SequenceDataset, WindowDataset, ZippedDataset
 
@@ -123,9 +124,56 @@ def test_datasets_that_batch_differently_cannot_be_added():
 
 
 def test_a_long_sum_stays_flat():
-    data = sum((numbers(n, n + 1) for n in range(1, 400)), numbers(0, 1))
-    assert data.batch([399, 0])[0].tolist() == [399, 0]
-    assert [len(part) for part in data.split([0.75, 0.25])] == [300, 100]
+    data = sum(numbers(n, n + 1) for n in range(3000))
+    assert data.batch([2999, 0])[0].tolist() == [2999, 0]
+    assert [len(part) for part in data.split([0.75, 0.25])] == [2250, 750]
+    with pytest.raises(TypeError):
+        1 + data
+
+
+def test_adding_and_reading_do_not_visit_every_part():
+    calls = []
+
+    class Counted(SequenceDataset):
+        def __len__(self):
+            calls.append(self)
+            return 2
+
+    data = sum(Counted([n, -n]) for n in range(200))
+    assert len(calls) < 200 * 10
+    calls.clear()
+    assert data.batch([399, 2]).tolist() == [-199, 1] and len(calls) < 10
+
+
+PARTS = {
+    "tensors": lambda x: ArrayDataset(torch.from_numpy(x), torch.arange(len(x))),
+    "named arrays": lambda x: ArrayDataset({"x": x.astype(">f8"), "y": x[:, 0] > 0.5}),
+    "subsets": lambda x: ArrayDataset(x).subset([5, 0, 5]),
+    "empty ones": lambda x: ArrayDataset(x[: int(x[0, 0] * 3)]),
+    "arrays and tensors": lambda x: ArrayDataset(x if x[0, 0] > 0.5 else torch.tensor(x).float()),
+    "windows": lambda x: WindowDataset(x, 3, 2, stride=2, targets=torch.from_numpy(x[:, 0])),
+    "windows with no future": lambda x: WindowDataset(torch.from_numpy(x), 9, 0, targets=x),
+    "transformed": lambda x: ArrayDataset(x).with_transform(lambda item: (item[0] + 1,)),
+}
+
+
+@pytest.mark.parametrize("kind", PARTS)
+def test_a_batch_of_a_long_sum_is_its_parts_items(kind):
+    rng = np.random.default_rng(0)
+    parts = [PARTS[kind](rng.random((9, 2))) for _ in range(30)]
+    data, items = sum(parts), [item for part in parts for item in part]
+    for positions in (rng.integers(len(data), size=16), range(len(data))):
+        wanted = default_collate([items[at] for at in positions])
+        torch.testing.assert_close(data.batch(positions), wanted, rtol=0, atol=0)
+
+
+def test_a_sum_shares_its_arrays_and_pickles_memory_maps_by_name():
+    mapped = np.lib.format.open_memmap("x.npy", "w+", np.float32, (100, 1000))
+    data = sum(ArrayDataset(mapped[n : n + 25]) for n in range(0, 100, 25))
+    data.batch([0, 99])
+    mapped[99] = 7
+    assert data.batch([0, 99])[0][:, 0].tolist() == [0, 7]
+    assert len(pickle.dumps(data)) < 10_000
 
 
 def test_windows_are_slices():

@@ -19,6 +19,7 @@ from trainlib.data.collate import as_tensor
 from trainlib.data.dataset import BatchedDataset, I
 from trainlib.data.fingerprint import digest, sample_positions
 from trainlib.data.frames import as_array, frame_field, is_frame, series_field
+from trainlib.data.rows import StoredRows
 from trainlib.data.source import BatchContext, ClassesByField, Positions
 from trainlib.data.split import field_of
 from trainlib.data.values import warn_of_float_cast, warn_of_mask
@@ -160,6 +161,10 @@ class ArrayDataset(BatchedDataset[I, I]):
 
     def _is_plain_gather(self) -> bool:
         return self._direct and not overrides(self, BatchedDataset, "batch")
+
+    def _stored_rows(self) -> StoredRows:
+        arrays = [column.values for column in self._columns.values()]
+        return StoredRows(arrays, tuple(self._columns) if self._named else None)
 
     def _classes_by_field(self) -> ClassesByField:
         return self.classes

@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 from typing_extensions import TypeVar
 
 from trainlib.data.fingerprint import digest_positions
+from trainlib.data.rows import StoredRows
 from trainlib.data.source import (
     BatchContext,
     ClassesByField,
@@ -180,6 +181,10 @@ class BatchedDataset(Dataset[I], DataSource, ABC, Generic[I, B]):
             raise TypeError(f"cannot add a {type(other).__name__}; wrap it in a SequenceDataset")
         return _concatenate(self._view(), other._view())
 
+    def __radd__(self, other: Literal[0]) -> BatchedDataset[I, B]:
+        """`sum(datasets)` starts from 0."""
+        return self._view() if isinstance(other, int) and other == 0 else NotImplemented
+
     def _view(self) -> DatasetView:
         """A new view of all the items, which the caller may change."""
         return DatasetView(self, self.post_transform)
@@ -339,6 +344,10 @@ class DatasetView(BatchedDataset[Any, Any]):
     def _is_plain_gather(self) -> bool:
         return self._only_selects() and self._source._is_plain_gather()
 
+    def _stored_rows(self) -> StoredRows | None:
+        rows = self._source._stored_rows()
+        return None if rows is None else rows._replace(chosen=self._chosen)
+
     def _classes_by_field(self) -> ClassesByField:
         # A transform may renumber the classes.
         return {} if self._transforms_items() else self._source._classes_by_field()
@@ -364,15 +373,15 @@ class DatasetView(BatchedDataset[Any, Any]):
 def _concatenate(left: DatasetView, right: DatasetView) -> DatasetView:
     """`left + right`. Each keeps its per-item transforms, and the sum makes the batches."""
     _check_can_concatenate(left, right)
-    parts: list[DataSource] = []
+    sides = []
     for view in (left, right):
         source = view._source
         is_whole = view._chosen is None and not view._transforms_items()
         if is_whole and isinstance(source, ConcatSource):
-            parts += source._parts  # A long sum stays flat rather than becoming a deep tree.
+            sides.append(source)  # A long sum stays flat rather than becoming a deep tree.
         else:
-            parts.append(view._with(collate_fn=None, batch_steps=()))
-    total = DatasetView(ConcatSource(parts))
+            sides.append(ConcatSource([view._with(collate_fn=None, batch_steps=())]))
+    total = DatasetView(sides[0].followed_by(sides[1]))
     return total._with(collate_fn=left._collate_fn, batch_steps=left._batch_steps)
 
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
+from functools import cached_property
 from typing import Any, Generic, NamedTuple, TypeAlias, TypeVar, final
 
 import numpy as np
@@ -17,6 +18,7 @@ from numpy.typing import NDArray
 from trainlib.data.collate import collate
 from trainlib.data.fingerprint import digest, sample_positions
 from trainlib.data.frames import column_values
+from trainlib.data.rows import StoredRows, can_stack, stack_rows
 from trainlib.data.values import warning_once
 from trainlib.errors import listed
 from trainlib.rng import seeded
@@ -30,6 +32,9 @@ Indices: TypeAlias = Sequence[int] | NDArray[Any] | torch.Tensor
 Positions: TypeAlias = NDArray[np.int64]
 # For each field that holds class numbers, the label that each number stands for.
 ClassesByField: TypeAlias = dict[Any, list[Any]]
+
+# Gathering from one part of a sum costs about as much as reading this many rows one by one.
+_ROWS_PER_GATHER = 8
 
 
 class BatchContext(NamedTuple):
@@ -118,6 +123,10 @@ class DataSource(ABC):
         """
         return False
 
+    def _stored_rows(self) -> StoredRows | None:
+        """The arrays that a plain gather reads, if each item is one row of them."""
+        return None
+
     def _classes_by_field(self) -> ClassesByField:
         return {}
 
@@ -185,9 +194,12 @@ class MultipartSource(DataSource, Generic[T]):
         """The items at `indices`, in that order."""
         return self._items_at(self._as_positions(indices), None)
 
+    def _part_numbers(self, positions: Positions) -> Positions:
+        return np.searchsorted(self._starts, positions, "right") - 1
+
     def _group_by_part(self, positions: Positions) -> Iterator[tuple[int, Positions]]:
         """For each part that is needed: its number, and the entries of `positions` in it."""
-        part_of = np.searchsorted(self._starts, positions, "right") - 1
+        part_of = self._part_numbers(positions)
         order = np.argsort(part_of, kind="stable")
         numbers, firsts = np.unique(part_of[order], return_index=True)
         entries = dict(zip(numbers.tolist(), np.split(order, firsts[1:]), strict=False))
@@ -240,6 +252,42 @@ class ConcatSource(MultipartSource[Any]):
         super().__init__([len(part) for part in parts])
         self._parts = list(parts)
 
+    def followed_by(self, other: ConcatSource) -> ConcatSource:
+        """The parts of both. No part is visited, or a long sum would take quadratic time."""
+        total = ConcatSource([])
+        total._parts = self._parts + other._parts
+        total._starts = np.concatenate([self._starts, other._starts[1:] + len(self)])
+        total._are_plain = self._are_plain and other._are_plain
+        total._classes = self._classes | other._classes
+        return total
+
+    def __getstate__(self) -> dict[str, Any]:
+        # `_rows` would send memory maps whole.
+        return {"_parts": self._parts, "_starts": self._starts}
+
+    @cached_property
+    def _are_plain(self) -> bool:
+        return all(part._is_plain_gather() for part in self._parts)
+
+    @cached_property
+    def _classes(self) -> ClassesByField:
+        return {k: names for part in self._parts for k, names in part._classes_by_field().items()}
+
+    @cached_property
+    def _rows(self) -> list[StoredRows] | None:
+        """Each part's arrays, if rows of any of them can be stacked into a batch."""
+        rows = [stored for part in self._parts if (stored := part._stored_rows())]
+        return rows if len(rows) == len(self._parts) and can_stack(rows) else None
+
+    def _batch_at(self, positions: Positions, context: BatchContext | None) -> Any:
+        if self._are_plain and len(positions) > 1:
+            part_of = self._part_numbers(positions)
+            numbers = part_of.tolist()
+            if len(set(numbers)) * _ROWS_PER_GATHER > len(numbers) and (rows := self._rows):
+                in_part = positions - self._starts[part_of]
+                return stack_rows([rows[number] for number in numbers], in_part.tolist())
+        return super()._batch_at(positions, context)
+
     def _part(self, number: int) -> DataSource:
         return self._parts[number]
 
@@ -252,13 +300,10 @@ class ConcatSource(MultipartSource[Any]):
         return self._parts[0]._viewed_source()._collate(items)
 
     def _is_plain_gather(self) -> bool:
-        return all(part._is_plain_gather() for part in self._parts)
+        return self._are_plain
 
     def _classes_by_field(self) -> ClassesByField:
-        classes: ClassesByField = {}
-        for part in self._parts:
-            classes.update(part._classes_by_field())
-        return classes
+        return self._classes
 
     def _origin_ids(self, roots: Roots) -> Positions:
         return np.concatenate([part._origin_ids(roots) for part in self._parts])
@@ -280,10 +325,10 @@ class ConcatSource(MultipartSource[Any]):
         return ShardLayout(shard_of_item, min(cache_sizes)) if cache_sizes else None
 
     def _sources_for_splits(self, splits: Sequence[Positions], seed: int) -> list[ConcatSource]:
+        grouped = [(split, dict(self._group_by_part(split))) for split in splits]
         by_part = []
-        for start, part in zip(self._starts, self._parts, strict=False):
-            stop = start + len(part)
-            in_part = [split[(split >= start) & (split < stop)] - start for split in splits]
+        for number, (start, part) in enumerate(zip(self._starts, self._parts, strict=False)):
+            in_part = [split[entries.get(number, slice(0))] - start for split, entries in grouped]
             by_part.append(part._sources_for_splits(in_part, seed))
         return [self._with_parts(parts) for parts in zip(*by_part, strict=True)]
 

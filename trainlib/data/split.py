@@ -157,9 +157,10 @@ class Splitter:
     def _partition_windows(self, fractions: Fractions, gap: int) -> IntArray:
         """Cut each series in time order, and drop the windows that would span a cut."""
         parts = np.full(self._size, -1)
-        for first_id, source in self._roots:
-            in_root = (self._origin_ids >= first_id) & (self._origin_ids < first_id + len(source))
-            if in_root.any():
+        order = np.argsort(self._origin_ids, kind="stable")
+        starts = np.searchsorted(self._origin_ids[order], [root.first_id for root in self._roots])
+        for (_, source), in_root in zip(self._roots, np.split(order, starts[1:]), strict=True):
+            if in_root.size:
                 ranks, distinct = factorize(self._origin_ids[in_root], "windows")
                 dropped = gap + (source._window_overlap() or 0)
                 parts[in_root] = _partition_in_order(len(distinct), fractions, dropped)[ranks]

@@ -4,11 +4,13 @@ from collections.abc import Hashable, Sequence
 from typing import Any
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
 from trainlib.data.arrays import Column, Field
 from trainlib.data.dataset import BatchedDataset
 from trainlib.data.fingerprint import digest, sample_positions
+from trainlib.data.rows import StoredRows
 from trainlib.data.source import BatchContext, Positions
 from trainlib.errors import check_count
 
@@ -68,6 +70,11 @@ class WindowDataset(BatchedDataset[tuple[Tensor, Tensor]]):
     def _is_plain_gather(self) -> bool:
         return type(self) is WindowDataset  # A subclass may read in its own way.
 
+    def _stored_rows(self) -> StoredRows:
+        past = _all_windows(self._series.values, self._lookback)
+        future = _all_windows(self._targets.values[self._lookback :], self._span - self._lookback)
+        return StoredRows([past[:: self._stride], future[:: self._stride]])
+
     def _identity(self) -> Hashable:
         return (self._series.identity(), self._span, self._stride)
 
@@ -82,3 +89,10 @@ def _gather_windows(column: Column, steps: Positions) -> Tensor:
     """The column's values at `steps`, a matrix with the time steps of one window in each row."""
     rows = column.gather(steps.ravel())
     return rows.reshape(*steps.shape, *rows.shape[1:])
+
+
+def _all_windows(values: Any, size: int) -> Any:
+    """A view of `values` with a window in each row."""
+    if isinstance(values, Tensor):
+        return values.unfold(0, size, 1).movedim(-1, 1)
+    return np.moveaxis(sliding_window_view(values, size, axis=0), -1, 1)

@@ -1,0 +1,54 @@
+"""Read a batch row by row from the arrays of many datasets, as a long sum of them needs.
+
+Gathering from each dataset and joining the results costs far more when each gives only one row.
+"""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from trainlib.data.collate import as_tensor
+
+
+class StoredRows(NamedTuple):
+    """The arrays whose rows are a dataset's items.
+
+    Attributes:
+        names: The fields' names, or None if an item is a tuple.
+        chosen: The row of each item, or None if it is the item's own position.
+    """
+
+    arrays: Sequence[Any]
+    names: tuple[Any, ...] | None = None
+    chosen: NDArray[np.int64] | None = None
+
+    def layout(self) -> Any:
+        """Equal for two datasets whose rows can be stacked as they are."""
+        kinds = [(a.dtype, a.shape[1:], getattr(a, "device", None)) for a in self.arrays]
+        return self.names, [tuple(map(str, kind)) for kind in kinds]
+
+
+def can_stack(parts: Sequence[StoredRows]) -> bool:
+    # Subclasses, such as masked arrays, index in their own ways.
+    types = {type(array) for part in parts for array in part.arrays}
+    layout = parts[0].layout()
+    return types <= {Tensor, np.ndarray, np.memmap} and all(p.layout() == layout for p in parts)
+
+
+def stack_rows(parts: Sequence[StoredRows], positions: Sequence[int]) -> Any:
+    """A batch whose items are each at one of `positions`, in the part that goes with it."""
+    places = [
+        (part.arrays, at if part.chosen is None else part.chosen.item(at))
+        for part, at in zip(parts, positions, strict=True)
+    ]
+    fields = []
+    for field, first in enumerate(parts[0].arrays):
+        rows = [arrays[field][row] for arrays, row in places]
+        is_tensor = isinstance(first, Tensor)
+        fields.append(torch.stack(rows) if is_tensor else as_tensor(np.array(rows, first.dtype)))
+    names = parts[0].names
+    return tuple(fields) if names is None else dict(zip(names, fields, strict=True))
