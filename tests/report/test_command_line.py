@@ -1,3 +1,4 @@
+import cProfile
 import json
 import subprocess
 import sys
@@ -113,6 +114,18 @@ def test_damage_is_found_and_hides_nothing_else(runs, command, pattern, harm):
     assert f"{min(runs['b'].history['val/loss']):.4g}" in command("compare")
     assert "checkpoint" in command("show", "a")
     assert "b" in command("plot", "--json")["sessions"]
+
+
+@pytest.mark.parametrize("name", ["verify", "show", "ls"])
+def test_the_work_is_linear_in_the_epochs(command, name):
+    trainer, calls = make(tblog_dir=None), []
+    for epochs in (10, 40):
+        train(trainer, max_epochs=epochs, batch_size=64, stop_after_epochs=None)
+        command(name)  # Imports and caches are not counted.
+        with cProfile.Profile() as profile:
+            command(name)
+        calls.append(sum(entry.callcount for entry in profile.getstats()))
+    assert calls[1] < 4 * calls[0]
 
 
 def test_a_running_session_is_read_and_keeps_its_lock(command):

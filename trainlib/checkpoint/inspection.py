@@ -77,13 +77,15 @@ class SessionReport:
     def verify(self) -> dict[str, Any]:
         """Read every file of every checkpoint against its checksum."""
         names = self._names()
-        faults = self.faults + [fault for name in names for fault in self._verify(name)]
+        faults = list(self.faults)
+        for name in names:
+            faults += self._verify(name, was_newest=name == names[-1])
         return {"name": self.name, "checkpoints": len(names), "faults": faults}
 
     def _names(self) -> list[CheckpointName]:
         return self._tried(self._storage.names, [])
 
-    def _verify(self, name: CheckpointName) -> list[str]:
+    def _verify(self, name: CheckpointName, was_newest: bool) -> list[str]:
         path, faults = self._storage.path(name), []
         try:
             manifest = read_manifest(path)
@@ -94,8 +96,10 @@ class SessionReport:
                 verify_file(path / file, expected)
             except CheckpointError as error:
                 # Looked at only now, because a running trainer may have pruned it meanwhile.
-                is_gone = file == STATE and not (path / file).exists()
-                if path.exists() and not (is_gone and self._names()[-1:] != [name]):
+                is_pruned = not path.exists()
+                if file == STATE and not (path / file).exists():  # Only the newest must have it.
+                    is_pruned = is_pruned or not was_newest or self._names()[-1:] != [name]
+                if not is_pruned:
                     faults.append(str(error))
         return faults
 
