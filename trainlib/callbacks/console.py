@@ -11,12 +11,14 @@ import threading
 import time
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
+from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TextIO
 
 from trainlib.callback import Callback
 from trainlib.callbacks.columns import select
+from trainlib.callbacks.streams import write
 from trainlib.callbacks.text import clock, printable, wrapped
 from trainlib.checkpoint.history import brief
 from trainlib.errors import logger
@@ -36,7 +38,7 @@ def console(summarize_every: int) -> Callback:
 
 
 def _in_terminal() -> bool:
-    with suppress(AttributeError, ValueError):  # There is no stdout, or it is closed.
+    with suppress(AttributeError, OSError, ValueError):  # There is no stdout, or it is closed.
         return sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
     return False
 
@@ -65,12 +67,8 @@ def clear_bars(record: object = None) -> bool:
 
 
 def say(text: str, stream: TextIO | None = None) -> None:
-    stream = stream or sys.stdout
-    encoding = getattr(stream, "encoding", None) or "utf-8"
-    with suppress(AttributeError, OSError, ValueError):  # A closed pipe must not end a run.
-        clear_bars()
-        stream.write(text.encode(encoding, "backslashreplace").decode(encoding) + "\n")
-        stream.flush()
+    clear_bars()
+    write(text + "\n", stream or sys.stdout)
 
 
 class Lines(Callback):
@@ -80,6 +78,7 @@ class Lines(Callback):
         self._every = summarize_every
         self._unsaid: list[str] = []
         self._start: tuple[float, float] | None = None
+        self._has_failed = False
 
     def on_train_start(self, trainer: Trainer[Any, Any]) -> None:
         facts = trainer.facts
@@ -122,7 +121,16 @@ class Lines(Callback):
             self._say_directories(trainer)
 
     def _say(self, parts: list[str]) -> None:
-        say(wrapped(parts, sys.maxsize))
+        self._print(wrapped(parts, sys.maxsize))
+
+    def _print(self, text: str) -> None:
+        clear_bars()
+        self._write(sys.stdout, text + "\n")
+
+    def _write(self, stream: TextIO, text: str) -> None:
+        if (error := write(text, stream)) and not self._has_failed:
+            self._has_failed = True
+            logger.warning("cannot write to the console (%s); training goes on", str(error))
 
     def _ending(self, trainer: Trainer[Any, Any]) -> str:
         if self._share_done(trainer) == 1:
@@ -142,7 +150,7 @@ class Lines(Callback):
         directories = {"checkpoints": session.chkpt_dir, "TensorBoard logs": session.tblog_dir}
         for label, directory in directories.items():
             if directory is not None:
-                say(printable(f"{label}  {_from_here(directory)}"))
+                self._print(printable(f"{label}  {_from_here(directory)}"))
 
     def _epoch(self, epoch: int) -> str:
         most = self._options["max_epochs"]
@@ -211,11 +219,15 @@ class Bar(Lines):
         super().on_train_end(trainer, error)
 
     def _say(self, parts: list[str]) -> None:
-        say(wrapped(parts, _columns() - 1))
+        self._print(wrapped(parts, _columns() - 1))
 
     def _draw(self, trainer: Trainer[Any, Any], epoch: int) -> None:
         if self._bar is None:
-            self._bar = _bar_type()(total=1.0, file=sys.stdout, leave=False, bar_format=" ")
+            file = SimpleNamespace(
+                write=partial(self._write, sys.stdout),
+                encoding=getattr(sys.stdout, "encoding", None),
+            )
+            self._bar = _bar_type()(total=1.0, file=file, leave=False, bar_format=" ")
             _bars.append(self._bar)
         width, share = _columns() - 1, self._share_done(trainer)
         # Most wanted first: a narrow terminal loses them from the end.

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import time
 import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from functools import partial
 from io import StringIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -18,6 +18,7 @@ from trainlib.arguments import arguments_of
 from trainlib.backup import leaving_no_mark
 from trainlib.callback import Callback
 from trainlib.callbacks.columns import scalars
+from trainlib.callbacks.event_files import EventFiles, disk_errors_reported, retried
 from trainlib.callbacks.facts import settings
 from trainlib.errors import logger
 from trainlib.estimator import modes_kept
@@ -28,8 +29,6 @@ if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
     from trainlib.trainer import Trainer
-
-_EVENTS = "events.out.tfevents"
 
 
 class TensorBoard(Callback):
@@ -52,20 +51,22 @@ class TensorBoard(Callback):
         self._purge_step = purge_step
         self._take_example = take_example
         self._has_failed = False
+        self._guard = ExitStack()
 
     def on_train_start(self, trainer: Trainer[Any, Any]) -> None:
         if self._is_own and trainer.session.tblog_dir is not None:
-            file = _EventFile(Path(trainer.session.tblog_dir), self._purge_step)
-            self.writer = torch_compat.summary_writer_over(file)
+            files = EventFiles(Path(trainer.session.tblog_dir), self._purge_step)
+            self.writer = torch_compat.summary_writer_over(files)
         if self.writer is None:
             return
         from tensorboard.plugins.hparams.summary_v2 import hparams_pb
 
+        self._guard.enter_context(disk_errors_reported(self.writer, self._warn))
         hparams = {name: _hparam(value) for name, value in settings(trainer.facts).items()}
         # `add_hparams` would make a second run, apart from the curves.
         with self._failure_reported():
             summary = hparams_pb(hparams, trial_id=trainer.session.name)
-            torch_compat.add_summary(self.writer, summary, trainer.step)
+            self._add_summary(summary, trainer.step)
 
     def on_epoch_end(self, trainer: Trainer[Any, Any], row: Mapping[str, float]) -> None:
         if self.writer is None:
@@ -78,67 +79,41 @@ class TensorBoard(Callback):
             summary = Summary()  # One event for the whole row, which is much cheaper than many.
             for name, value in scalars(row).items():
                 summary.value.add(tag=name, simple_value=value)
-            torch_compat.add_summary(self.writer, summary, row["step"])
+            self._add_summary(summary, row["step"])
             self.writer.flush()
 
     def on_train_end(self, trainer: Trainer[Any, Any], error: BaseException | None) -> None:
         writer, self._take_example = self.writer, None  # The batch map may refer to the trainer.
         if writer is None:
             return
-        with self._failure_reported():
+        with self._failure_reported(), self._guard:
             if self._is_own:
                 self.writer = None
                 writer.close()
             else:
                 writer.flush()
 
+    def _add_summary(self, summary: Any, step: float) -> None:
+        write = partial(torch_compat.add_summary, self.writer, summary, step)
+        retried(write, self.writer, self._warn)()
+
     @contextmanager
     def _failure_reported(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            if not self._has_failed:
-                logger.warning("cannot write to TensorBoard (%s); training goes on", error)
-            self._has_failed = True
+            self._warn(error)
+
+    def _warn(self, error: Exception) -> None:
+        if not self._has_failed:
+            logger.warning("cannot write to TensorBoard (%s); training goes on", str(error))
+        self._has_failed = True
 
 
 def _hparam(value: object) -> object:
     # An hparam is a double, which would round a 63-bit seed.
     is_exact = isinstance(value, float) or (isinstance(value, int) and abs(value) <= 2**53)
     return value if is_exact else str(value)
-
-
-class _EventFile:
-    """A new event file, with what a `SummaryWriter` needs of an event writer.
-
-    TensorBoard reads files in the order of their names, and its own names give the time only to the
-    second. This one is named to come after all the others in its directory.
-    """
-
-    def __init__(self, directory: Path, purge_step: int) -> None:
-        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
-
-        times = (path.name.split(".")[3] for path in directory.glob(f"{_EVENTS}.*"))
-        second = max([int(time.time()), *(int(each) + 1 for each in times if each.isdecimal())])
-        self._path = directory / f"{_EVENTS}.{second:010d}.trainlib"
-        now, start = time.time(), SessionLog(status=SessionLog.START)
-        self.add_event(Event(wall_time=now, step=purge_step, file_version="brain.Event:2"))
-        self.add_event(Event(wall_time=now, step=purge_step, session_log=start))
-
-    def get_logdir(self) -> str:
-        return str(self._path.parent)
-
-    def add_event(self, event: Any) -> None:
-        from tensorboard.summary.writer.record_writer import RecordWriter
-
-        with self._path.open("ab") as file:
-            RecordWriter(file).write(event.SerializeToString())
-
-    def flush(self) -> None:
-        """Nothing: each event is written as it comes."""
-
-    def close(self) -> None:
-        """Nothing: no file stays open."""
 
 
 class Model(nn.Module):

@@ -1,5 +1,6 @@
 """Sessions on disk: naming and finding them, and their session.json and history.jsonl."""
 
+import errno
 import json
 import math
 import os
@@ -71,28 +72,41 @@ class SessionFiles:
         given = dict.fromkeys((session.chkpt_dir, session.tblog_dir))
         self._directories = [Path(directory) for directory in given if directory]
         self._home = storage or next(map(LocalStorage, self._directories), None)
+        self._log_only = [
+            path for path in self._directories if storage is None or path != storage.directory
+        ]
         self._may_exist = may_exist
         self._created: list[Path] = []
         self._record: dict[str, Any] = {}
+        self._lines: list[str] = []  # Of the history, to write it again if it is lost.
+        self._is_history_whole = False
+        self._has_warned = False
 
     def open(self) -> None:
         """Create the directories and take the lock, or raise and leave nothing behind."""
-        self._created = []
+        self._created, self._has_warned = [], False
         try:
             for directory in self._directories:
-                self._create(directory)
-                if directory == self._directories[0]:
-                    self._lock()
-        except OSError as error:
-            self.discard()
-            raise SessionError(
-                f"cannot write to {directory}: {error.strerror}; "
-                "choose another chkpt_dir or tblog_dir, or None to do without"
-            ) from error
+                self._open_directory(directory)
         except BaseException:
             self.discard()
             raise
         self._may_exist = True
+
+    def _open_directory(self, directory: Path) -> None:
+        try:
+            self._create(directory)
+            if directory == self._directories[0]:
+                self._lock()
+        except OSError as error:
+            # A log that cannot be written stops only a new session whose path is wrong.
+            is_new = not self._may_exist or self._directories[0] in self._created
+            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+            if directory not in self._log_only or (is_new and not is_full):
+                raise SessionError(
+                    f"cannot write to {directory}: {error.strerror}; "
+                    "choose another chkpt_dir or tblog_dir, or None to do without"
+                ) from error
 
     def _create(self, directory: Path) -> None:
         directory.parent.mkdir(parents=True, exist_ok=True)
@@ -134,22 +148,41 @@ class SessionFiles:
         self._write(RECORD, to_json(self._record, indent=1), append=False)
 
     def write_history(self, rows: Iterable[Mapping[str, float]], append: bool) -> None:
-        self._write(HISTORY, "".join(map(to_json, rows)), append)
-
-    def _write(self, file: str, text: str, append: bool) -> None:
-        """These files repeat what checkpoints hold, so failing to write one ends nothing."""
         if self._home is None:
             return
+        lines = [to_json(row) for row in rows]
+        if not append:
+            self._lines.clear()
+        self._lines += lines
+        append = (
+            append and self._is_history_whole and os.path.exists(self._home.directory / HISTORY)
+        )
+        self._is_history_whole = self._write(
+            HISTORY, "".join(lines if append else self._lines), append
+        )
+
+    def _write(self, file: str, text: str, append: bool) -> bool:
+        """These files repeat what checkpoints hold, so failing to write one ends nothing."""
+        if self._home is None:
+            return False
         path = self._home.directory / file
         try:
             if append:
                 with path.open("a", encoding="utf-8", newline="\n") as opened:
                     opened.write(text)
             else:  # A reader sees the old text or the new, never a part.
+                if path.parent in self._log_only:
+                    path.parent.mkdir(parents=True, exist_ok=True)
                 write_durably(_draft_of(path), text)
                 os.replace(_draft_of(path), path)
         except OSError as error:
-            logger.warning("cannot write %s: %s", path, error)
+            with suppress(OSError):
+                _draft_of(path).unlink()  # It may have taken the last of the room.
+            if not self._has_warned:
+                logger.warning("cannot write %s: %s", path, error)
+            self._has_warned = True
+            return False
+        return True
 
 
 def _draft_of(path: Path) -> Path:
