@@ -14,6 +14,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 from report.reported_runs import CHILD_ENV, CrashAt, classifier, make, train
+from torchmetrics.classification import MulticlassAccuracy
 
 from trainlib import Callback
 
@@ -30,6 +31,17 @@ def test_a_log_file_gets_plain_lines(capsys):
         assert part in out
     ending = out.partition("Finished after epoch 5")[2]
     assert "best epoch 5" in ending and "chkpt/s" in ending and "tblog/s" in ending
+
+
+def test_each_call_says_once_which_way_each_monitor_points(capsys):
+    trainer = make(estimator=classifier(right=MulticlassAccuracy(2)), verbose=True)
+    for epochs in (2, 4):
+        train(trainer, monitor=["val/right", "val/loss"], max_epochs=epochs)
+        before, after = capsys.readouterr().out.split("\nmonitors  ")
+        assert after.startswith("val/right (higher is better)  val/loss (lower is better)\nepoch")
+        assert "\nepoch" not in before
+    train(make(verbose=True), monitor=[])
+    assert "monitors" not in capsys.readouterr().out
 
 
 def test_verbose_off_prints_nothing(capsys):

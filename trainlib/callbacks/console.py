@@ -78,6 +78,7 @@ class Lines(Callback):
         self._every = summarize_every
         self._unsaid: list[str] = []
         self._start: tuple[float, float] | None = None
+        self._modes_said: dict[str, str] = {}
         self._has_failed = False
 
     def on_train_start(self, trainer: Trainer[Any, Any]) -> None:
@@ -94,6 +95,7 @@ class Lines(Callback):
         self._say_directories(trainer)
 
     def on_epoch_end(self, trainer: Trainer[Any, Any], row: Mapping[str, float]) -> None:
+        self._say_modes(trainer)
         names = select(row)
         monitors = trainer.facts["monitors"]
         # Monitors and losses first, and values by class ("recall_3") last.
@@ -144,6 +146,14 @@ class Lines(Callback):
         if self._unsaid:
             self._say(self._unsaid)
             self._unsaid = []
+
+    def _say_modes(self, trainer: Trainer[Any, Any]) -> None:
+        """Not at the very start, since a metric object gives its mode when it is first computed."""
+        modes = dict(trainer.facts.get("monitor_modes", {}))
+        if modes != self._modes_said:
+            words = {"min": "lower", "max": "higher"}
+            self._say(["monitors", *(f"{n} ({words[m]} is better)" for n, m in modes.items())])
+            self._modes_said = modes
 
     def _say_directories(self, trainer: Trainer[Any, Any]) -> None:
         session = trainer.session
