@@ -9,8 +9,8 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Mapping
+from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
@@ -61,7 +61,7 @@ def _from_here(path: str) -> Path:
 
 def clear_bars(record: object = None) -> bool:
     """A cleared bar comes back at its next redraw, below whatever was written meanwhile."""
-    for bar in _bars:
+    for bar in tuple(_bars):  # Another thread may be adding or removing its own.
         bar.clear()
     return True
 
@@ -265,22 +265,37 @@ class _Messages(logging.Handler):
         say(f"{prefix}: {text}", sys.stderr if is_warning else sys.stdout)
 
 
-@contextmanager
-def messages_shown() -> Iterator[None]:
+class _SharedMessages:
+    """The logger's setup, which the first of overlapping calls makes and the last undoes."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._calls = 0
+        self._undo = ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            self._calls += 1
+            if self._calls > 1:
+                return
+            if logger.level == logging.NOTSET and not logger.isEnabledFor(logging.INFO):
+                logger.setLevel(logging.INFO)
+                self._undo.callback(logger.setLevel, logging.NOTSET)
+            logger.addHandler(handler := _Messages())
+            self._undo.callback(logger.removeHandler, handler)
+            logger.addFilter(clear_bars)
+            self._undo.callback(logger.removeFilter, clear_bars)
+
+    def __exit__(self, *error: object) -> None:
+        with self._lock:
+            self._calls -= 1
+            if not self._calls:
+                self._undo.close()
+
+
+_messages = _SharedMessages()
+
+
+def messages_shown() -> AbstractContextManager[None]:
     """Show the logger's INFO and above, unless the user has given it a level."""
-    if any(isinstance(handler, _Messages) for handler in logger.handlers):
-        yield
-        return
-    handler = _Messages()
-    lowers = logger.level == logging.NOTSET and not logger.isEnabledFor(logging.INFO)
-    if lowers:
-        logger.setLevel(logging.INFO)
-    logger.addHandler(handler)
-    logger.addFilter(clear_bars)
-    try:
-        yield
-    finally:
-        logger.removeFilter(clear_bars)
-        logger.removeHandler(handler)
-        if lowers:
-            logger.setLevel(logging.NOTSET)
+    return _messages

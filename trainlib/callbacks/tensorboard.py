@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
@@ -29,6 +30,9 @@ if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
     from trainlib.trainer import Trainer
+
+# A trace changes settings of the whole process and puts them back, so two must not overlap.
+_tracing = threading.RLock()
 
 
 class TensorBoard(Callback):
@@ -74,7 +78,8 @@ class TensorBoard(Callback):
         from tensorboard.compat.proto.summary_pb2 import Summary
 
         if row["epoch"] and self._take_example and (batch := self._take_example()) is not None:
-            _add_graph(self.writer, trainer.estimator, batch, trainer.device)
+            with _tracing:
+                _add_graph(self.writer, trainer.estimator, batch, trainer.device)
         with self._failure_reported():
             summary = Summary()  # One event for the whole row, which is much cheaper than many.
             for name, value in scalars(row).items():
