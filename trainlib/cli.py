@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 from trainlib.callbacks.columns import scalars, select
 from trainlib.callbacks.console import say
 from trainlib.callbacks.facts import settings
+from trainlib.callbacks.matrices import Matrix, cell_text, separate
 from trainlib.callbacks.text import printable, table
-from trainlib.checkpoint.history import brief
+from trainlib.checkpoint.history import History, brief
 from trainlib.checkpoint.inspection import SessionReport
 from trainlib.checkpoint.sessions import find_session, is_session, sessions_in, to_json
 from trainlib.errors import SessionError, TrainlibError
 from trainlib.plot import plot_history
 from trainlib.version import VERSION
 
+_WIDTH = 100
 _EXAMPLES = """examples:
   trainlib ls
   trainlib show baseline --json
@@ -133,6 +135,7 @@ def _show(sessions: list[SessionReport], options: argparse.Namespace) -> _Result
     (session,) = sessions
     summary, checkpoints, history = session.summary(), session.checkpoints(), session.history
     names = ["epoch", "step", *select(history.names, options.metric)] if len(history) else []
+    alone, matrices = separate(names[2:])
     rows = list(history)
     if options.metric:
         rows = [{name: row[name] for name in names if name in row} for row in rows]
@@ -147,11 +150,39 @@ def _show(sessions: list[SessionReport], options: argparse.Namespace) -> _Result
     parts = [
         table(head) + _faults(sessions),
         table([*settings(session.record).items()]),
-        table([names, *([_cell(row.get(name)) for name in names] for row in rows)]),
+        *_history_tables(rows, alone),
+        *(_matrix_table(name, matrix, history) for name, matrix in matrices.items()),
         table(saved) if checkpoints else "no checkpoints",
     ]
     data = {**session.record, **summary, "history": rows, "checkpoints": checkpoints}
     return _Result(data, "\n\n".join(filter(None, parts)))
+
+
+def _history_tables(rows: Sequence[Mapping[str, float]], names: Sequence[str]) -> list[str]:
+    """As many tables as it takes to keep the lines short. Each starts with the epoch and step."""
+    if not rows:
+        return []
+
+    def column(name: str) -> list[str]:
+        return [name, *(_cell(row.get(name)) for row in rows)]
+
+    counters = [column("epoch"), column("step")]
+    blocks = [list(counters)]
+    for each in map(column, names):
+        width = sum(max(map(len, cells)) + 2 for cells in (*blocks[-1], each))
+        if width > _WIDTH and blocks[-1] != counters:
+            blocks.append(list(counters))
+        blocks[-1].append(each)
+    return [table(list(zip(*block, strict=True))) for block in blocks]
+
+
+def _matrix_table(name: str, matrix: Matrix, history: History) -> str:
+    row = matrix.row_to_show(history)
+    title = printable(f"{name} [{matrix.size}] at epoch {row['epoch']}")
+    if not matrix.is_small:
+        return f"{title}: `trainlib plot` draws it, and --json gives its cells"
+    lines = [[index, *map(cell_text, line)] for index, line in enumerate(matrix.values(row))]
+    return f"{title}\n{table([['', *matrix.headings], *lines])}"
 
 
 def _compare(sessions: list[SessionReport], options: argparse.Namespace) -> _Result:
@@ -168,7 +199,7 @@ def _compare(sessions: list[SessionReport], options: argparse.Namespace) -> _Res
     lines = [[key, *(_cell(each[key]) for each in data)] for key in ("name", "state", "epoch")]
     lines += [[key, *(own.get(key, "-") for own in known)] for key in differing]
     lines.append(["scores at epoch", *(_cell(each["scored_epoch"]) for each in data)])
-    for name in select([name for each in data for name in each["scores"]]):
+    for name in select([name for each in data for name in separate(each["scores"])[0]]):
         lines.append([name, *(_cell(each["scores"].get(name)) for each in data)])
     return _Result(data, table(lines) + _faults(sessions))
 

@@ -8,9 +8,10 @@ import os
 from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainlib.callbacks.columns import select, split
+from trainlib.callbacks.matrices import Matrix, cell_text, separate
 from trainlib.callbacks.text import printable
 from trainlib.checkpoint import sessions
 from trainlib.checkpoint.history import History
@@ -32,6 +33,8 @@ def plot_history(
 ) -> Figure:
     """Draw one panel per metric, with training against validation and the best epoch ringed.
 
+    A matrix, such as a confusion matrix, is one heatmap of the best epoch.
+
     Args:
         *histories: Histories, or sessions' directories. Several are overlaid, a colour each.
         metrics: Names such as "loss" (every group), "val/loss" (one) or "grad_norm/" (a whole
@@ -44,9 +47,10 @@ def plot_history(
     """
     check_choice("x", x, ("epoch", "step"))
     runs = [_history(each) for each in histories]
-    panels = _panels(runs, [metrics] if isinstance(metrics, str) else metrics)
-    columns = 2 if len(panels) == 4 else min(3, len(panels))
-    rows = math.ceil(len(panels) / columns)
+    panels, heatmaps = _panels(runs, [metrics] if isinstance(metrics, str) else metrics)
+    count = len(panels) + len(heatmaps)
+    columns = 2 if count == 4 else min(3, count)
+    rows = math.ceil(count / columns)
     figure: Figure = optional_import("matplotlib.figure", "plot_history").Figure(
         figsize=(max(6.0, 4.6 * columns), 3.3 * rows + 0.7), layout="constrained"
     )
@@ -55,7 +59,10 @@ def plot_history(
         axes = figure.add_subplot(rows, columns, index + 1, xlabel=x)
         axes.set_title(printable(title), parse_math=False)
         _draw(axes, runs, names, x, looks)
-    looks.add_legend(figure, 2 * columns if len(runs) > 1 else 4)
+    for index, heatmap in enumerate(heatmaps, len(panels)):
+        _draw_heatmap(figure.add_subplot(rows, columns, index + 1), heatmap)
+    if panels:
+        looks.add_legend(figure, 2 * columns if len(runs) > 1 else 4)
     vars(figure)["_repr_png_"] = partial(_png, figure)  # Needs no `%matplotlib inline`.
     if path is not None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
@@ -77,14 +84,38 @@ def _history(given: object) -> History:
     return given
 
 
-def _panels(runs: Sequence[History], metrics: Sequence[str] | None) -> dict[str, list[str]]:
+class _Heatmap(NamedTuple):
+    """A panel that shows one session's matrix, at the epoch of `row`."""
+
+    title: str
+    matrix: Matrix
+    row: dict[str, float]
+
+
+def _panels(
+    runs: Sequence[History], metrics: Sequence[str] | None
+) -> tuple[dict[str, list[str]], list[_Heatmap]]:
+    """The columns of each panel of curves, by its title; and the panels of matrices."""
     chosen = select([name for run in runs for name in run.names], metrics)
     if not chosen:
         raise ValueError("there is nothing to plot; pass the history of a trainer that has trained")
+    curves, heatmaps = set(), []
+    for index, run in enumerate(runs):
+        own = set(run.names)
+        alone, matrices = separate(name for name in chosen if name in own)
+        curves.update(alone)
+        session = f"{run.name or f'history {index + 1}'}: " if len(runs) > 1 else ""
+        for name, matrix in matrices.items():
+            # By default, validation's matrix stands for those of the other groups.
+            of_val = f"val/{split(name)[1]}"
+            if name == of_val or of_val not in matrices or name in (metrics or ()):
+                row = matrix.row_to_show(run)
+                heatmaps.append(_Heatmap(f"{session}{name}, epoch {row['epoch']}", matrix, row))
     panels: dict[str, list[str]] = {}
     for name in chosen:
-        panels.setdefault(split(name)[1], []).append(name)
-    return panels
+        if name in curves:
+            panels.setdefault(split(name)[1], []).append(name)
+    return panels, heatmaps
 
 
 class _Looks:
@@ -141,6 +172,25 @@ def _draw(axes: Any, runs: Sequence[History], names: Sequence[str], x: str, look
         axes.set_yscale("log")
     axes.xaxis.get_major_locator().set_params(integer=True)
     axes.grid(alpha=0.3)
+
+
+def _draw_heatmap(axes: Any, heatmap: _Heatmap) -> None:
+    matrix, values = heatmap.matrix, heatmap.matrix.values(heatmap.row)
+    axes.set_title(printable(heatmap.title), parse_math=False)
+    image = axes.imshow(values, cmap="Blues", aspect="auto", interpolation="nearest")
+    image.norm.vmin = min(0, image.norm.vmin)
+    axes.set_facecolor("0.63")  # It shows where a value is not finite.
+    if len(matrix.headings) <= 12:
+        axes.set_xticks(range(len(matrix.headings)), matrix.headings)
+    if not matrix.is_small:
+        axes.figure.colorbar(image, cax=axes.inset_axes((1.02, 0, 0.04, 1)))
+        axes.yaxis.get_major_locator().set_params(integer=True)
+        return
+    axes.set_yticks(range(len(values)))
+    for i, line in enumerate(values):
+        for j, value in enumerate(line):
+            colour = "white" if math.isfinite(value) and image.norm(value) > 0.5 else "black"
+            axes.text(j, i, cell_text(value), color=colour, size=7, ha="center", va="center")
 
 
 def _png(figure: Figure) -> bytes:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from trainlib.callbacks.matrices import separate
 from trainlib.errors import nearest
 
 # Groups that are not a part of the data, so that their names do not pair with other groups'.
@@ -22,16 +23,24 @@ def split(column: str) -> tuple[str, str]:
 
 
 def select(columns: Iterable[str], metrics: Sequence[str] | None = None) -> list[str]:
-    """The columns that "loss", "val/loss" or "val/" name; by default losses, then metrics."""
+    """The columns that "loss", "val/loss" or "val/" name; by default losses, then metrics.
+
+    A matrix's name stands for all of its cells.
+    """
     names = [name for name in dict.fromkeys(columns) if name not in _COUNTERS]
     if metrics is None:
         chosen = [name for name in names if not name.startswith(_ON_REQUEST)]
         return sorted(chosen, key=lambda name: (not split(name)[1].startswith("loss"), name))
+    alone, matrices = separate(names)
+    columns_of = {name: [name] for name in names}
+    for name, matrix in matrices.items():
+        columns_of[name] = columns_of.get(name, []) + matrix.cells
     chosen = []
     for metric in metrics:
-        found = [n for n in names if metric in (n, split(n)[1], n.partition("/")[0] + "/")]
+        found = [n for n in columns_of if metric in (n, split(n)[1], n.partition("/")[0] + "/")]
         if not found:
-            known = dict.fromkeys([*(split(name)[1] for name in names), *names])
+            whole = [*alone, *matrices]
+            known = dict.fromkeys([*(split(name)[1] for name in whole), *whole])
             raise ValueError(f"the history has no {metric!r}; {nearest(metric, known)}")
-        chosen += found
+        chosen += [column for name in found for column in columns_of[name]]
     return list(dict.fromkeys(chosen))

@@ -17,7 +17,8 @@ from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TextIO
 
 from trainlib.callback import Callback
-from trainlib.callbacks.columns import select
+from trainlib.callbacks.columns import select, split
+from trainlib.callbacks.matrices import separate
 from trainlib.callbacks.streams import write
 from trainlib.callbacks.text import clock, printable, wrapped
 from trainlib.checkpoint.history import brief
@@ -96,13 +97,15 @@ class Lines(Callback):
 
     def on_epoch_end(self, trainer: Trainer[Any, Any], row: Mapping[str, float]) -> None:
         self._say_modes(trainer)
-        names = select(row)
-        monitors = trainer.facts["monitors"]
+        columns, monitors = select(row), trainer.facts["monitors"]
+        names, matrices = separate(columns)
+        names += [name for name in monitors if name in columns and name not in names]
         # Monitors and losses first, and values by class ("recall_3") last.
         names.sort(key=lambda n: (n not in monitors and "/loss" not in n) * (1 + n[-1].isdigit()))
         parts = [self._epoch(int(row["epoch"]))]
         parts += [f"{name} {brief(row[name])}" for name in names[:_MOST_VALUES]]
         parts += [f"and {len(names) - _MOST_VALUES} more"] if len(names) > _MOST_VALUES else []
+        parts += dict.fromkeys(f"{split(n)[1]} [{each.size}]" for n, each in matrices.items())
         parts += [*self._stagnation(trainer), *self._time_left(trainer)] if row["epoch"] else []
         self._unsaid = parts
         if row["epoch"] % self._every == 0:

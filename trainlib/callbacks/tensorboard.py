@@ -7,6 +7,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from functools import partial
+from importlib.util import find_spec
 from io import StringIO
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -21,6 +22,8 @@ from trainlib.callback import Callback
 from trainlib.callbacks.columns import scalars
 from trainlib.callbacks.event_files import EventFiles, disk_errors_reported, retried
 from trainlib.callbacks.facts import settings
+from trainlib.callbacks.heatmap import heatmap
+from trainlib.callbacks.matrices import separate
 from trainlib.errors import logger
 from trainlib.estimator import modes_kept
 from trainlib.rng import seeded
@@ -81,10 +84,16 @@ class TensorBoard(Callback):
             with _tracing:
                 _add_graph(self.writer, trainer.estimator, batch, trainer.device)
         with self._failure_reported():
+            names, matrices = separate(scalars(row))
+            if matrices and find_spec("PIL") is None:  # An older TensorBoard does not bring it.
+                names, matrices = list(scalars(row)), {}
+            monitors = [name for name in trainer.facts["monitors"] if name in scalars(row)]
             summary = Summary()  # One event for the whole row, which is much cheaper than many.
-            for name, value in scalars(row).items():
-                summary.value.add(tag=name, simple_value=value)
+            for name in dict.fromkeys([*names, *monitors]):
+                summary.value.add(tag=name, simple_value=row[name])
             self._add_summary(summary, row["step"])
+            for name, matrix in matrices.items():
+                self.writer.add_image(name, heatmap(matrix, row), row["step"], dataformats="HWC")
             self.writer.flush()
 
     def on_train_end(self, trainer: Trainer[Any, Any], error: BaseException | None) -> None:
