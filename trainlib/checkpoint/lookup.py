@@ -1,13 +1,21 @@
 """Find and read the checkpoint that an epoch, "best", "latest" or a path stands for."""
 
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainlib.checkpoint import sessions
-from trainlib.checkpoint.format import MANIFEST, STATE, CheckpointName, DamagedError, name_of_epoch
+from trainlib.checkpoint.foreign import LoneFile
+from trainlib.checkpoint.format import (
+    EMA_WEIGHTS,
+    MANIFEST,
+    STATE,
+    CheckpointName,
+    DamagedError,
+    name_of_epoch,
+)
 from trainlib.checkpoint.storage import (
     LocalStorage,
     load_file,
@@ -96,6 +104,10 @@ def _read_path(path: Path, file: str) -> dict[str, Any]:
     if path.is_dir():
         if sessions.is_session(path):
             raise CheckpointError(f"{path} is a session; use load_model('best', session=...)")
+        if not (path / MANIFEST).exists() and not CheckpointName.parse(path.name):
+            raise CheckpointError(
+                f"{path} has no {MANIFEST}, so it is not a checkpoint; name the file of weights in it"
+            )
         return read_checkpoint(path, file)
     if not path.is_file():
         raise CheckpointError(
@@ -105,7 +117,13 @@ def _read_path(path: Path, file: str) -> dict[str, Any]:
         listed_files = read_manifest(path.parent)["files"]
         if path.name in listed_files:
             verify_file(path, listed_files[path.name])
-    load: Callable[[Path], Any] = load_file
-    if path.suffix == ".safetensors":
-        load = optional_import("safetensors.torch", "this file").load_file
-    return {file: load(path)}
+    contents = _load_safetensors(path) if path.suffix == ".safetensors" else load_file(path)
+    return {file: LoneFile(contents, wants_ema=file == EMA_WEIGHTS)}
+
+
+def _load_safetensors(path: Path) -> Any:
+    load = optional_import("safetensors.torch", "this file").load_file
+    try:
+        return load(path)
+    except Exception as error:
+        raise CheckpointError(f"cannot load {path}: {error}") from error

@@ -24,7 +24,7 @@ from trainlib.checkpoint.format import (
     parse_manifest,
 )
 from trainlib.checkpoint.lock import Lock
-from trainlib.errors import CheckpointError
+from trainlib.errors import CheckpointError, listed
 from trainlib.plain import from_plain
 from trainlib.tree import to_cpu
 
@@ -161,10 +161,10 @@ def read_manifest(checkpoint: Path) -> dict[str, Any]:
 
 def read_checkpoint(checkpoint: Path, *files: str) -> dict[str, Any]:
     """Those of `files` that the manifest lists. All are verified before any is loaded."""
-    listed = read_manifest(checkpoint)["files"]
-    present = [file for file in files if file in listed]
+    entries = read_manifest(checkpoint)["files"]
+    present = [file for file in files if file in entries]
     for file in present:
-        verify_file(checkpoint / file, listed[file])
+        verify_file(checkpoint / file, entries[file])
     return {file: load_file(checkpoint / file) for file in present}
 
 
@@ -189,9 +189,13 @@ def load_file(file: Path) -> Any:
     try:
         return from_plain(torch.load(file, map_location="cpu", weights_only=True))
     except Exception as error:
+        reason, advice = type(error).__name__, "save a state dict, not a pickled object"
+        with suppress(Exception):
+            if objects := torch.serialization.get_unsafe_globals_in_checkpoint(file):
+                reason = f"it needs {listed(sorted(objects), 4)}"
+                advice += ", or allow what you trust with torch.serialization.add_safe_globals"
         raise CheckpointError(
-            f"cannot load {file} as plain tensors and data ({type(error).__name__}); "
-            "save a state dict, not a pickled object"
+            f"cannot load {file} as plain tensors and data ({reason}); {advice}"
         ) from error
 
 
