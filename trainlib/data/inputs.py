@@ -1,6 +1,7 @@
 """Tell what the user has passed as data: a map-style dataset, or an iterable of batches."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,11 +15,18 @@ from torch.utils.data import (
     SubsetRandomSampler,
 )
 
+from trainlib.data.contents import sample_of, spread
 from trainlib.data.dataset import DatasetView
-from trainlib.data.fingerprint import digest
+from trainlib.data.fingerprint import digest, has_objects, objects_part, without_objects
 from trainlib.data.frames import is_frame
 from trainlib.data.sequence import as_view, is_map_style
 from trainlib.errors import logger
+
+_OBJECTS_SAMPLED = 32  # More than of other data, because folds share their first and last items.
+
+# Training may change objects in place, as when a graph caches its degrees. They are still the same
+# data, so this maps their fingerprint after a call of `train` to the one before it.
+_before_training: dict[str, str] = {}
 
 
 class DataInput(NamedTuple):
@@ -29,14 +37,46 @@ class DataInput(NamedTuple):
     dataloader_kwargs: Mapping[str, Any]
 
     def fingerprint(self, may_read: bool) -> str:
+        found = self._fingerprint(may_read)
+        return _before_training.get(found, found)
+
+    @contextmanager
+    def fingerprint_kept(self, may_read: bool) -> Iterator[None]:
+        """What the block does to the data's objects leaves its fingerprint as it is."""
+        before = self.fingerprint(may_read)
+        try:
+            yield
+        finally:
+            if has_objects(before):
+                with suppress(Exception):  # The block may have failed because reading does.
+                    after = self._fingerprint(may_read)
+                    if after != before and without_objects(after) == without_objects(before):
+                        _before_training[after] = before
+
+    def _fingerprint(self, may_read: bool) -> str:
         data: Any = self.data
         if isinstance(data, DataLoader) and is_map_style(data.dataset):
             sampler, data = data.sampler, as_view(data.dataset)
             if isinstance(sampler, SubsetRandomSampler):
                 data = data.subset(sampler.indices)
         if isinstance(data, DatasetView):
-            return data._fingerprint(np.arange(len(data)), may_read)
-        return digest([len(data), data[:1], data[-1:]] if isinstance(data, list | tuple) else None)
+            return _fingerprint_of_items(data, may_read)
+        return _fingerprint_of_batches(data) if isinstance(data, list | tuple) else digest(None)
+
+
+def _fingerprint_of_items(view: DatasetView, may_read: bool) -> str:
+    found = view._fingerprint(np.arange(len(view)), may_read)
+    if not has_objects(found):
+        return found
+    positions = spread(len(view), _OBJECTS_SAMPLED)
+    return found + objects_part([view._fingerprint(np.array([at]), False) for at in positions])
+
+
+def _fingerprint_of_batches(batches: list[Any] | tuple[Any, ...]) -> str:
+    found = digest([len(batches), batches[:1], batches[-1:]])
+    if not has_objects(found):
+        return found
+    return found + objects_part(list(map(objects_part, sample_of(batches, _OBJECTS_SAMPLED))))
 
 
 def data_input(

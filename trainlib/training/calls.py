@@ -11,6 +11,7 @@ from typing import Any
 from trainlib.checkpoint.format import CheckpointName, name_of_epoch
 from trainlib.checkpoint.history import first_rows
 from trainlib.checkpoint.schema import CallState, SettingsState, Snapshot
+from trainlib.data.fingerprint import without_objects
 from trainlib.options import Options
 from trainlib.training.progress import Phase, TrainProgress
 from trainlib.training.splits import DataSplits
@@ -144,6 +145,7 @@ def for_call(
     # A call that ended in an error or a signal is replaced in the log by this one.
     earlier = made[:-1] if is_same_call or last_end is None else made
     snapshot = {**snapshot, "calls": [*earlier, this_call]}
+    snapshot = _with_whole_fingerprints(snapshot, arguments)
     if not is_same_call:
         snapshot = _with_all_parameters_offered(snapshot)
     if snapshot["settings"]["train_fingerprint"] != arguments["train_fingerprint"]:
@@ -154,6 +156,16 @@ def for_call(
     if last_end is not None and last_end["restored_best"] and not loads_weights:
         snapshot = _with_fresh_patience(snapshot)  # It starts from the best weights.
     return snapshot
+
+
+def _with_whole_fingerprints(snapshot: Snapshot, arguments: dict[str, Any]) -> Snapshot:
+    """Release 0.1.0 did not look into objects. Data that it could not tell apart is the same."""
+    settings, stopping = snapshot["settings"].copy(), snapshot["early_stopping"].copy()
+    if settings["train_fingerprint"] == without_objects(arguments["train_fingerprint"]):
+        settings["train_fingerprint"] = arguments["train_fingerprint"]
+    if stopping["val_fingerprint"] == without_objects(arguments["val_fingerprint"]):
+        stopping["val_fingerprint"] = arguments["val_fingerprint"]
+    return {**snapshot, "settings": settings, "early_stopping": stopping}
 
 
 def _with_all_parameters_offered(snapshot: Snapshot) -> Snapshot:

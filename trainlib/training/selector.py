@@ -1,7 +1,7 @@
 """Which session a trainer works on, and the trainer's methods that need not have one yet."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -11,9 +11,9 @@ from torch.nn.parameter import is_lazy
 from trainlib.checkpoint import lookup
 from trainlib.checkpoint.format import EMA_WEIGHTS, WEIGHTS
 from trainlib.checkpoint.manager import CheckpointManager
-from trainlib.checkpoint.sessions import Session, matching_session, new_session_name
-from trainlib.data.fingerprint import digest
-from trainlib.errors import CheckpointError
+from trainlib.checkpoint.sessions import Session, matching_session, new_session_name, read_record
+from trainlib.data.fingerprint import digest, has_objects, without_objects
+from trainlib.errors import CheckpointError, SessionError, logger
 from trainlib.options import Options
 from trainlib.training.session import TrainerSetup, TrainingSession
 from trainlib.training.splits import DataSplits
@@ -54,8 +54,8 @@ class SessionSelector:
                     self.current = session
                     if options.resume_latest:
                         session.read_checkpoint()
-                session.checkpoints.add_identity(identity)
-                yield session
+                with self._recognised_by(session, identity), self._fingerprints_kept(data):
+                    yield session
             finally:
                 has_trained = session.state is not None and session.state.progress.step > 0
                 if session is not previous and not has_trained:
@@ -69,11 +69,36 @@ class SessionSelector:
         fingerprints = data.train_fingerprint, data.val_fingerprint
         return digest([self.setup.estimator_name, repr(shapes), *fingerprints])
 
+    @contextmanager
+    def _recognised_by(self, session: TrainingSession, identity: str) -> Iterator[None]:
+        """Add `identity`, in place of one from release 0.1.0 that other objects would match too."""
+        checkpoints, vague = session.checkpoints, without_objects(identity)
+        replaces = vague != identity and vague in checkpoints.identities
+        if replaces:
+            checkpoints.identities.remove(vague)
+        checkpoints.add_identity(identity)
+        yield
+        if replaces and self._comm.is_main and (directory := checkpoints.session.chkpt_dir):
+            # A call that has nothing left to do saves no checkpoint that would say so.
+            with suppress(SessionError):
+                record = {**read_record(Path(directory)), "identities": checkpoints.identities}
+                checkpoints.session_files.update_record(**record)
+
+    @contextmanager
+    def _fingerprints_kept(self, data: DataSplits) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._comm.is_main and has_objects(data.train_fingerprint):
+                stack.enter_context(data.train.fingerprint_kept(may_read=False))
+            if self._comm.is_main and has_objects(data.val_fingerprint):
+                for label in data.eval_sets.keys() - {"train_eval"}:
+                    stack.enter_context(data.eval_sets[label].fingerprint_kept(may_read=True))
+            yield
+
     def _session_for(self, options: Options, identity: str) -> TrainingSession:
         current, name, root = self.current, options.session_name, self._chkpt_dir
         is_untrained = current is None or current.state is None  # `save_model` may have made it.
         if name is None and options.resume_latest and is_untrained and root is not None:
-            name = self._comm.on_main(lambda: matching_session(root, identity, self._left))
+            name = self._comm.on_main(lambda: _find_session(root, identity, self._left))
         if current is not None and name in (None, current.name):
             return current
         return self._new_session(name, may_exist=options.resume_latest and name is not None)
@@ -124,3 +149,26 @@ class SessionSelector:
         return self._comm.on_main(
             lambda: lookup.read_from_disk(self._chkpt_dir, session, epoch, monitor, file)
         )
+
+
+def _find_session(root: Path, identity: str, excluded: frozenset[str]) -> str | None:
+    """The newest session with this identity, else one of release 0.1.0 that may have had it."""
+    name, vague = matching_session(root, identity, excluded), without_objects(identity)
+    if name is not None or vague == identity:
+        return name
+    while (name := matching_session(root, vague, excluded)) is not None:
+        known = [vague]
+        with suppress(SessionError):
+            known = read_record(root / name).get("identities") or known
+        if identity in known:
+            return name
+        if vague in known:
+            logger.warning(
+                "session %r was saved by trainlib 0.1.0, which told objects such as graphs apart "
+                "by their type and number alone. It is taken to be of this data; if it is of "
+                "another fold, pass session_name",
+                name,
+            )
+            return name
+        excluded |= {name}  # It has since been resumed on other objects.
+    return None
