@@ -236,6 +236,15 @@ def test_persistent_workers_are_killed():
     assert len(multiprocessing.active_children()) == len(before)
 
 
+def test_a_loader_is_copied_with_another_collate_function():
+    loader = DataLoader(range(3), 2, num_workers=1, persistent_workers=True, collate_fn=list)
+    assert list(loader) == [[0, 1], [2]]
+    assert list(torch_compat.loader_with_collate(loader, len)) == [2, 1]
+    assert list(loader) == [[0, 1], [2]]
+    own = type("Own", (DataLoader,), {"_get_iterator": lambda self: iter([])})(range(3))
+    assert torch_compat.loader_with_collate(own, len) is None
+
+
 def test_a_coalesced_broadcast_from_the_only_rank():
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
     try:

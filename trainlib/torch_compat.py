@@ -4,6 +4,7 @@ Each is looked up inside a function, so a torch that has lost one can still impo
 the features that do not need it. tests/test_torch_compat.py tests each function on its own.
 """
 
+import copy
 import gc
 import importlib
 import sys
@@ -276,6 +277,21 @@ def kill_workers(loader: DataLoader[Any]) -> None:
         for worker in iterator._workers:
             worker.kill()
             worker.join()
+
+
+def loader_with_collate(
+    loader: DataLoader[Any], collate: Callable[[Any], Any]
+) -> DataLoader[Any] | None:
+    """A copy with another `collate_fn` and its own workers. None if a subclass makes batches."""
+    kind = type(loader)
+    if (
+        kind.__iter__ is not DataLoader.__iter__
+        or kind._get_iterator is not DataLoader._get_iterator
+    ):
+        return None
+    copied = copy.copy(loader)
+    copied.collate_fn, copied._iterator = collate, None
+    return copied
 
 
 def broadcast_coalesced(tensors: list[Tensor], group: Any) -> None:
