@@ -1,11 +1,13 @@
 """Choose a device, and move batches to it."""
 
 import os
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trainlib.training.objects import ObjectMover
 from trainlib.tree import children, rebuild
 
 
@@ -40,17 +42,29 @@ def to_device(value: Any, device: torch.device, channels_last: bool, pin: bool) 
     """A batch, or a part of one, with its tensors on `device`."""
     if isinstance(value, Tensor):
         if value.device != device:
-            if pin and value.is_cpu and not value.is_sparse:
+            if pin and value.is_cpu and _is_dense(value):
                 value = value.pin_memory()
             # A copy towards the host must block, or it would be read before it arrives.
             value = value.to(device, non_blocking=device.type == "cuda")
-        if channels_last and value.ndim == 4:
+        if channels_last and value.ndim == 4 and _is_dense(value):
             value = value.to(memory_format=torch.channels_last)
         return value
-    if callable(getattr(value, "to", None)):  # A PackedSequence keeps a part on the host.
-        return value.to(device)
+    if _has_to(value):  # A PackedSequence keeps a part on the host.
+        moved = value.to(device)
+        return value if moved is None else moved  # It may work in place.
     contents = children(value)
-    if contents is None:
+    if contents is not None:
+        moved = {key: to_device(each, device, channels_last, pin) for key, each in contents.items()}
+        return rebuild(value, moved)
+    if isinstance(value, str | int | float) or device.type == "cpu":
         return value
-    moved = {key: to_device(child, device, channels_last, pin) for key, child in contents.items()}
-    return rebuild(value, moved)
+    move = partial(to_device, device=device, channels_last=channels_last, pin=pin)
+    return ObjectMover(_has_to, move, device)(value)
+
+
+def _has_to(value: Any) -> bool:
+    return callable(getattr(value, "to", None))
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not tensor.is_nested
