@@ -12,6 +12,7 @@ from trainlib.checkpoint.schema import LoaderState
 from trainlib.data.dataset import BatchRequest, DatasetView
 from trainlib.data.inputs import DataInput
 from trainlib.data.order import ceil_div, epoch_order
+from trainlib.data.sampled import with_item_counts
 from trainlib.data.source import BatchContext
 from trainlib.data.workers import BatchReader, dataloader_over
 from trainlib.distributed.comm import Communicator
@@ -25,11 +26,13 @@ class Batch(NamedTuple):
         size: Its items; None if it came from an iterable of batches.
         is_dummy: This rank has no items here, and gets a batch only to keep in step with the
             others. Its size is then 0.
+        sampled: The items that the user's `DataLoader` drew for it, if that is known.
     """
 
     data: Any
     size: int | None
     is_dummy: bool = False
+    sampled: int | None = None
 
 
 class StepBatches(NamedTuple):
@@ -200,7 +203,7 @@ class EvalLoader:
     def __iter__(self) -> Iterator[Batch]:
         if self._reader is None:
             assert not isinstance(self._data, DatasetView)
-            return (Batch(data, None) for data in self._data)
+            return (Batch(data, None, False, items) for data, items in with_item_counts(self._data))
         return self._read_pass(self._reader)
 
     def _read_pass(self, reader: BatchReader) -> Iterator[Batch]:
