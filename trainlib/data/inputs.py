@@ -59,6 +59,10 @@ class DataInput(NamedTuple):
             sampler, data = data.sampler, as_view(data.dataset)
             if isinstance(sampler, SubsetRandomSampler):
                 data = data.subset(sampler.indices)
+            elif isinstance(sampler, BatchSampler):  # The dataset may take only lists of indices.
+                with suppress(Exception):
+                    return _fingerprint_of_items(data, may_read)
+                may_read = False
         if isinstance(data, DatasetView):
             return _fingerprint_of_items(data, may_read)
         return _fingerprint_of_batches(data) if isinstance(data, list | tuple) else digest(None)

@@ -7,6 +7,7 @@ from typing import Any
 from trainlib.checkpoint.schema import LoaderState
 from trainlib.data.loader import Batch, Loader, StepBatches
 from trainlib.data.order import ceil_div
+from trainlib.data.sampled import with_item_counts
 from trainlib.distributed.comm import Communicator
 from trainlib.errors import logger
 from trainlib.plain import InMemory
@@ -25,7 +26,8 @@ class IterableLoader(Loader):
         self._accumulate = accumulate
         self._comm = comm
         self._with_dummies = with_dummies
-        self._iterator: Iterator[Any] | None = None
+        # Both hold pairs of a batch and the items sampled for it.
+        self._iterator: Iterator[tuple[Any, int | None]] | None = None
         self._read_ahead: list[Any] = []  # Taken from the source, but not yet trained on.
         self._step_length = 0  # The most batches that any rank has in the step that was read.
         self._dummy: list[Any] = []  # The latest batch, if this rank may need to repeat it.
@@ -53,9 +55,9 @@ class IterableLoader(Loader):
                 return self.read_step()
             raise ValueError(self._why_empty())
         own = self._read_ahead[: self._accumulate]
-        batches = [Batch(data, None) for data in own]
+        batches = [Batch(data, None, False, sampled) for data, sampled in own]
         if self._with_dummies:
-            self._dummy = own[-1:] or self._dummy
+            self._dummy = [own[-1][0]] if own else self._dummy
             if not self._dummy:
                 raise ValueError("strategy='fsdp' needs at least one batch on every rank")
             batches += [Batch(self._dummy[0], 0, is_dummy=True)] * (self._step_length - len(own))
@@ -80,9 +82,9 @@ class IterableLoader(Loader):
         if self._iterator is None:
             for holder in _epoch_holders(self._source):
                 holder.set_epoch(self.passes)
-            self._iterator = iter(self._source)
-        for data in islice(self._iterator, max(0, self._accumulate - len(self._read_ahead))):
-            self._read_ahead.append(data)
+            self._iterator = with_item_counts(self._source, self.offset + len(self._read_ahead))
+        for pair in islice(self._iterator, max(0, self._accumulate - len(self._read_ahead))):
+            self._read_ahead.append(pair)
         own_length = min(len(self._read_ahead), self._accumulate)
         self._step_length = max(self._comm.all_gather(own_length))
 
@@ -109,7 +111,8 @@ class IterableLoader(Loader):
         source, in_memory = self._source, state.get("in_memory")
         earlier_source, read_ahead = in_memory.value if in_memory else (None, [])
         if self.can_seek and "source" in state:  # That key is absent if the world size has changed.
-            self._iterator, self._dummy = islice(source, self.offset, None), list(source[-1:])
+            self._iterator = with_item_counts(islice(source, self.offset, None))
+            self._dummy = list(source[-1:])
         elif earlier_source is source and isinstance(source, Iterator):
             self._read_ahead = list(read_ahead)  # The iterator is where the last call left it.
         elif state.get("source") is not None and hasattr(source, "load_state_dict"):

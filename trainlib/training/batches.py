@@ -2,10 +2,9 @@
 
 import inspect
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from trainlib.arguments import arguments_of, overrides
@@ -13,8 +12,8 @@ from trainlib.data.loader import Batch, StepBatches
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import check_callable
 from trainlib.estimator import Estimator
+from trainlib.training.counting import ItemCounter, cannot_count
 from trainlib.training.device import to_device
-from trainlib.tree import children
 
 
 class MicroBatch(NamedTuple):
@@ -55,6 +54,7 @@ class BatchPreparer:
         self._pin = pin_memory and strategy.device.type == "cuda"
         self._counts_items = not overrides(estimator, Estimator, "batch_weight")
         self._weight_arguments = arguments_of(estimator, "batch_weight")
+        self._counter = ItemCounter()
 
     def for_step(self, step: StepBatches) -> tuple[list[MicroBatch], float]:
         """This rank's micro-batches for a training step, and their weight over all ranks."""
@@ -76,7 +76,11 @@ class BatchPreparer:
         if not self._counts_items and not batch.is_dummy:
             weight = self._batch_weight(kwargs)
         if weight is None:
-            weight = _shared_length(kwargs) if batch.size is None else batch.size
+            weight = batch.size
+        if weight is None:
+            weight = self._counter.count(kwargs, batch.data, batch.sampled)
+            if weight is None:
+                raise cannot_count(kwargs)
         return MicroBatch(kwargs, weight, batch.size, batch.is_dummy)
 
     def kwargs(self, data: Any) -> dict[str, Any]:
@@ -113,24 +117,3 @@ def bind_trainer(batch_map: Callable[..., Any], trainer: object) -> Callable[[An
     if is_positional and (second.default is second.empty or second.name == "trainer"):
         return lambda batch: batch_map(batch, trainer)
     return batch_map
-
-
-def _shared_length(kwargs: Mapping[str, Any]) -> int:
-    lengths = dict(_lengths(kwargs, ""))
-    if len(set(lengths.values())) != 1:
-        raise ValueError(
-            f"cannot count the items of a batch whose fields have the lengths {lengths}; "
-            "define batch_weight on the estimator"
-        )
-    return next(iter(lengths.values()))
-
-
-def _lengths(value: Any, path: str) -> Iterator[tuple[str, int]]:
-    if isinstance(value, Tensor | np.ndarray | list):
-        if getattr(value, "ndim", 1):
-            yield path, len(value)
-    elif isinstance(value, tuple) and value and all(isinstance(each, str) for each in value):
-        yield path, len(value)  # How torch's DataLoader batches text.
-    else:
-        for key, child in (children(value) or {}).items():
-            yield from _lengths(child, f"{path}.{key}" if path else str(key))
