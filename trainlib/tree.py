@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -85,7 +85,7 @@ def join(parts: Sequence[Any]) -> Any:
     """Join batches along their items. A list holds items; other containers hold fields."""
     first = parts[0]
     if isinstance(first, Tensor | np.ndarray):
-        return _join_tensors(torch.as_tensor(part) for part in parts)
+        return join_tensors([torch.as_tensor(part) for part in parts])
     if isinstance(first, list):
         return [item for part in parts for item in part]
     if children(first) is None:
@@ -94,18 +94,18 @@ def join(parts: Sequence[Any]) -> Any:
     return rebuild(first, {key: join([each[key] for each in contents]) for key in contents[0]})
 
 
-def _join_tensors(parts: Iterable[Tensor]) -> Tensor:
-    tensors = list(parts)
+def join_tensors(tensors: list[Tensor], axis: int = 0, where: str = "") -> Tensor:
+    """Join batches that have their items on `axis`. `where` names them in the message."""
     # squeeze() leaves a batch of one item with a dimension too few.
     rank = max(1, *(tensor.ndim for tensor in tensors))
-    tensors = [tensor if tensor.ndim == rank else tensor[None] for tensor in tensors]
-    shapes = {tuple(tensor.shape[1:]) for tensor in tensors}
+    tensors = [tensor if tensor.ndim == rank else tensor.unsqueeze(axis) for tensor in tensors]
+    shapes = {(*tensor.shape[:axis], *tensor.shape[axis + 1 :]) for tensor in tensors}
     if len(shapes) > 1:
         raise ValueError(
-            f"cannot join batches whose items have the shapes {sorted(shapes)[:2]}; "
+            f"cannot join batches whose items have the shapes {sorted(shapes)[:2]}{where}; "
             "pad them to one shape, or give a list with one entry per item"
         )
-    return torch.cat(tensors)
+    return torch.cat(tensors, axis)
 
 
 def flattened(name: str, value: Any) -> list[tuple[str, float]]:

@@ -1,15 +1,21 @@
 """The outputs of `forward` for a batch, or for all of some data."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from trainlib.data.loader import Batch
 from trainlib.distributed.comm import Communicator
+from trainlib.rng import CPU
 from trainlib.training.batches import BatchPreparer
+from trainlib.training.counting import ItemCounter, fields
+from trainlib.training.joining import Layout, join_outputs
 from trainlib.training.losses import EstimatorCaller
-from trainlib.tree import join, map_tensors, to_cpu
+from trainlib.training.objects import ObjectMover
+from trainlib.tree import leaves
 
 
 class Predictor:
@@ -19,20 +25,93 @@ class Predictor:
         self._caller = caller
         self._prepare = prepare
         self._comm = comm
+        self._counter = ItemCounter(warns=False)
+        self._modules = {id(module): module for module in caller.estimator.modules()}
+        self._rnns = [each for each in self._modules.values() if isinstance(each, nn.RNNBase)]
 
     def output(self, data: Any) -> Any:
         """`forward`'s output for one batch, on the CPU and no longer in autocast's dtype."""
-        output = to_cpu(self._caller.call("forward", self._prepare.kwargs(data)))
-        low = self._caller.precision.dtype
-
-        def widened(tensor: Tensor) -> Tensor:
-            return tensor.float() if tensor.dtype is low else tensor
-
-        return output if low is None else map_tensors(widened, output)
+        return self._on_cpu(self._caller.call("forward", self._prepare.kwargs(data)))
 
     def predict(self, batches: Iterable[Batch]) -> Any:
-        own = [self.output(batch.data) for batch in batches]
-        outputs = [output for each in self._comm.all_gather(own) for output in each]
-        if not outputs:
+        own = [self._output_and_layout(batch) for batch in batches]
+        pairs = [pair for each in self._comm.all_gather(own) for pair in each]
+        if not pairs:
             raise ValueError("the data gave no batch")
-        return join(outputs)
+        return join_outputs(*zip(*pairs, strict=True))
+
+    def _on_cpu(self, output: Any) -> Any:
+        """A copy that shares no tensor with the graph, the model or the batch."""
+
+        def is_leaf(value: Any) -> bool:
+            return isinstance(value, Tensor) or id(value) in self._modules
+
+        def move(leaf: Any) -> Any:
+            if not isinstance(leaf, Tensor):  # The output refers to the model, which stays.
+                return leaf
+            tensor = leaf.detach().to("cpu", copy=True)
+            return tensor.float() if tensor.dtype is self._caller.precision.dtype else tensor
+
+        return move(output) if type(output) is Tensor else ObjectMover(is_leaf, move, CPU)(output)
+
+    def _output_and_layout(self, batch: Batch) -> tuple[Any, Layout]:
+        kwargs = self._prepare.kwargs(batch.data)
+        items = batch.size or self._counter.count(kwargs, batch.data, batch.sampled)
+        with _time_first_results(self._rnns) as results:
+            output = self._caller.call("forward", kwargs)
+        copied = self._on_cpu(output)
+        if batch.size is None:
+            if batch.sampled is None:
+                items = _items_seen_by_rnn(kwargs, results) or items
+            results += _time_first_inputs(kwargs, items)
+        results = [each for each in results if each.size(1) == items]
+        if not results:
+            return copied, Layout(items, [])
+        pairs = zip(leaves(output), leaves(copied), strict=False)
+        return copied, Layout(items, [copy for leaf, copy in pairs if _is_like(leaf, results)])
+
+
+@contextmanager
+def _time_first_results(rnns: list[nn.RNNBase]) -> Iterator[list[Tensor]]:
+    """Collects what the RNNs give with items on axis 1: any state, and time-first sequences."""
+    found: list[Tensor] = []
+
+    def collect(rnn: Any, inputs: Any, output: Any) -> None:
+        if isinstance(output, tuple):
+            given = leaves(output[1:] if rnn.batch_first else output)
+            found.extend(each for each in given if isinstance(each, Tensor) and each.ndim == 3)
+
+    with ExitStack() as stack:
+        for rnn in rnns:
+            stack.enter_context(rnn.register_forward_hook(collect))
+        yield found
+
+
+def _items_seen_by_rnn(kwargs: Mapping[str, Any], results: list[Tensor]) -> int | None:
+    """With no loader and no labels to go by, the length of a batch may be its time steps."""
+    shapes = [each.shape for each in fields(kwargs)]
+    if any(len(shape) == 1 for shape in shapes):
+        return None
+    sizes = {each.shape[:2] for each in results}
+    return next((shape[1] for shape in shapes if shape[:2] in sizes), None)
+
+
+def _time_first_inputs(kwargs: Mapping[str, Any], items: int | None) -> Iterator[Tensor]:
+    for _, value, shape in fields(kwargs):
+        if not isinstance(value, Tensor) or shape[0] == items or shape[1:2] != (items,):
+            continue
+        # A matrix of floats may as well have a row for each node of a graph.
+        if len(shape) > 2 or (items != 1 and not value.is_floating_point()):
+            yield value
+
+
+def _is_like(output: Any, time_first: list[Tensor]) -> bool:
+    """Whether it starts with the same two sizes as one of these. If those are equal, it is one."""
+    if not isinstance(output, Tensor) or output.is_nested:
+        return False
+    alike = [each for each in time_first if each.shape[:2] == output.shape[:2]]
+    if alike and output.size(0) != output.size(1):
+        return True
+    return any(
+        output is each or (len(each) > 1 and torch.equal(output.to(each), each)) for each in alike
+    )
