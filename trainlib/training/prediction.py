@@ -1,7 +1,6 @@
 """The outputs of `forward` for a batch, or for all of some data."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import torch
@@ -57,11 +56,10 @@ class Predictor:
     def _output_and_layout(self, batch: Batch) -> tuple[Any, Layout]:
         kwargs = self._prepare.kwargs(batch.data)
         items = batch.size or self._counter.count(kwargs, batch.data, batch.sampled)
-        with _time_first_results(self._rnns) as results:
-            output = self._caller.call("forward", kwargs)
+        output, results = self._forward(kwargs)
         copied = self._on_cpu(output)
         if batch.size is None:
-            if batch.sampled is None:
+            if results and batch.sampled is None:
                 items = _items_seen_by_rnn(kwargs, results) or items
             results += _time_first_inputs(kwargs, items)
         results = [each for each in results if each.size(1) == items]
@@ -70,21 +68,21 @@ class Predictor:
         pairs = zip(leaves(output), leaves(copied), strict=False)
         return copied, Layout(items, [copy for leaf, copy in pairs if _is_like(leaf, results)])
 
+    def _forward(self, kwargs: Mapping[str, Any]) -> tuple[Any, list[Tensor]]:
+        """The output, and what RNNs gave with items on axis 1: states, and time-first sequences."""
+        found: list[Tensor] = []
 
-@contextmanager
-def _time_first_results(rnns: list[nn.RNNBase]) -> Iterator[list[Tensor]]:
-    """Collects what the RNNs give with items on axis 1: any state, and time-first sequences."""
-    found: list[Tensor] = []
+        def collect(rnn: Any, inputs: Any, output: Any) -> None:
+            if isinstance(output, tuple):
+                given = leaves(output[1:] if rnn.batch_first else output)
+                found.extend(each for each in given if isinstance(each, Tensor) and each.ndim == 3)
 
-    def collect(rnn: Any, inputs: Any, output: Any) -> None:
-        if isinstance(output, tuple):
-            given = leaves(output[1:] if rnn.batch_first else output)
-            found.extend(each for each in given if isinstance(each, Tensor) and each.ndim == 3)
-
-    with ExitStack() as stack:
-        for rnn in rnns:
-            stack.enter_context(rnn.register_forward_hook(collect))
-        yield found
+        hooks = [rnn.register_forward_hook(collect) for rnn in self._rnns]
+        try:
+            return self._caller.call("forward", kwargs), found
+        finally:
+            for hook in hooks:
+                hook.remove()
 
 
 def _items_seen_by_rnn(kwargs: Mapping[str, Any], results: list[Tensor]) -> int | None:
