@@ -9,8 +9,9 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.nn.utils import prune
 from torch.optim.lr_scheduler import OneCycleLR
-from toys import Classifier, Two, assert_same_weights, labelled, quiet, values, variant
+from toys import Classifier, Two, assert_same_weights, hooks, labelled, quiet, values, variant
 
 from trainlib import NonFiniteError, Trainer, per_step
 
@@ -224,3 +225,79 @@ def test_the_graph_applies_no_update_that_is_not_finite(graphs):
     with pytest.raises(NonFiniteError):
         trainer.train(data, batch_size=16, val_frac=0, max_epochs=4)
     assert all(tensor.isfinite().all() for tensor in trainer.estimator.state_dict().values())
+
+
+def first_weight(trainer):
+    return trainer.estimator.net[0].weight
+
+
+def new_moments(trainer):
+    for state in trainer.optimizers[0].state.values():
+        state["exp_avg"] = torch.zeros_like(state["exp_avg"])
+
+
+def shrink(optimizer, *arguments):
+    optimizer.param_groups[0]["params"][0].data.mul_(0.9)
+
+
+def transposed(trainer):
+    first_weight(trainer).data = first_weight(trainer).data.t().contiguous().t()
+
+
+LATE_CHANGES = {
+    "gradient hook": lambda t: first_weight(t).register_hook(lambda grad: grad * 0),
+    "optimizer hook": lambda t: t.optimizers[0].register_step_post_hook(shrink),
+    "forward hook": lambda t: t.estimator.net[0].register_forward_hook(lambda m, i, out: -out),
+    "pre-hook": lambda t: t.estimator.net.register_forward_pre_hook(lambda m, i: i[0] * 2),
+    "backward hook": lambda t: t.estimator.net[2].register_full_backward_hook(
+        lambda m, inputs, outputs: (-inputs[0],)
+    ),
+    "moments": new_moments,
+    "maximize": lambda t: t.optimizers[0].param_groups[0].update(maximize=True),
+    "strides": transposed,
+    "pruning": lambda t: prune.l1_unstructured(t.estimator.net[0], "weight", 0.5),
+}
+
+
+@pytest.mark.parametrize("change", LATE_CHANGES)
+def test_what_a_callback_changes_later_is_obeyed(graphs, change):
+    def on_step_end(trainer, values):
+        if trainer.step == 2:
+            LATE_CHANGES[change](trainer)
+
+    trainer = assert_like_eager(
+        Classifier, settings={"callbacks": [hooks(on_step_end=on_step_end)]}
+    )
+    untouched = quiet(Classifier(), seed=0).train(labelled(), **OPTIONS)
+    is_same = torch.allclose(first_weight(trainer), untouched.net[0].weight, atol=1e-4)
+    assert graphs and is_same == (change == "strides")
+
+
+def test_a_forward_hook_added_between_calls(graphs):
+    runs = [quiet(Classifier(), seed=0, compile=flag) for flag in (False, True)]
+    for trainer in runs:
+        trainer.train(labelled(), **{**OPTIONS, "max_epochs": 1})
+        LATE_CHANGES["forward hook"](trainer)
+        trainer.train(labelled(), **OPTIONS)
+    assert_same_weights(runs[0].estimator, runs[1].estimator, 2e-5)
+
+
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_loss_that_calls_backward_itself(graphs, caplog, accumulate):
+    def loss(self, x, y):
+        if self.training:
+            self(x).square().mean().backward()
+        return F.cross_entropy(self(x), y)
+
+    assert_like_eager(partial(variant, Classifier, loss=loss), accumulate=accumulate)
+    assert accumulate > 1 or "loss calls backward() itself" in caplog.text
+
+
+def test_lazy_layers_are_captured_once_they_are_built(graphs):
+    def make():
+        estimator = Classifier()
+        estimator.net[0] = nn.LazyLinear(8)
+        return estimator
+
+    assert_like_eager(make)
+    assert len(graphs) == 1

@@ -254,6 +254,14 @@ class Estimator(nn.Module, ABC, Generic[K]):
         """The rate that the estimator has chosen for a `train` that gives none, if it has."""
         return getattr(inspect.signature(self.optimizers).parameters.get("lr"), "default", None)
 
+    def _weighs_losses(self) -> bool:
+        """Whether its loss may be a mean over something other than its metrics are."""
+        return False
+
+    def _loss_weight(self, batch: Mapping[str, Any]) -> float | None:
+        """If so, that weight for one batch. None counts items."""
+        return None
+
     def _measures(self) -> bool:
         """Whether evaluating it gives anything but losses."""
         return overrides(self, Estimator, "metrics") or overrides(self, Estimator, "epoch_write")

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
@@ -43,22 +44,25 @@ def differ_by_last_axis(one: object, other: object) -> bool:
     return one.shape == (*other.shape, 1) or other.shape == (*one.shape, 1)
 
 
+def is_mean_over_classes(loss_fn: object) -> bool:
+    return _kind(loss_fn) in _OVER_CLASSES and setting(loss_fn, "reduction", "mean") == "mean"
+
+
 def mean_denominator(loss_fn: object, labels: object) -> float | None:
     """What cross entropy divides by: the class weights of the labels that it does not ignore.
 
-    None for any other loss, and for labels that are probabilities.
+    None stands for the number of items, as with labels that are probabilities.
     """
-    if _kind(loss_fn) not in _OVER_CLASSES or setting(loss_fn, "reduction", "mean") != "mean":
-        return None
     if not isinstance(labels, Tensor) or labels.is_floating_point():
         return None
-    weights = setting(loss_fn, "weight")
-    counted = labels != setting(loss_fn, "ignore_index", -100)
-    if weights is None:
-        return float(counted.sum())
+    weights, ignored = setting(loss_fn, "weight"), setting(loss_fn, "ignore_index", -100)
+    if weights is None and labels.is_cpu:
+        return np.count_nonzero(labels.numpy() != ignored)  # A fraction of torch's cost.
+    if weights is None:  # Reading the device at every step is too dear for the plainest case.
+        return None if labels.ndim == 1 and ignored == -100 else float((labels != ignored).sum())
     # A label that is out of range is for the loss to complain of.
     classes = labels.long().clamp(0, len(weights) - 1)
-    return float((weights.to(labels.device)[classes] * counted).sum())
+    return float((weights.to(labels.device)[classes] * (labels != ignored)).double().sum())
 
 
 class BroadcastWatch(TorchFunctionMode):

@@ -14,7 +14,14 @@ from typing_extensions import ReadOnly, Unpack
 from trainlib.arguments import overrides
 from trainlib.errors import check_callable, logger, nearest
 from trainlib.estimator import Estimator, EstimatorKwargs, Metrics, OptimizerKwargs, Value
-from trainlib.loss_functions import BroadcastWatch, differ_by_last_axis, is_elementwise, setting
+from trainlib.loss_functions import (
+    BroadcastWatch,
+    differ_by_last_axis,
+    is_elementwise,
+    is_mean_over_classes,
+    mean_denominator,
+    setting,
+)
 from trainlib.tree import widened
 
 T = TypeVar("T")
@@ -137,6 +144,12 @@ class Supervised(Estimator[SupervisedBatch]):
         if inspect.isfunction(factory):  # A class's default is not the user's choice.
             return getattr(inspect.signature(factory).parameters.get("lr"), "default", None)
         return getattr(factory, "keywords", {}).get("lr")
+
+    def _weighs_losses(self) -> bool:
+        return is_mean_over_classes(self.loss_fn) and not overrides(self, Supervised, "loss")
+
+    def _loss_weight(self, batch: Mapping[str, Any]) -> float | None:
+        return mean_denominator(self.loss_fn, batch.get("labels"))
 
     def _measures(self) -> bool:
         own = any(overrides(self, Supervised, name) for name in ("metrics", "epoch_write"))

@@ -229,6 +229,7 @@ def dynamo_settings() -> AbstractContextManager[Any]:
 
     settings: AbstractContextManager[Any] = torch._dynamo.config.patch(
         trace_autograd_ops=True,
+        skip_nnmodule_hook_guards=False,  # Else a hook that is added later would not run.
         allow_unspec_int_on_nn_module=True,  # Else `progress.step` would recompile at each step.
         use_numpy_random_stream=True,  # Else NumPy's draws would silently come from torch.
     )

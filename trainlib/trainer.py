@@ -408,6 +408,8 @@ class Trainer(Generic[I, K]):
         estimator before it is put in place. Only the main rank writes.
         """
         self._strategy.require("export")
+        if self._state is not None:
+            self._state.optimizers.to_evaluation_point()
         if self.is_main:
             export(self._estimator, Path(path), self._batch_preparer(batch_map).kwargs(batch))
 
@@ -530,7 +532,10 @@ class Trainer(Generic[I, K]):
     def _batch_preparer(self, batch_map: Any, options: Options | None = None) -> BatchPreparer:
         bound = None if batch_map is None else bind_trainer(batch_map, self)
         pin = options.dataloader_kwargs.get("pin_memory", True) if options else True
-        return BatchPreparer(self._estimator, bound, self._strategy, self._channels_last, pin)
+        scales_loss = self._precision.dtype is torch.float16
+        return BatchPreparer(
+            self._estimator, bound, self._strategy, self._channels_last, pin, scales_loss
+        )
 
     @contextmanager
     def _pass_over(
@@ -549,6 +554,8 @@ class Trainer(Generic[I, K]):
     def _evaluating(self, ema: bool = False, fixed_rng: bool = True) -> Iterator[EstimatorCaller]:
         state, estimator = self._state, self._estimator
         weights: AbstractContextManager[None] = nullcontext()
+        if state is not None:
+            state.optimizers.to_evaluation_point()
         if ema:
             if state is None or state.ema is None:
                 raise ValueError("ema=True needs an EMA, and the last train() had no ema_decay")

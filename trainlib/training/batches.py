@@ -21,12 +21,14 @@ class MicroBatch(NamedTuple):
 
     Attributes:
         weight: What its loss is a mean over: its items, or what `batch_weight` says.
+        metric_weight: The same for its metrics. It differs if a loss weighs or ignores classes.
         size: Its items; None if it came from an iterable of batches.
         is_dummy: It only keeps a rank that has no items in step with the others, and has weight 0.
     """
 
     kwargs: Mapping[str, Any]
     weight: float
+    metric_weight: float
     size: int | None
     is_dummy: bool
 
@@ -45,6 +47,7 @@ class BatchPreparer:
         strategy: Strategy,
         channels_last: bool,
         pin_memory: bool,
+        scales_loss: bool,
     ) -> None:
         self.example: Mapping[str, Any] | None = None
         self._estimator = estimator
@@ -53,6 +56,11 @@ class BatchPreparer:
         self._channels_last = channels_last
         self._pin = pin_memory and strategy.device.type == "cuda"
         self._counts_items = not overrides(estimator, Estimator, "batch_weight")
+        self._weighs_losses = self._counts_items and estimator._weighs_losses()
+        # Gradients are rescaled to their true weight once they are reduced, so the items can stand
+        # in for it and spare the ranks an exchange. Under fp16 that could overflow.
+        may_stand_in = self._comm.world_size > 1 and not scales_loss
+        self._items_are_total = self._counts_items and (not self._weighs_losses or may_stand_in)
         self._weight_arguments = arguments_of(estimator, "batch_weight")
         self._counter = ItemCounter()
 
@@ -61,7 +69,7 @@ class BatchPreparer:
         microbatches = list(map(self.microbatch, step.batches))
         if microbatches and self._estimator._link.step == 0:
             self.example = microbatches[0].kwargs
-        if self._counts_items and step.items is not None:
+        if self._items_are_total and step.items is not None:
             return microbatches, step.items
         own_weight = sum(microbatch.weight for microbatch in microbatches)
         return microbatches, self._comm.all_reduce([own_weight])[0]
@@ -71,7 +79,8 @@ class BatchPreparer:
         return example
 
     def microbatch(self, batch: Batch) -> MicroBatch:
-        kwargs = self.kwargs(batch.data)
+        mapped = self._mapped(batch.data)
+        kwargs = self._on_device(mapped)
         weight = None
         if not self._counts_items and not batch.is_dummy:
             weight = self._batch_weight(kwargs)
@@ -81,15 +90,26 @@ class BatchPreparer:
             weight = self._counter.count(kwargs, batch.data, batch.sampled)
             if weight is None:
                 raise cannot_count(kwargs)
-        return MicroBatch(kwargs, weight, batch.size, batch.is_dummy)
+        loss_weight = None
+        if self._weighs_losses and not batch.is_dummy:
+            loss_weight = self._estimator._loss_weight(mapped)  # Still on the host.
+        if loss_weight is None:
+            loss_weight = weight
+        return MicroBatch(kwargs, loss_weight, weight, batch.size, batch.is_dummy)
 
     def kwargs(self, data: Any) -> dict[str, Any]:
+        return self._on_device(self._mapped(data))
+
+    def _mapped(self, data: Any) -> Mapping[str, Any]:
         mapped = self._batch_map(data)
         if type(mapped) is not dict and not isinstance(mapped, Mapping):
             raise TypeError(
                 f"the estimator takes a batch by name, but this one is a {type(mapped).__name__}; "
                 'pass a batch_map that returns a mapping, such as lambda b: {"inputs": b[0]}'
             )
+        return mapped
+
+    def _on_device(self, mapped: Mapping[str, Any]) -> dict[str, Any]:
         device, channels_last, pin = self._device, self._channels_last, self._pin
         return {key: to_device(value, device, channels_last, pin) for key, value in mapped.items()}
 

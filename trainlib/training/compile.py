@@ -7,18 +7,20 @@ is never stale. Whatever it cannot capture whole runs as it would without `compi
 import inspect
 import itertools
 import types
+from collections.abc import Sequence
 from time import perf_counter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import UninitializedParameter
 
 from trainlib import torch_compat
 from trainlib.errors import NonFiniteError, logger
 from trainlib.torch_compat import profiled
 from trainlib.training.batches import MicroBatch
 from trainlib.training.fused import is_plain_adam, with_strides_of
-from trainlib.training.graph import AdamGroup, traced_step
+from trainlib.training.graph import OWN_BACKWARD, AdamGroup, traced_step
 from trainlib.training.losses import LossGenerator
 from trainlib.training.optimizers import NamedOptimizer
 from trainlib.training.output import StepOutput
@@ -69,25 +71,40 @@ class CompiledStep(Step):
         self._autocast = precision.dtype and (precision.device_type, precision.dtype)
         self._factor = torch.ones_like(self._guard.flag)
         self._last_gradients: object = None
-        why_not_updates = self._why_not_updates(accumulate)
-        self._adams = None if why_not_updates else list(map(_AdamGroups, self._optimizers))
-        self._summary: str | None = "forward, backward, clipping and update run as one graph"
+        self._accumulate = accumulate
+        self._loss_yields = inspect.isgeneratorfunction(inspect.unwrap(parts.caller.estimator.loss))
+        self._why_never = _why_never(parts.caller.estimator)
+        self._all_adams = list(map(_AdamGroups, self._optimizers))
+        # How the step under way runs.
+        self._reasons: tuple[str | None, str | None] | None = None
+        self._adams: list[_AdamGroups] | None = None
+        self._summary: str | None = None
+        self._is_eager = True
+
+    def _run(self, microbatches: Sequence[MicroBatch], total_weight: float) -> StepOutput:
+        if not self._compiler.has_given_up:  # At every step, since a callback may add a hook.
+            why_not_updates = self._why_not_updates()
+            reasons = self._why_eager(why_not_updates), why_not_updates
+            if reasons != self._reasons:
+                self._reasons = reasons
+                self._choose_path(*reasons)
+        return super()._run(microbatches, total_weight)
+
+    def _choose_path(self, why_eager: str | None, why_not_updates: str | None) -> None:
+        self._is_eager = why_eager is not None
+        self._adams = None if why_not_updates else self._all_adams
+        self._summary = "forward, backward, clipping and update run as one graph"
         if why_not_updates:
             self._summary = (
                 f"forward and backward run as one graph; the update does not, as {why_not_updates}"
             )
-        why_eager = self._why_eager(why_not_updates)
-        self._is_eager = why_eager is not None or compiler.has_given_up
         if why_eager is not None:
-            compiler.say_once(f"steps run eagerly, because {why_eager}")
-        elif not self._loss_yields():
+            self._compiler.say_once(f"steps run eagerly, because {why_eager}")
+        elif not self._loss_yields:
             self._optimizers.refuse_shared_parameters()
 
-    def _loss_yields(self) -> bool:
-        return inspect.isgeneratorfunction(inspect.unwrap(self._caller.estimator.loss))
-
-    def _why_not_updates(self, accumulate: int) -> str | None:
-        if accumulate > 1:
+    def _why_not_updates(self) -> str | None:
+        if self._accumulate > 1:
             return "gradients are accumulated"
         if self._strategy.comm.world_size > 1:
             return "gradients are averaged over ranks"
@@ -96,21 +113,20 @@ class CompiledStep(Step):
         if self._loss_scale.enabled:
             return "fp16 scales the loss"
         if not all(is_plain_adam(each.optimizer) for each in self._optimizers):
-            return "an optimizer is not a plain Adam or AdamW"
+            return "an optimizer has hooks, or is not a plain Adam or AdamW"
         return None
 
     def _why_eager(self, why_not_updates: str | None) -> str | None:
-        estimator = self._caller.estimator
-        if torch.__version__ < "2.13":  # 2.11 goes on with the old value of a changed attribute.
-            return "capturing a step safely needs torch 2.13 or later"
-        if why_not_updates and self._loss_yields():
+        if self._why_never is not None:
+            return self._why_never
+        if why_not_updates and self._loss_yields:
             return f"loss yields between updates, and {why_not_updates}"
-        if any(map(torch_compat.has_gradient_hooks, estimator.parameters())):
-            return "a parameter has a gradient hook, which a graph would not call"
-        if any(getattr(module, "sparse", False) is True for module in estimator.modules()):
-            return "the model has sparse gradients"
-        if any(nn.parameter.is_lazy(parameter) for parameter in estimator.parameters()):
-            return "the model has lazy layers that are not built yet"
+        for optimizer in self._optimizers:
+            for parameter in optimizer.parameters():
+                if isinstance(parameter, UninitializedParameter):
+                    return "the model has lazy layers that are not built yet"
+                if torch_compat.has_gradient_hooks(parameter):
+                    return "a parameter has a gradient hook, which a graph would not call"
         return None
 
     def _forward_backward(
@@ -124,7 +140,7 @@ class CompiledStep(Step):
             losses, gradients, stats = self._run_graph(microbatch, trainable, output.total_weight)
         except torch_compat.capture_errors() as error:
             # The graph has not run. If the fault is in the loss, it will show itself eagerly.
-            self._compiler.give_up(f"the step cannot be captured: {_first_line(error)}")
+            self._compiler.give_up(f"the step cannot be captured: {_cause(error)}")
             self._is_eager = True
             return super()._forward_backward(microbatch, is_last, output)
         if self._summary is not None:
@@ -154,7 +170,7 @@ class CompiledStep(Step):
         if self._adams is None:
             factor = self._factor.fill_(self._loss_factor(microbatch.weight, total_weight))
         else:
-            adams = [each.current(own) for each, own in zip(self._adams, trainable, strict=True)]
+            adams = [each.current() for each in self._adams]
             skip = self._guard.flag if self._guard.enabled else None
         estimator = self._caller.estimator
         arguments = self._caller.arguments["loss"].pick(microbatch.kwargs)
@@ -177,6 +193,14 @@ class CompiledStep(Step):
             raise
 
 
+def _why_never(estimator: nn.Module) -> str | None:
+    if torch.__version__ < "2.13":  # 2.11 goes on with the old value of a changed attribute.
+        return "capturing a step safely needs torch 2.13 or later"
+    if any(getattr(module, "sparse", False) is True for module in estimator.modules()):
+        return "the model has sparse gradients"
+    return None
+
+
 class _AdamGroups:
     """An optimizer's own state tensors, in the form that the graph takes."""
 
@@ -186,16 +210,12 @@ class _AdamGroups:
         self._groups: list[AdamGroup] = []
         self._made_for: object = None
         self._numbers: list[object] = []
-        self._states: list[object] = []  # Kept alive, so that their ids stay theirs.
 
-    def current(self, trainable: list[Tensor]) -> list[AdamGroup]:
-        state, groups = self._optimizer.state, self._optimizer.param_groups
-        # A hook may freeze a layer, reset the moments or turn weight decay on.
-        decays = [_decay_kind(group) for group in groups]
-        if ([id(state.get(p)) for p in trainable], decays) != self._made_for:
+    def current(self) -> list[AdamGroup]:
+        groups = self._optimizer.param_groups
+        if self._contents() != self._made_for:
             self._groups = [self._make_group(group) for group in groups]
-            self._states = [state[p] for p in trainable]
-            self._made_for = list(map(id, self._states)), decays
+            self._made_for = self._contents()  # The groups keep these ids' tensors alive.
             self._numbers = [None] * len(groups)
         for index, group in enumerate(groups):
             numbers = [float(group["lr"]), *map(float, group["betas"]), group["eps"]]
@@ -205,6 +225,17 @@ class _AdamGroups:
                 values = torch.tensor(numbers, dtype=torch.float64)
                 self._groups[index].numbers.copy_(values, non_blocking=True)
         return self._groups
+
+    def _contents(self) -> list[object]:
+        """A hook may freeze a layer, assign new moments or turn weight decay on."""
+        states, found = self._optimizer.state, list[object]()
+        for group in self._optimizer.param_groups:
+            found += _decay_kind(group), group["maximize"]
+            for parameter in group["params"]:
+                if parameter.requires_grad:
+                    found.append(id(parameter))
+                    found += map(id, states[parameter].values())
+        return found
 
     def _make_group(self, group: dict[str, Any]) -> AdamGroup:
         parameters = [parameter for parameter in group["params"] if parameter.requires_grad]
@@ -232,7 +263,9 @@ def _decay_kind(group: dict[str, Any]) -> str:
     return "decoupled" if group["decoupled_weight_decay"] else "coupled"
 
 
-def _first_line(error: Exception) -> str:
+def _cause(error: Exception) -> str:
+    if OWN_BACKWARD in str(error):
+        return OWN_BACKWARD
     return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
 
 

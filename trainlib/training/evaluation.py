@@ -109,13 +109,13 @@ class Evaluator:
             if loss is not None:
                 name = "loss" if index is None else f"loss{self._loss_suffixes()[index]}"
                 metrics.add([(name, loss)], batch.weight, "loss")
-        metrics.add(recorded, batch.weight, "record")
+        metrics.add(recorded, batch.metric_weight, "record")
 
     def _add_metrics(self, batch: MicroBatch, metrics: MetricAccumulator) -> None:
         values = self._caller.call("metrics", batch.kwargs)
         if not isinstance(values, Mapping):
             raise TypeError(f"metrics must return a mapping of names, not {type(values).__name__}")
-        metrics.add(values.items(), batch.weight, "metrics")
+        metrics.add(values.items(), batch.metric_weight, "metrics")
 
 
 def _model_for(state: TrainState, label: str) -> AbstractContextManager[None]:

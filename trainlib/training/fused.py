@@ -8,7 +8,9 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from trainlib import torch_compat
+from trainlib.errors import logger
 
+_NO_STATE: dict[str, Any] = {}
 _FUSED_ON = {Adam: ("cpu", "cuda"), AdamW: ("cpu", "cuda"), SGD: ("cpu", "cuda"), Adagrad: ("cpu",)}
 
 
@@ -37,12 +39,47 @@ def _can_fuse(parameter: Tensor, devices: Collection[str]) -> bool:
     return parameter.is_contiguous() or parameter.is_contiguous(memory_format=torch.channels_last)
 
 
-def unfuse_sparse_groups(optimizer: Optimizer) -> None:
-    """Fused kernels refuse sparse gradients, and only a backward pass shows that there are any."""
-    for group in optimizer.param_groups:
-        gradients = (parameter.grad for parameter in group["params"])
-        if group.get("fused") and any(each is not None and each.is_sparse for each in gradients):
+def make_safe(optimizer: Optimizer, group: dict[str, Any]) -> None:
+    """Before each fused step, since a hook may have given a parameter or its state another layout.
+
+    The kernels walk through memory, and check nothing. They refuse sparse gradients.
+    """
+    states = optimizer.state
+    for parameter in group["params"]:
+        if (gradient := parameter.grad) is None:
+            continue
+        if gradient.is_sparse:
             group["fused"] = None
+            return
+        is_usual, size = parameter.is_contiguous() and gradient.is_contiguous(), parameter.shape
+        for name, value in states.get(parameter, _NO_STATE).items():
+            if name != "step" and isinstance(value, Tensor):
+                is_usual = is_usual and value.is_contiguous() and value.shape == size
+        if not is_usual and not _align(parameter, states.get(parameter, {})):
+            logger.info(
+                "%s steps without its fused kernel from here on, because a parameter is now a "
+                "slice of another tensor, or has changed its shape",
+                type(optimizer).__name__,
+            )
+            group["fused"] = None
+            return
+
+
+def _align(parameter: Tensor, state: dict[str, Any]) -> bool:
+    """Give the gradient and the state the parameter's strides. False if that cannot be done."""
+    tensors = {k: v for k, v in state.items() if k != "step" and isinstance(v, Tensor)}
+    if any(each.shape != parameter.shape for each in tensors.values()) or _has_gaps(parameter):
+        return False
+    assert parameter.grad is not None
+    parameter.grad = with_strides_of(parameter, parameter.grad)
+    state.update({name: with_strides_of(parameter, each) for name, each in tensors.items()})
+    return True
+
+
+def _has_gaps(tensor: Tensor) -> bool:
+    """Whether its elements are not one block of memory, in whatever order."""
+    axes = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
+    return not tensor.permute(axes).is_contiguous()
 
 
 def with_strides_of(parameter: Tensor, tensor: Tensor) -> Tensor:

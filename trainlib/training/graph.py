@@ -10,6 +10,8 @@ from trainlib.estimator import Estimator
 from trainlib.training.losses import IndexedLoss, checked_loss, classify_losses
 from trainlib.training.step import clip_factor
 
+OWN_BACKWARD = "loss calls backward() itself"
+
 
 class AdamGroup(NamedTuple):
     """An Adam parameter group. `numbers` is a tensor, so that a new rate needs no new graph."""
@@ -39,6 +41,8 @@ def traced_step(
     """
     result = _under(autocast, lambda: estimator.loss(**arguments))
     ready, later = classify_losses(result, lambda: len(parameters))
+    if adams is not None:
+        _refuse_own_backward(parameters)
     if later is not None:
         assert adams is not None, "a loss that yields needs its updates in the graph"
         return _yielded_in_order(later, autocast, parameters, adams, skip)
@@ -73,11 +77,18 @@ def _yielded_in_order(
     gradients, stats = [], []
     for index, groups in enumerate(adams):
         loss = checked_loss(_under(autocast, lambda: next(generator)))
+        _refuse_own_backward(parameters)
         losses.append((index, _detached(loss)))
         gradients.append(_gradients(loss, parameters[index], None))
         stats.append(_update(groups, gradients[-1], losses[-1][1], skip))
     assert not _under(autocast, lambda: list(generator)), "more losses than optimizers"
     return losses, gradients, stats
+
+
+def _refuse_own_backward(parameters: Sequence[list[Tensor]]) -> None:
+    """The graph's update does not read `.grad`. Raising here ends the capture before it runs."""
+    if any(parameter.grad is not None for own in parameters for parameter in own):
+        raise RuntimeError(OWN_BACKWARD)
 
 
 def _under(autocast: tuple[str, torch.dtype] | None, function: Callable[[], Any]) -> Any:

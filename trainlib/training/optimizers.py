@@ -20,6 +20,7 @@ from trainlib.options import GradNormLimits
 from trainlib.torch_compat import import_dynamo, uncompiled_name
 from trainlib.training import fused
 from trainlib.training.calls import SessionSettings
+from trainlib.training.schedule_free import TwoPoints, has_two_points
 from trainlib.tree import leaves, map_tensors
 
 _RATES = ("lr", "initial_lr", "max_lr", "min_lr")
@@ -55,6 +56,7 @@ class NamedOptimizer:
     Attributes:
         initial_groups: The settings of each parameter group, as `Estimator.optimizers` made them.
         has_stepped: Whether it has stepped in the step under way.
+        points: None unless it is scored at another point than it trains at.
         lr_factors: By how much `load_state_dict` has scaled the saved rates of each group.
     """
 
@@ -71,6 +73,7 @@ class NamedOptimizer:
         self.needs_closure = closure is not None and closure.default is closure.empty
         self.initial_groups = [_group_settings(group) for group in optimizer.param_groups]
         self.has_stepped = False
+        self.points = TwoPoints(optimizer) if has_two_points(optimizer) else None
         self.lr_factors: list[float] = []
 
     def parameters(self) -> list[Tensor]:
@@ -83,17 +86,17 @@ class NamedOptimizer:
 
     def gradients(self) -> list[Tensor]:
         """Dense tensors through which the gradients can be measured and scaled."""
-        found, has_sparse = [], False
+        found = []
         for group in self.optimizer.param_groups:
+            if group.get("fused"):
+                fused.make_safe(self.optimizer, group)
             for parameter in group["params"]:
                 if (gradient := parameter.grad) is None:
                     continue
                 if gradient.is_sparse:  # Repeated rows must be summed before they are squared.
                     parameter.grad = gradient = gradient.coalesce()
-                    gradient, has_sparse = gradient.values(), True
+                    gradient = gradient.values()
                 found.append(gradient)
-        if has_sparse:
-            fused.unfuse_sparse_groups(self.optimizer)
         return found
 
     def can_skip_on_device(self) -> bool:
@@ -101,6 +104,8 @@ class NamedOptimizer:
 
     def step(self, skip: Tensor | None) -> None:
         """`optimizer.step()`, unless `skip` holds 1. For plain Adam, its kernel directly."""
+        if self.points is not None:  # A gradient hook may have evaluated.
+            self.points.to_training()
         fused.step_optimizer(self.optimizer, skip)
         self.has_stepped = True
 
@@ -125,6 +130,18 @@ class OptimizerList(list[NamedOptimizer]):
         super().__init__(map(NamedOptimizer, names, column_suffixes(names), built.values(), limits))
         self._estimator = estimator
         self._strategy = strategy
+        self._points = [each.points for each in self if each.points is not None]
+
+    def to_training_point(self) -> None:
+        for each in self._points:
+            each.to_training()
+
+    def to_evaluation_point(self, ends_epoch: bool = False) -> None:
+        """The parameters then stay there until the next step."""
+        for each in self._points:
+            each.to_evaluation()
+            if ends_epoch:
+                each.training_point = {}
 
     def refuse_unsupported(self, scales_loss: bool) -> None:
         has_ranks = self._strategy.comm.world_size > 1
@@ -171,17 +188,21 @@ class OptimizerList(list[NamedOptimizer]):
                     group["lr"] = rate
 
     def state_dict(self) -> list[OptimizerState]:
-        return [
-            {
-                "name": each.name,
-                "kind": each.kind,
-                "keys": self._keys(each),
-                "initial_groups": each.initial_groups,
-                "state_dict": self._strategy.gather_state(each.optimizer.state_dict()),
-                "has_stepped": each.has_stepped,
-            }
-            for each in self
-        ]
+        return list(map(self._state_of, self))
+
+    def _state_of(self, named: NamedOptimizer) -> OptimizerState:
+        state: OptimizerState = {
+            "name": named.name,
+            "kind": named.kind,
+            "keys": self._keys(named),
+            "initial_groups": named.initial_groups,
+            "state_dict": self._strategy.gather_state(named.optimizer.state_dict()),
+            "has_stepped": named.has_stepped,
+        }
+        if named.points is not None and (point := named.points.training_point):
+            values = {key: point[p] for key, p in self._by_key(named).items() if p in point}
+            state["training_point"] = self._strategy.gather_state(values)
+        return state
 
     def load_state_dict(self, states: Sequence[OptimizerState]) -> None:
         for each in self:
@@ -189,6 +210,16 @@ class OptimizerList(list[NamedOptimizer]):
                 self._add_groups_of_hooks(each, saved)
                 self._load_one(each, saved)
                 each.has_stepped = saved["has_stepped"]
+                if each.points is not None and (point := saved.get("training_point")):
+                    each.points.training_point = {
+                        parameter: self._strategy.scatter_like(point[key], parameter)
+                        for key, parameter in self._by_key(each).items()
+                        if key in point
+                    }
+
+    def _by_key(self, named: NamedOptimizer) -> dict[str, Tensor]:
+        keys = [key for group in self._keys(named) for key in group]
+        return dict(zip(keys, named.parameters(), strict=True))
 
     def _keys(self, named: NamedOptimizer) -> list[list[str]]:
         """For each group, its parameters' keys. A tensor outside the estimator goes by position."""

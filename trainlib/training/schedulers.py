@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Mapping, Sequence
+from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -73,7 +74,11 @@ class Schedulers:
         self._stopping = stopping
         torch_optimizers = tuple(each.optimizer for each in optimizers)
         offered = {"optimizers": torch_optimizers, **totals._asdict()}
-        arguments = arguments_of(estimator, "schedulers").pick(offered)
+        parameters = arguments_of(estimator, "schedulers")
+        arguments = parameters.pick(offered)
+        self._named_totals = Totals(
+            *(arguments[n] if n in parameters.names else None for n in Totals._fields)
+        )
         try:
             built: Any = estimator.schedulers(**arguments)
         except (TypeError, ValueError) as error:
@@ -128,6 +133,30 @@ class Schedulers:
                 monitor.name,
             )
             torch_compat.make_plateau_maximise(each.scheduler)
+
+    def warn_if_cut(self) -> None:
+        """After an early stop. Much of a schedule's gain comes from the low rates at its end."""
+        for each in self._all:
+            if (length := self._length_of(each)) is not None and each.count < length:
+                logger.warning(
+                    "the early stop has cut the %s schedule at %s %s of %s, so its last rates were "
+                    "never used; to run it to the end, pass stop_after_epochs=None",
+                    each.kind[0],
+                    "step" if each.every_step else "epoch",
+                    f"{each.count:,}",
+                    f"{length:,}",
+                )
+                return
+
+    def _length_of(self, each: _Scheduler) -> int | None:
+        """Its own, or else that of the run, if `Estimator.schedulers` has asked for that."""
+        if each.column is not None:
+            return None
+        for name in ("total_steps", "T_max"):
+            if isinstance(length := getattr(each.scheduler, name, None), Real):
+                return int(float(length))
+        totals = self._named_totals
+        return totals.total_steps if each.every_step else totals.total_epochs
 
     def forget_scores(self) -> None:
         for each in self._all:

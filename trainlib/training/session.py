@@ -244,6 +244,8 @@ class TrainingSession:
                     checkpoints.save_if_unsaved(state)
             if stop.signal is not None:
                 self._report_interruption(state)
+            if _reason(state) == "stopped early":
+                state.schedulers.warn_if_cut()
             if state.is_finished() or stop.signal is None:
                 self._end_call(state, may_restore=state.is_finished())
         except BaseException as error:
@@ -319,7 +321,7 @@ class TrainingSession:
 def _facts(setup: TrainerSetup, state: TrainState, data: DataSplits) -> dict[str, Any]:
     strategy = setup.strategy
     settings, device = state.settings, strategy.device
-    rates = {"lr": settings.lr, "eps": settings.eps}
+    rates = {"lr": state.lr_in_force, "eps": settings.eps}
     built = [p for p in state.estimator.parameters() if not torch.nn.parameter.is_lazy(p)]
     device_name = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
     return {
@@ -351,12 +353,22 @@ def _errors_located(state: TrainState) -> Iterator[None]:
             progress = state.progress
             if state.step_started is not None:
                 place = f"in epoch {progress.epoch + 1}, step {progress.step + 1}"
+                _explain_batch_of_one(error)
             elif progress.phase is Phase.AWAITING_EVALUATION:
                 place = f"in epoch {progress.epoch}, evaluation"
             else:
                 place = f"in epoch {progress.epochs_begun}, after its latest step"
             error.add_note(f"Raised {place}; {progress.step} steps had finished.")
         raise
+
+
+def _explain_batch_of_one(error: Exception) -> None:
+    if isinstance(error, ValueError) and "more than 1 value per channel" in str(error):
+        error.args = (
+            f"{error}. BatchNorm cannot train on a batch of one item, which is often an epoch's "
+            "last; leave that out with dataloader_kwargs={'drop_last': True}, or with "
+            "drop_last=True in a DataLoader of your own",
+        )
 
 
 def _first_step_to_log(state: TrainState, before: Snapshot) -> int:

@@ -34,6 +34,7 @@ from trainlib.training.optimizers import OptimizerList
 from trainlib.training.output import StepOutput
 from trainlib.training.precision import LossScale, Precision
 from trainlib.training.progress import Limits, Phase, Totals, TrainProgress
+from trainlib.training.rates import lr_in_force
 from trainlib.training.schedulers import Schedulers
 from trainlib.training.splits import DataSplits
 
@@ -65,6 +66,7 @@ class TrainState:
     schedulers: Schedulers
     ema: EMA | None
     totals: Totals
+    lr_in_force: float | None
 
     def __init__(
         self,
@@ -106,6 +108,7 @@ class TrainState:
 
     def snapshot(self, without: Collection[str] = ()) -> Snapshot:
         """The state as it stands, sharing its tensors. "ranks" has this rank's parts alone."""
+        self.optimizers.to_evaluation_point()
 
         def states_of(names: Sequence[str]) -> Any:
             parts = {name: getattr(self, name) for name in names if name not in without}
@@ -141,6 +144,7 @@ class TrainState:
             self.optimizers = OptimizerList(
                 estimator, self._strategy, self.settings, options.max_grad_norm
             )
+            self.lr_in_force = lr_in_force(estimator, self.optimizers, self.settings, options)
         self.optimizers.refuse_unsupported(self.loss_scale.enabled)
         self.totals = self.limits.totals(self.progress, loader.steps_per_pass, loader.steps_left())
         self.schedulers = Schedulers(
@@ -152,6 +156,7 @@ class TrainState:
         self._reserve_metric_names()
 
     def weights_snapshot(self) -> Snapshot:
+        self.optimizers.to_evaluation_point()
         snapshot: Snapshot = {"weights": self.weights.state_dict()}
         if self.ema is not None:
             snapshot["ema"] = self.ema.state_dict()
@@ -194,7 +199,10 @@ class TrainState:
             closing(self.loader),
             torch.enable_grad(),
         ):
-            yield
+            try:
+                yield
+            finally:
+                self.optimizers.to_evaluation_point()
 
     def rest_of_epoch(self, prepare: BatchPreparer) -> Iterator[tuple[list[MicroBatch], float]]:
         """For each step that is left: its micro-batches, and their weight over all ranks."""
@@ -208,6 +216,7 @@ class TrainState:
             step_input = self._read(prepare)
             if step_input is not None:
                 progress.data_seconds += perf_counter() - self.step_started
+                self.optimizers.to_training_point()
                 if self.ema is not None:
                     self.ema.before_step()
                 if self.guard.may_skip:
@@ -258,6 +267,7 @@ class TrainState:
         self.check_finite()
         self.loader.end_epoch()
         progress, device = self.progress, self._strategy.device
+        self.optimizers.to_evaluation_point(ends_epoch=not progress.cut_short)
         row: Row = {"epoch": progress.epoch + 1, "step": progress.step}
         row |= {f"train/{name}": value for name, value in self.metrics.compute().items()}
         self.early_stopping.declare("train", self.metrics.modes)

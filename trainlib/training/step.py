@@ -11,7 +11,6 @@ from trainlib import torch_compat
 from trainlib.distributed.strategy import GradientReducer, Strategy
 from trainlib.torch_compat import profiled
 from trainlib.training.batches import MicroBatch
-from trainlib.training.fused import with_strides_of
 from trainlib.training.losses import EstimatorCaller, IndexedLoss, LossGenerator
 from trainlib.training.nonfinite import NonFiniteGuard
 from trainlib.training.optimizers import NamedOptimizer, OptimizerList
@@ -90,7 +89,7 @@ class Step:
             for microbatch in microbatches:
                 recorded: Recorded = []
                 self._link.recorded = recorded
-                output.recorded.append((recorded, microbatch.weight))
+                output.recorded.append((recorded, microbatch.metric_weight))
                 generator = self._forward_backward(
                     microbatch, microbatch is microbatches[-1], output
                 )
@@ -235,9 +234,6 @@ class Step:
         """Gives the gradients as the hooks have left them."""
         for hook in self._gradient_hooks:
             hook(optimizer.optimizer)
-        for parameter in optimizer.parameters():
-            if parameter.grad is not None:
-                parameter.grad = with_strides_of(parameter, parameter.grad)
         return optimizer.gradients()
 
     def _step_optimizer(self, optimizer: NamedOptimizer) -> None:
