@@ -57,7 +57,7 @@ def mean_denominator(loss_fn: object, labels: object) -> float | None:
         return None
     weights, ignored = setting(loss_fn, "weight"), setting(loss_fn, "ignore_index", -100)
     if weights is None and labels.is_cpu:
-        return np.count_nonzero(labels.numpy() != ignored)  # A fraction of torch's cost.
+        return int(np.count_nonzero(labels.numpy() != ignored))  # Far quicker than torch.
     if weights is None:  # Reading the device at every step is too dear for the plainest case.
         return None if labels.ndim == 1 and ignored == -100 else float((labels != ignored).sum())
     # A label that is out of range is for the loss to complain of.

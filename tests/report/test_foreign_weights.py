@@ -71,7 +71,7 @@ def test_buffers_outside_the_model_stay_and_are_named(caplog):
     source, loss_fn = net(), nn.CrossEntropyLoss(torch.tensor([1.0, 3.0]))
     assert_same(load(net(), source.state_dict(), loss_fn=loss_fn), source)
     assert loss_fn.weight.tolist() == [1, 3] and "'loss_fn.weight'" in caplog.text
-    with pytest.raises(CheckpointError, match="it lacks 'loss_fn.weight'"):
+    with pytest.raises(CheckpointError, match=r"it lacks 'loss_fn.weight'"):
         load(net(), loss_fn=nn.PReLU())  # A parameter is never left out.
 
 
@@ -126,7 +126,7 @@ def test_a_refusal_leaves_no_mark():
     source = nn.Sequential(net(), Stateful(2), nn.Linear(3, 3))
     model = nn.Sequential(net(), Stateful(5), nn.LazyLinear(3))
     before = copy.deepcopy(model[:2])
-    with pytest.raises(CheckpointError, match="it also has 'model.head'"):
+    with pytest.raises(CheckpointError, match=r"it also has 'model.head'"):
         load(model, {**source.state_dict(), "head": torch.ones(1)})
     assert_same(model[:2], before)
     assert model[2].has_uninitialized_params()
@@ -157,7 +157,7 @@ def test_refusals(contents, message):
 def test_a_broken_file_and_another_programs_directory():
     Path("hub").mkdir()
     Path("hub/model.safetensors").write_bytes(b"half")
-    with pytest.raises(CheckpointError, match="cannot load hub/model.safetensors"):
+    with pytest.raises(CheckpointError, match=r"cannot load hub/model.safetensors"):
         load(net(), path="hub/model.safetensors")
     with pytest.raises(CheckpointError, match="name the file of weights"):
         load(net(), path="hub")

@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from itertools import chain, product
 from typing import Any, NamedTuple
 
@@ -62,7 +63,8 @@ def _holds_tensors(value: Any) -> bool:
     return any(isinstance(each, Tensor) or _holds_tensors(each) for each in value.values())
 
 
-class Renaming(NamedTuple):
+@dataclass(frozen=True)
+class Renaming:
     """One way to read a file's names as a module's.
 
     Attributes:

@@ -106,7 +106,7 @@ def _read_path(path: Path, file: str) -> dict[str, Any]:
             raise CheckpointError(f"{path} is a session; use load_model('best', session=...)")
         if not (path / MANIFEST).exists() and not CheckpointName.parse(path.name):
             raise CheckpointError(
-                f"{path} has no {MANIFEST}, so it is not a checkpoint; name the file of weights in it"
+                f"{path} has no {MANIFEST}, so it is no checkpoint; name the file of weights in it"
             )
         return read_checkpoint(path, file)
     if not path.is_file():
