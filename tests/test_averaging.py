@@ -7,7 +7,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from toys import IN_ORDER, Classifier, One, assert_same_weights, labelled, points, quiet, values
+from toys import (
+    IN_ORDER,
+    Classifier,
+    One,
+    assert_same_weights,
+    hooks,
+    labelled,
+    points,
+    quiet,
+    values,
+)
 
 from trainlib import Trainer
 
@@ -161,17 +171,16 @@ def test_epoch_0_train_eval_and_the_trace_leave_no_mark(kind):
 
 
 @pytest.mark.parametrize("ema_decay", [None, 0.5])
-def test_lazy_layers_are_saved_at_epoch_0_and_can_be_the_best(ema_decay):
-    class Worsens(Lazy):
-        def loss(self, x, y):
-            return super().loss(x, y) * (-1 if self.training else 1)
+def test_lazy_layers_resume_from_epoch_0_as_if_unbroken(ema_decay):
+    def trained(*callbacks):
+        settings = {"seed": 0, "verbose": False, "callbacks": callbacks}
+        trainer = Trainer(Lazy(), "cpu", "chkpt", None, **settings)
+        trainer.train(labelled(), **OPTIONS, ema_decay=ema_decay, resume_latest=True)
+        return trainer
 
-    trainer = Trainer(Worsens(), "cpu", "chkpt", None, seed=0, verbose=False)
-    options = {**OPTIONS, "restore_best": "always", "ema_decay": ema_decay}
-    trainer.train(labelled(), val_data=labelled(), **options)
-    assert trainer.best_epoch == 0
-    scored = pytest.approx(trainer.history["val/loss"][0])
-    assert trainer.evaluate(labelled())["loss"] == scored
-    other = Trainer(Worsens(), "cpu", "chkpt", None, verbose=False)
-    other.load_model("best")
-    assert other.evaluate(labelled())["loss"] == scored
+    assert trained(hooks(on_epoch_end=lambda trainer, row: trainer.stop())).step == 0
+    resumed, unbroken = trained(), quiet(Lazy(), seed=0)
+    unbroken.train(labelled(), **OPTIONS, ema_decay=ema_decay)
+    assert_same_weights(resumed.estimator, unbroken.estimator, 0)
+    if ema_decay:
+        assert_same_weights(resumed.ema, unbroken.ema, 0)

@@ -7,6 +7,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import torchmetrics
+from omegaconf import OmegaConf
 from sklearn.metrics import average_precision_score, roc_auc_score
 from torch import nn
 from toys import (
@@ -183,7 +184,7 @@ def test_an_attribute_that_a_method_would_hide_is_refused():
 
 def test_another_trainers_method_names_are_translated(caplog):
     model = variant(One, configure_optimizers=lambda s: None, training_step=lambda s: None)
-    quiet(model, callbacks=[hooks(on_train_batch_end=print)])
+    quiet(model, callbacks=[hooks(on_train_batch_end=lambda trainer: None)])
     messages = [record.getMessage() for record in caplog.records]
     pairs = {"configure_optimizers": " optimizers", "training_step": "loss"}
     for theirs, ours in {**pairs, "on_train_batch_end": "on_step_end"}.items():
@@ -201,8 +202,6 @@ def test_a_recorded_vector_gives_a_column_for_each_element():
 
 
 def test_options_as_people_have_them():
-    from omegaconf import OmegaConf
-
     trainer = Trainer(Classifier(), "cpu", "chkpt", None, verbose=False)
     trainer.train(labelled(), val_frac=None, max_epochs=1, monitor=OmegaConf.create(["train/loss"]))
     assert trainer.facts["sizes"] == {"train": 50} and trainer.facts["monitors"] == ["train/loss"]

@@ -1,4 +1,4 @@
-"""Optimizers that ignore `lr`, that train at one point and score at another, or that hooks upset."""
+"""Optimizers that ignore `lr`, that are schedule-free, or whose tensors a hook changes."""
 
 import json
 from functools import partial
@@ -15,6 +15,7 @@ from toys import (
     IN_ORDER,
     Classifier,
     One,
+    ScheduleFreeSGD,
     assert_same_weights,
     hooks,
     labelled,
@@ -80,38 +81,6 @@ def test_an_estimator_that_keeps_its_optimizer_has_the_one_that_trains():
 
     trainer = quiet(variant(One, optimizers=optimizers))
     assert trainer.train(values(1, 1), max_epochs=1).kept is trainer.optimizers[0]
-
-
-class ScheduleFreeSGD(torch.optim.Optimizer):
-    """After Defazio et al. (2024): it trains at y, between the iterate z and the average x."""
-
-    def __init__(self, parameters, lr):
-        super().__init__(parameters, {"lr": lr, "k": 0, "train_mode": False})
-
-    @torch.no_grad()
-    def move(self, train_mode, weight):
-        for group in self.param_groups:
-            if group["train_mode"] != train_mode:
-                group["train_mode"] = train_mode
-                for p in filter(self.state.__contains__, group["params"]):
-                    p.lerp_(self.state[p]["z"], weight)
-
-    def train(self):
-        self.move(True, 1 - 0.9)
-
-    def eval(self):
-        self.move(False, 1 - 1 / 0.9)
-
-    @torch.no_grad()
-    def step(self, closure=None):
-        for group in self.param_groups:
-            assert group["train_mode"]
-            group["k"] += 1
-            for p in group["params"]:
-                z = self.state[p].setdefault("z", p.clone())
-                p.lerp_(z, 1 / group["k"])
-                p.add_(p.grad, alpha=group["lr"] * (0.9 * (1 - 1 / group["k"]) - 1))
-                z.sub_(p.grad, alpha=group["lr"])
 
 
 class ScheduleFree(Classifier):
@@ -258,6 +227,22 @@ SCHEDULES = {
 @pytest.mark.parametrize("message", SCHEDULES)
 def test_an_early_stop_that_cuts_a_schedule_says_so(caplog, message):
     trainer = quiet(variant(One, schedulers=SCHEDULES[message]))
-    options = {"batch_size": 1, "max_epochs": 500, "stop_after_epochs": 2}
+    options = {"batch_size": 1, "max_epochs": 500, "stop_after_epochs": 1}
     trainer.train(values(1, 1), val_data=values(-1), **options)
     assert message in caplog.text if message else "has cut" not in caplog.text
+
+
+def test_state_keeps_a_dtype_that_is_not_its_parameters():
+    class WithMasterWeights(torch.optim.Optimizer):
+        def step(self, closure=None):
+            (p,) = self.param_groups[0]["params"]
+            master = self.state[p].setdefault("master", p.detach().float())
+            self.state[p]["count"] = self.state[p].get("count", torch.tensor(1000)) + 1
+            p.data.copy_(master.add_(1 + 2**-12))
+
+    for epochs in (1, 2):
+        model = variant(One, optimizers=lambda s: WithMasterWeights(s.parameters(), {}))
+        trainer = saving(model.bfloat16())
+        trainer.train(values(1), val_frac=0, max_epochs=epochs, resume_latest=True)
+    state = trainer.optimizers[0].state[model.w]
+    assert (state["master"].item(), state["count"].item()) == (2 + 2**-11, 1002)

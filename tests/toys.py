@@ -88,3 +88,35 @@ class Two(Estimator):
 
     def optimizers(self):
         return {"g": torch.optim.SGD([self.g], lr=0.1), "d": torch.optim.SGD([self.d], lr=0.1)}
+
+
+class ScheduleFreeSGD(torch.optim.Optimizer):
+    """After Defazio et al. (2024): it trains at y, between the iterate z and the average x."""
+
+    def __init__(self, parameters, lr):
+        super().__init__(parameters, {"lr": lr, "k": 0, "train_mode": False})
+
+    @torch.no_grad()
+    def move(self, train_mode, weight):
+        for group in self.param_groups:
+            if group["train_mode"] != train_mode:
+                group["train_mode"] = train_mode
+                for p in filter(self.state.__contains__, group["params"]):
+                    p.lerp_(self.state[p]["z"], weight)
+
+    def train(self):
+        self.move(True, 1 - 0.9)
+
+    def eval(self):
+        self.move(False, 1 - 1 / 0.9)
+
+    @torch.no_grad()
+    def step(self, closure=None):
+        for group in self.param_groups:
+            assert group["train_mode"]
+            group["k"] += 1
+            for p in (p for p in group["params"] if p.grad is not None):
+                z = self.state[p].setdefault("z", p.clone())
+                p.lerp_(z, 1 / group["k"])
+                p.add_(p.grad, alpha=group["lr"] * (0.9 * (1 - 1 / group["k"]) - 1))
+                z.sub_(p.grad, alpha=group["lr"])

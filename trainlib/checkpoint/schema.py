@@ -97,6 +97,7 @@ class OptimizerState(TypedDict):
     initial_groups: list[dict[str, Any]]  # Their settings, as `Estimator.optimizers` made them.
     state_dict: dict[str, Any]
     has_stepped: bool  # In a step that an exception ended.
+    dtypes: NotRequired[dict[str, str]]  # By key, of the parameters.
     training_point: NotRequired[dict[str, Tensor]]  # By key, of a schedule-free one in mid-epoch.
 
 

@@ -1,14 +1,10 @@
-"""The estimator's optimizers, and their state carried over by parameter name."""
+"""The estimator's optimizers, whose state is saved and matched by parameter name."""
 
 import inspect
-import weakref
-from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
-from numbers import Number
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
-from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 
 from trainlib.arguments import arguments_of
@@ -17,15 +13,20 @@ from trainlib.distributed.strategy import Strategy
 from trainlib.errors import check_number, logger, nearest
 from trainlib.estimator import Estimator
 from trainlib.options import GradNormLimits
-from trainlib.torch_compat import import_dynamo, uncompiled_name
+from trainlib.torch_compat import import_dynamo
 from trainlib.training import fused
 from trainlib.training.calls import SessionSettings
+from trainlib.training.carrying import (
+    allow_adding_again,
+    carry_groups,
+    finish_loading,
+    group_settings,
+    keep_in_group,
+    key_of,
+    states_by_key,
+    torch_can_load,
+)
 from trainlib.training.schedule_free import TwoPoints, has_two_points
-from trainlib.tree import leaves, map_tensors
-
-_RATES = ("lr", "initial_lr", "max_lr", "min_lr")
-# How an optimizer runs is decided anew for each call; `load_state_dict` would bring the old back.
-_NOT_CARRIED = ("params", "param_names", "fused", "foreach", "capturable", "differentiable")
 
 
 def build_optimizers(estimator: Estimator[Any], lr: float, eps: float) -> dict[str, Optimizer]:
@@ -71,7 +72,7 @@ class NamedOptimizer:
         self.max_grad_norm = max_grad_norm
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
         self.needs_closure = closure is not None and closure.default is closure.empty
-        self.initial_groups = [_group_settings(group) for group in optimizer.param_groups]
+        self.initial_groups = [group_settings(group) for group in optimizer.param_groups]
         self.has_stepped = False
         self.points = TwoPoints(optimizer) if has_two_points(optimizer) else None
         self.lr_factors: list[float] = []
@@ -177,7 +178,7 @@ class OptimizerList(list[NamedOptimizer]):
     def rates(self) -> list[list[float | None]]:
         """For each optimizer, the learning rate of each of its groups."""
         return [
-            [_group_settings(group).get("lr") for group in each.optimizer.param_groups]
+            [group_settings(group).get("lr") for group in each.optimizer.param_groups]
             for each in self
         ]
 
@@ -198,6 +199,7 @@ class OptimizerList(list[NamedOptimizer]):
             "initial_groups": named.initial_groups,
             "state_dict": self._strategy.gather_state(named.optimizer.state_dict()),
             "has_stepped": named.has_stepped,
+            "dtypes": {key: str(p.dtype) for key, p in self._by_key(named).items()},
         }
         if named.points is not None and (point := named.points.training_point):
             values = {key: point[p] for key, p in self._by_key(named).items() if p in point}
@@ -226,7 +228,7 @@ class OptimizerList(list[NamedOptimizer]):
         names = {id(p): name for name, p in self._estimator.named_parameters()}
         return [
             [
-                _key(names.get(id(parameter), f"#{named.name}.{number}.{index}"), parameter)
+                key_of(names.get(id(parameter), f"#{named.name}.{number}.{index}"), parameter)
                 for index, parameter in enumerate(group["params"])
             ]
             for number, group in enumerate(named.optimizer.param_groups)
@@ -255,7 +257,7 @@ class OptimizerList(list[NamedOptimizer]):
     def _add_groups_of_hooks(self, named: NamedOptimizer, saved: OptimizerState) -> None:
         """Add again the groups that `add_param_group` added while the session trained."""
         optimizer, first_added = named.optimizer, len(saved["initial_groups"])
-        by_key = {_key(name, p): p for name, p in self._estimator.named_parameters()}
+        by_key = {key_of(name, p): p for name, p in self._estimator.named_parameters()}
         groups = zip(saved["keys"], saved["state_dict"]["param_groups"], strict=True)
         for keys, group in list(groups)[first_added:]:
             if keys in self._keys(named)[first_added:]:
@@ -271,149 +273,51 @@ class OptimizerList(list[NamedOptimizer]):
             parameters = [by_key[key] for key in keys]
             moved = set(map(id, parameters))
             for other in optimizer.param_groups:  # Unfrozen by now, they may be in another group.
-                _keep_in_group(other, [id(p) not in moved for p in other["params"]])
+                keep_in_group(other, [id(p) not in moved for p in other["params"]])
             given: list[Any] = parameters
             if "param_names" in group:
                 given = list(zip(group["param_names"], parameters, strict=True))
-            optimizer.add_param_group({**_group_settings(group), "params": given})
-            _allow_adding_again(optimizer)
+            optimizer.add_param_group({**group_settings(group), "params": given})
+            allow_adding_again(optimizer)
 
     def _load_one(self, named: NamedOptimizer, saved: OptimizerState) -> None:
         """Fill a state dict in the new optimizer's layout from the saved one, and load that."""
         optimizer, keys = named.optimizer, self._keys(named)
-        fresh, saved_states = optimizer.state_dict(), _states_by_key(saved)
+        fresh, saved_states = optimizer.state_dict(), states_by_key(saved)
         groups = fresh["param_groups"]
-        named.lr_factors = _carry_groups(groups, keys, named.initial_groups, saved)
+        named.lr_factors = carry_groups(groups, keys, named.initial_groups, saved)
         flat_keys = [key for group in keys for key in group]
         indices = [index for group in groups for index in group["params"]]
         found = [
-            (parameter, index, saved_states[key])
+            (parameter, index, key)
             for parameter, index, key in zip(named.parameters(), indices, flat_keys, strict=True)
             if key in saved_states
         ]
-        for parameter, index, values in found:
+        for parameter, index, key in found:
             fresh["state"][index] = {
                 name: self._strategy.scatter_like(value, parameter)
-                for name, value in values.items()
-                if _torch_can_load(value)
+                for name, value in saved_states[key].items()
+                if torch_can_load(value)
             }
         # Some optimizers put keys of their own beside these two.
         optimizer.load_state_dict(
             {**saved["state_dict"], "state": fresh["state"], "param_groups": groups}
         )
-        for parameter, _, values in found:
-            _finish_loading(optimizer.state[parameter], values, parameter)
+        for parameter, _, key in found:
+            loaded, values = optimizer.state[parameter], saved_states[key]
+            if saved.get("dtypes", {}).get(key) == str(parameter.dtype):
+                self._undo_casts(loaded, values, parameter)
+            finish_loading(loaded, values, parameter)
 
-
-def _allow_adding_again(optimizer: Optimizer) -> None:
-    """A hook that does not know of the resume may add its group again. The restored one stays."""
-    reference = weakref.ref(optimizer)  # The optimizer holds the function below.
-
-    def add_param_group(param_group: dict[str, Any]) -> None:
-        owner, given = reference(), param_group["params"]
-        assert owner is not None
-        if isinstance(given, Iterator):
-            param_group["params"] = given = list(given)
-        wanted = {id(each) for each in leaves(given) if isinstance(each, Tensor)}
-        if all(set(map(id, group["params"])) != wanted for group in owner.param_groups):
-            type(owner).add_param_group(owner, param_group)
-
-    vars(optimizer)["add_param_group"] = add_param_group
-
-
-def _states_by_key(saved: OptimizerState) -> dict[str, dict[str, Any]]:
-    """Each parameter's saved state, such as Adam's "step", "exp_avg" and "exp_avg_sq"."""
-    states, groups = saved["state_dict"]["state"], saved["state_dict"]["param_groups"]
-    return {
-        key: states[index]
-        for keys, group in zip(saved["keys"], groups, strict=True)
-        for key, index in zip(keys, group["params"], strict=True)
-        if index in states
-    }
-
-
-def _carry_groups(
-    groups: list[dict[str, Any]],
-    keys: list[list[str]],
-    initial_groups: list[dict[str, Any]],
-    saved: OptimizerState,
-) -> list[float]:
-    """Give each group the settings of the saved one that had its parameters.
-
-    Returns the factor by which each group's rates were scaled.
-    """
-    old_number_of = {key: number for number, names in enumerate(saved["keys"]) for key in names}
-    old_groups, old_initial = saved["state_dict"]["param_groups"], saved["initial_groups"]
-    factors: list[float] = []
-    for number, group in enumerate(groups):
-        old = next((old_number_of[key] for key in keys[number] if key in old_number_of), None)
-        factor = 1.0
-        if number >= len(initial_groups):  # A group that a hook added follows the first one.
-            factor = factors[0]
-            group.update({key: group[key] * factor for key in _RATES if key in group})
-        elif old is not None and old < len(old_initial):
-            factor = _carry_settings(
-                group, initial_groups[number], old_groups[old], old_initial[old]
-            )
-        factors.append(factor)
-    return factors
-
-
-def _key(name: str, parameter: Tensor) -> str:
-    return f"{uncompiled_name(name)}{[] if is_lazy(parameter) else list(parameter.shape)}"
-
-
-def _group_settings(group: Mapping[str, Any]) -> dict[str, Any]:
-    """Copies, because a scheduler writes into a rate that is a tensor."""
-    pairs = ((key, value) for key, value in group.items() if key not in _NOT_CARRIED)
-    return {key: value.tolist() if isinstance(value, Tensor) else value for key, value in pairs}
-
-
-def _keep_in_group(group: dict[str, Any], keep: Sequence[bool]) -> None:
-    for key in ("params", "param_names"):
-        if key in group:
-            group[key][:] = [each for each, kept in zip(group[key], keep, strict=True) if kept]
-
-
-def _carry_settings(
-    group: dict[str, Any],
-    initial: Mapping[str, Any],
-    old_group: Mapping[str, Any],
-    old_initial: Mapping[str, Any],
-) -> float:
-    """Keep what training has changed in a group, except where its author has changed it since.
-
-    Rates are scaled as the author has scaled `lr`, and that factor is returned.
-    """
-    factor: float | None = initial["lr"] / old_initial["lr"] if old_initial.get("lr") else None
-    for key, value in old_group.items():
-        if key in _RATES:
-            if factor is not None and value is not None:
-                group[key] = value * factor
-        elif key not in _NOT_CARRIED and initial.get(key) == old_initial.get(key):
-            group[key] = value
-    return 1.0 if factor is None else factor
-
-
-def _torch_can_load(value: object) -> bool:
-    """`Optimizer.load_state_dict` rebuilds every iterable, which ruins text, arrays and deques."""
-    if isinstance(value, dict):
-        return all(map(_torch_can_load, value.values()))
-    if isinstance(value, list | tuple):
-        return all(map(_torch_can_load, value))
-    return value is None or isinstance(value, Tensor | Number)
-
-
-def _finish_loading(loaded: dict[str, Any], saved: Mapping[str, Any], parameter: Tensor) -> None:
-    """Add what torch could not load, and lay each tensor out as its parameter is."""
-    for name, value in saved.items():
-        if isinstance(value, deque):
-            items = map_tensors(lambda tensor: tensor.to(parameter.device), list(value))
-            loaded[name] = deque(items, value.maxlen)
-        elif not _torch_can_load(value):
-            loaded[name] = map_tensors(lambda tensor: tensor.to(parameter.device), value)
-        elif isinstance(loaded.get(name), Tensor):
-            loaded[name] = fused.with_strides_of(parameter, loaded[name])
+    def _undo_casts(
+        self, loaded: dict[str, Any], saved: Mapping[str, Any], parameter: Tensor
+    ) -> None:
+        """torch casts all state to its parameter's dtype, even counts and float32 master weights."""
+        for name, value in saved.items():
+            cast = loaded.get(name)
+            is_tensor = isinstance(value, Tensor) and isinstance(cast, Tensor) and name != "step"
+            if is_tensor and loaded[name].dtype == parameter.dtype != value.dtype:
+                loaded[name] = self._strategy.scatter_like(value, parameter).to(parameter.device)
 
 
 def _limit_of_each(given: GradNormLimits, names: Sequence[str]) -> list[float | None]:
