@@ -294,3 +294,13 @@ def test_an_unsynced_metric_exchanges_nothing():
     with torch_compat.metrics_unsynced(metric):
         assert metric.compute() == 1
     assert metric.compute() == 2
+
+
+def test_buffer_tables_and_persistent_buffers():
+    shared = nn.BatchNorm1d(2)
+    shared.register_buffer("cache", torch.ones(1), persistent=False)
+    root = nn.Sequential(nn.Linear(2, 2), shared, nn.Sequential(shared))
+    (table,) = torch_compat.buffer_tables(root)
+    assert table == dict(shared.named_buffers())
+    saved = {f"1.{name}" for name in shared.state_dict()} - {"1.weight", "1.bias"}
+    assert torch_compat.persistent_buffers(root).keys() == saved

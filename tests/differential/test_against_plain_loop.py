@@ -1,6 +1,6 @@
 """Random models and options: a run is the plain torch loop, and a broken run is the unbroken one.
 
-For a long search, set DIFFERENTIAL_SEEDS to the number of cases.
+For a long search, set TRAINLIB_TRIALS to the number of cases.
 """
 
 import os
@@ -201,7 +201,7 @@ def timeless(history):
 
 
 @pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")  # After a first step that is skipped.
-@pytest.mark.parametrize("seed", range(int(os.environ.get("DIFFERENTIAL_SEEDS", 40))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TRAINLIB_TRIALS", 40))))
 def test_a_drawn_case(seed):
     print(case := Case.draw(seed))
     plain, unbroken, broken = PlainLoop(case), run(case, {}), run(case, case.breaks)

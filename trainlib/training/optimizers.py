@@ -312,7 +312,7 @@ class OptimizerList(list[NamedOptimizer]):
     def _undo_casts(
         self, loaded: dict[str, Any], saved: Mapping[str, Any], parameter: Tensor
     ) -> None:
-        """torch casts all state to its parameter's dtype, even counts and float32 master weights."""
+        """torch casts all state to its parameter's dtype, even counts and master weights."""
         for name, value in saved.items():
             cast = loaded.get(name)
             is_tensor = isinstance(value, Tensor) and isinstance(cast, Tensor) and name != "step"
