@@ -136,6 +136,8 @@ class Link:
 
 
 class _HasForward(Protocol[P, R_co]):
+    """Lets a call of an estimator have the type of its `forward`."""
+
     def forward(self, *args: P.args, **kwargs: P.kwargs) -> R_co: ...
 
 

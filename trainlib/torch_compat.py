@@ -201,6 +201,17 @@ def persistent_buffers(root: nn.Module) -> dict[str, Tensor]:
 
 # torch.compile and state dicts.
 
+EXTRA_STATE_KEY = "_extra_state"
+
+WRAPPER_NAMES = (
+    "module",
+    "_orig_mod",
+    "_fsdp_wrapped_module",
+    "_checkpoint_wrapped_module",
+    "_forward_module",
+)
+"""What DataParallel, torch.compile, FSDP, checkpointing and Fabric put into a parameter's name."""
+
 
 def import_dynamo() -> None:
     """Do now what torch's first optimizer would, and free the frames that the import leaves.

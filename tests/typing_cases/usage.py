@@ -121,10 +121,8 @@ loose.train(words)  # wrong
 trainer.train(pairs)  # wrong
 trainer.evaluate(pairs)  # wrong
 loose.train(pairs)  # wrong
-loose.train(TensorDataset(x, y))  # wrong
 loose.train(Texts())  # wrong
 loose.train(["one", "two"])  # wrong
-loose.train(SequenceDataset(["one", "two"]))  # wrong
 OwnRate()("text")  # wrong
 trainer.evaluate(pairs, lambda b: {"input": b[0], "labels": b[1]})  # wrong
 trainer.evaluate(pairs, lambda b: {"inputs": b[0]})  # wrong

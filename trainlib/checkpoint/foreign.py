@@ -9,16 +9,8 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from trainlib.errors import CheckpointError, listed
-from trainlib.torch_compat import uncompiled_name
+from trainlib.torch_compat import EXTRA_STATE_KEY, WRAPPER_NAMES, uncompiled_name
 
-# Parts of a name that DataParallel, torch.compile, FSDP, checkpointing and Fabric put anywhere.
-_WRAPPERS = {
-    "module",
-    "_orig_mod",
-    "_fsdp_wrapped_module",
-    "_checkpoint_wrapped_module",
-    "_forward_module",
-}
 _HOLDERS = {"model", "net", "network"}  # What another trainer calls the model that it holds.
 _ENTRIES = {*_HOLDERS, "module", "state_dict", "model_state_dict", "model_state", "weights"}
 _EMA = re.compile(r"(?<![a-z])ema(?![a-z])", re.IGNORECASE)
@@ -41,7 +33,7 @@ def unwrapped(contents: Any, own_keys: Collection[str], wants_ema: bool) -> Any:
         if isinstance(key, str)
         and _holds_tensors(value)
         and key not in own_keys
-        and not key.endswith("_extra_state")
+        and not key.endswith(EXTRA_STATE_KEY)
     ]
     if not entries:
         return contents
@@ -104,7 +96,7 @@ def renamings(
 
 
 def _parts(name: str) -> list[str]:
-    return [part for part in name.split(".") if part and part not in _WRAPPERS]
+    return [part for part in name.split(".") if part and part not in WRAPPER_NAMES]
 
 
 def _whole_parts(module: nn.Module, prefix: str = "") -> Iterator[str]:

@@ -23,7 +23,7 @@ def warning_once(owner: object) -> Iterator[None]:
     """For a dataset that checks values as it reads: each field gets each warning only once."""
 
     def is_new(record: logging.LogRecord) -> bool:
-        given = vars(owner).setdefault("_warnings_given", set())
+        given = vars(owner).setdefault("warnings_given", set())
         count = len(given)
         given.add((str(record.msg), *map(str, list(record.args or ())[:1])))
         return len(given) > count
