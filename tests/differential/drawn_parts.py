@@ -62,7 +62,7 @@ class Sometimes(nn.Module):
         self.layer, self.unused = linear(), linear()
 
     def forward(self, x):
-        return self.layer(x) if x[0, 0] > x[1, 0] else x
+        return self.layer(x) if x[0, 0] > x[-1, 0] else x
 
 
 class Recomputed(nn.Linear):
