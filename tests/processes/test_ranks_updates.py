@@ -6,9 +6,10 @@ import torch
 import torch.distributed as dist
 from rank_models import Net, assert_same, items, trained, trainer_of, weights
 from ranks import launch, rank
+from torch import nn
 from torch.distributed.fsdp import fully_shard
 
-from trainlib import ArrayDataset
+from trainlib import ArrayDataset, Supervised
 
 IN_ORDER = {"dataloader_kwargs": {"shuffle": False}}
 BOTH = {
@@ -129,3 +130,20 @@ def on_gpus(strategy):
 @pytest.mark.parametrize("strategy", ["auto", "fsdp"])
 def test_two_gpus_over_nccl_learn_what_one_cpu_does(strategy):
     assert_same(launch(2, on_gpus, strategy), [trained(models.Gan, max_grad_norm=0.3)] * 2, 1e-4)
+
+
+def with_class_weights(strategy, accumulate):
+    torch.manual_seed(0)
+    loss_fn = nn.CrossEntropyLoss(torch.tensor([1.0, 5.0, 0.2]))
+    estimator = Supervised(nn.Linear(4, 3), loss_fn, optimizer="SGD")
+    labels = torch.tensor([0, 1, 2, -100, 1, 1, -100, 2, 2, 0, 2] * 3)
+    data = ArrayDataset(items().batch(range(33))["x"], labels)
+    trainer = trainer_of(estimator, strategy=strategy)
+    options = {"batch_size": 12 // accumulate, "accumulate": accumulate, **IN_ORDER}
+    trainer.train(data, val_data=data, lr=0.5, max_epochs=2, max_grad_norm=0.3, **options)
+    return weights(estimator), trainer.history["train/loss"][1:], trainer.history["val/loss"]
+
+
+@pytest.mark.parametrize("how", [("auto", 1), ("auto", 2), ("fsdp", 2)], ids=str)
+def test_class_weights_and_ignored_labels_count_as_in_one_whole_batch(how):
+    assert_same(launch(3, with_class_weights, *how), [with_class_weights("auto", 1)] * 3)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import html
 import math
+import textwrap
 from array import array
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, overload
@@ -71,7 +72,8 @@ class History(Sequence[dict[str, float]]):
         return isinstance(other, Sequence) and list(self) == list(other)
 
     def __repr__(self) -> str:
-        return f"<History of {len(self)} rows: {', '.join(self.names)}>"
+        names = textwrap.shorten(", ".join(self.names), 400)  # A matrix has a name for each cell.
+        return f"<History of {len(self)} rows: {names}>"
 
     def _repr_html_(self) -> str:
         names = self.names
