@@ -55,14 +55,14 @@ class FirstBatch(nn.Module):
 
 
 class Sometimes(nn.Module):
-    """Has a layer that only some batches reach, and one that none does."""
+    """Has a layer that only some training batches reach, and one that none does."""
 
     def __init__(self):
         super().__init__()
         self.layer, self.unused = linear(), linear()
 
     def forward(self, x):
-        return self.layer(x) if x[0, 0] > x[-1, 0] else x
+        return self.layer(x) if x[0, 0] > x[-1, 0] or not self.training else x
 
 
 class Recomputed(nn.Linear):

@@ -209,8 +209,7 @@ def test_a_drawn_case(seed):
     torch.testing.assert_close(weights, plain.model.state_dict(), atol=1e-6, rtol=1e-6)
     torch.testing.assert_close(broken.estimator.state_dict(), weights, atol=0, rtol=0)
     assert timeless(broken.history) == timeless(unbroken.history)
-    if "sometimes" not in case.layers:  # Its output depends on how the items are batched.
-        assert unbroken.history["val/loss"][1:] == pytest.approx(plain.val_losses, abs=1e-6)
+    assert unbroken.history["val/loss"][1:] == pytest.approx(plain.val_losses, abs=1e-6)
     if case.ema_decay:
         torch.testing.assert_close(
             broken.ema.state_dict(), unbroken.ema.state_dict(), atol=0, rtol=0
