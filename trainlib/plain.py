@@ -8,7 +8,7 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 T = TypeVar("T")
 
@@ -31,7 +31,7 @@ def to_plain(value: Any, path: str = "state") -> Any:
     if type(value) in _AS_IS:
         return value
     if isinstance(value, Tensor):
-        return value.detach()
+        return {_TAG: "unbuilt"} if nn.parameter.is_lazy(value) else value.detach()
     if isinstance(value, InMemory):
         return None
     if type(value) is bytes:
@@ -68,6 +68,8 @@ def from_plain(value: Any) -> Any:
     match value.get(_TAG):
         case "array":
             return value["data"].numpy().view(value["dtype"]).reshape(value["shape"])
+        case "unbuilt":  # Of a lazy layer that had not run yet.
+            return nn.UninitializedParameter()
         case "no bytes":
             return b""
         case "deque":

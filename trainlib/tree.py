@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 
@@ -66,7 +66,13 @@ def leaves(value: Any) -> Iterator[Any]:
 
 def to_cpu(value: Any) -> Any:
     """A copy on the CPU that shares nothing with the graph, the model or the batch."""
-    return map_tensors(lambda tensor: tensor.detach().to("cpu", copy=True), value)
+    return map_tensors(_copy_to_cpu, value)
+
+
+def _copy_to_cpu(tensor: Tensor) -> Tensor:
+    if nn.parameter.is_lazy(tensor):
+        return nn.UninitializedParameter()
+    return tensor.detach().to("cpu", copy=True)
 
 
 def widened(value: Any) -> Any:

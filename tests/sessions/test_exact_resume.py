@@ -344,6 +344,30 @@ def test_lazy_layers_resume():
     assert outcome(resumed) == outcome(unbroken(model=Model, ema_decay=None))
 
 
+@pytest.mark.parametrize("first_use", [9, 99])
+@pytest.mark.parametrize("ema_decay", [None, 0.5])
+def test_lazy_layers_that_have_not_run_yet_are_saved_and_resume(first_use, ema_decay):
+    class Model(Plain):
+        def __init__(self):
+            super().__init__()
+            self.late = nn.Sequential(nn.LazyBatchNorm1d(), nn.LazyLinear(1))
+
+        def loss(self, **batch):
+            is_used = self.progress.step >= first_use
+            extra = self.late(torch.eye(3)).square().mean() if is_used else 0
+            return super().loss(**batch) + extra
+
+    def built(trainer):
+        state = trainer.estimator.state_dict()
+        return {k: v.tolist() for k, v in state.items() if not nn.parameter.is_lazy(v)}
+
+    train(make(AtStep(6), model=Model), ema_decay=ema_decay)
+    resumed = resume(model=Model, ema_decay=ema_decay)
+    assert built(resumed) == built(unbroken(model=Model, ema_decay=ema_decay))
+    assert ("late.1.weight" in built(resumed)) == (first_use == 9)
+    resumed.load_model(epoch=1)
+
+
 def test_patience_and_the_best_epoch_survive():
     scores = Scores(1.0, 0.5, 0.6, 0.7, 0.8, 0.1)
     options = {"monitor": "score", "stop_after_epochs": 3, "max_epochs": 9}

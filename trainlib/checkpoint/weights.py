@@ -65,6 +65,8 @@ class ModuleWeights:
         state = _renamed(
             weights, lambda key: own_keys.get(uncompiled_name(key), key), module_versions(weights)
         )
+        # A lazy layer that was saved before it was built has no values to give.
+        state.update({k: own[k] for k in state if k in own and nn.parameter.is_lazy(state[k])})
         state.update({key: self._strategy.scatter_like(state[key], own.get(key)) for key in state})
         # Load hooks may rename, add or resize entries, so what does not fit can only be tried.
         # torch copies the entries that fit before it complains of the others.
@@ -141,6 +143,8 @@ def _shape_mismatches(tensors: Iterable[tuple[str, Tensor]], given: Mapping[str,
     faults = []
     for key, tensor in tensors:
         if (name := uncompiled_name(key)) in given and not nn.parameter.is_lazy(tensor):
+            if nn.parameter.is_lazy(given[name]):
+                continue
             shape = getattr(given[name], "shape", None)
             if shape != tensor.shape:
                 there = "no tensor" if shape is None else tuple(shape)
