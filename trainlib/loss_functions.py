@@ -39,7 +39,7 @@ def is_elementwise(loss_fn: object) -> bool:
 
 def differ_by_last_axis(one: object, other: object) -> bool:
     """Whether these are tensors such as `(N, 1)` and `(N,)`, which broadcast to `(N, N)`."""
-    if not isinstance(one, Tensor) or not isinstance(other, Tensor):
+    if not isinstance(one, Tensor) or not isinstance(other, Tensor) or one.numel() != other.numel():
         return False
     return one.shape == (*other.shape, 1) or other.shape == (*one.shape, 1)
 
@@ -57,12 +57,20 @@ def mean_denominator(loss_fn: object, labels: object) -> float | None:
         return None
     weights, ignored = setting(loss_fn, "weight"), setting(loss_fn, "ignore_index", -100)
     if weights is None and labels.is_cpu:
-        return int(np.count_nonzero(labels.numpy() != ignored))  # Far quicker than torch.
+        return _count_others(labels, ignored)
     if weights is None:  # Reading the device at every step is too dear for the plainest case.
         return None if labels.ndim == 1 and ignored == -100 else float((labels != ignored).sum())
     # A label that is out of range is for the loss to complain of.
     classes = labels.long().clamp(0, len(weights) - 1)
     return float((weights.to(labels.device)[classes] * (labels != ignored)).double().sum())
+
+
+def _count_others(labels: Tensor, ignored: int) -> int:
+    """Runs at every step, where a list is quickest for a few labels and NumPy for many."""
+    if labels.ndim == 1 and labels.numel() <= 512:
+        values = labels.tolist()
+        return len(values) - values.count(ignored)
+    return int(np.count_nonzero(labels.numpy() != ignored))
 
 
 class BroadcastWatch(TorchFunctionMode):

@@ -3,6 +3,7 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -31,6 +32,9 @@ class MicroBatch(NamedTuple):
     metric_weight: float
     size: int | None
     is_dummy: bool
+
+
+_weight_of = attrgetter("weight")
 
 
 class BatchPreparer:
@@ -71,7 +75,7 @@ class BatchPreparer:
             self.example = microbatches[0].kwargs
         if self._items_are_total and step.items is not None:
             return microbatches, step.items
-        own_weight = sum(microbatch.weight for microbatch in microbatches)
+        own_weight = sum(map(_weight_of, microbatches))
         return microbatches, self._comm.all_reduce([own_weight])[0]
 
     def take_example(self) -> Mapping[str, Any] | None:

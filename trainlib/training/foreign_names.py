@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from types import CodeType
 from typing import Any
 
+from torch import nn
+
 from trainlib.callback import Callback
 from trainlib.errors import logger, nearest
 from trainlib.estimator import Estimator
@@ -58,8 +60,9 @@ def _warn(owner: object, base: type, ours: Mapping[str, str], callers: Sequence[
 
 
 def _methods(owner: object) -> dict[str, Any]:
-    members = inspect.getmembers_static(type(owner))
-    unwrapped = {name: inspect.unwrap(each) for name, each in members if callable(each)}
+    classes = [each for each in reversed(type(owner).__mro__) if each not in nn.Module.__mro__]
+    members = {name: each for kind in classes for name, each in vars(kind).items()}
+    unwrapped = {name: inspect.unwrap(each) for name, each in members.items() if callable(each)}
     return {name: each for name, each in unwrapped.items() if inspect.isfunction(each)}
 
 
