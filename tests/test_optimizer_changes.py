@@ -174,6 +174,18 @@ def test_a_parameter_that_outgrows_its_state_gets_torchs_own_error():
         )
 
 
+def test_a_reshaped_parameter_is_not_stepped_with_state_of_its_old_shape():
+    def on_step_end(trainer, values):
+        trainer.estimator.w.data = trainer.estimator.w.data.view(3, 2)
+
+    model = variant(One, optimizers=lambda s: Adam(s.parameters()), loss=lambda s: s.w.sum())
+    model.w = nn.Parameter(torch.zeros(2, 3))
+    with pytest.raises(RuntimeError, match="size of tensor"):
+        quiet(model, callbacks=[hooks(on_step_end=on_step_end)]).train(
+            values(1, 1, 1), batch_size=1, val_frac=0
+        )
+
+
 @pytest.mark.parametrize("ema_decay", [None, 0.9])
 def test_pruning_may_be_made_permanent_in_a_hook(ema_decay):
     def pruned(**methods):

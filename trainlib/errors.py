@@ -41,6 +41,11 @@ def listed(values: Collection[object], most: int = 12) -> str:
     return f"{shown} and {len(values) - most} more" if len(values) > most else shown or "none"
 
 
+def first_line(error: Exception) -> str:
+    """An error of another library's, short enough to go inside a message."""
+    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+
+
 def check_count(name: str, value: object, least: int = 1) -> int:
     if isinstance(value, bool) or not isinstance(value, Integral):
         raise TypeError(f"{name} must be a whole number, not {value!r}")

@@ -24,7 +24,7 @@ from trainlib.callbacks.event_files import EventFiles, disk_errors_reported, ret
 from trainlib.callbacks.facts import settings
 from trainlib.callbacks.heatmap import heatmap
 from trainlib.callbacks.matrices import separate
-from trainlib.errors import logger
+from trainlib.errors import first_line, logger
 from trainlib.estimator import modes_kept
 from trainlib.rng import seeded
 from trainlib.tree import leaves, map_tensors
@@ -84,10 +84,11 @@ class TensorBoard(Callback):
             with _tracing:
                 _add_graph(self.writer, trainer.estimator, batch, trainer.device)
         with self._failure_reported():
-            names, matrices = separate(scalars(row))
+            columns = scalars(row)
+            names, matrices = separate(columns)
             if matrices and find_spec("PIL") is None:  # An older TensorBoard does not bring it.
-                names, matrices = list(scalars(row)), {}
-            monitors = [name for name in trainer.facts["monitors"] if name in scalars(row)]
+                names, matrices = list(columns), {}
+            monitors = [name for name in trainer.facts["monitors"] if name in columns]
             summary = Summary()  # One event for the whole row, which is much cheaper than many.
             for name in dict.fromkeys([*names, *monitors]):
                 summary.value.add(tag=name, simple_value=row[name])
@@ -162,5 +163,5 @@ def _add_graph(
             traced = torch_compat.trace(Model(estimator, arguments).eval(), tensors)
             writer.add_graph(traced, tensors)
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0][:200] or type(error).__name__
+        reason = first_line(error)
         logger.info("TensorBoard gets no graph, because forward cannot be traced: %s", reason)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from trainlib.arguments import overrides
 from trainlib.checkpoint.foreign import LoneFile, renamings, tied_entries, unwrapped
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError, listed, logger
@@ -37,8 +38,8 @@ class ModuleWeights:
     def _load_file(self, file: LoneFile) -> None:
         own = _renamed(self._module.state_dict(), uncompiled_name, {})
         weights = _checked(unwrapped(file.contents, own, file.wants_ema))
-        ways = renamings(self._module, own, weights)
-        if not ways or own.keys() == set(map(uncompiled_name, weights)):
+        has_own_names = own.keys() == set(map(uncompiled_name, weights))
+        if has_own_names or not (ways := renamings(self._module, own, weights)):
             self._load(weights)
             return
         errors = []
@@ -98,7 +99,7 @@ class _Backup:
                 self._tensors.append(
                     (module, name, tensor, type(tensor), data, data.to("cpu", copy=True))
                 )
-            if type(module).get_extra_state is not nn.Module.get_extra_state:
+            if overrides(module, nn.Module, "get_extra_state"):
                 self._extra_states.append((module, copy.deepcopy(module.get_extra_state())))
 
     @torch.no_grad()

@@ -19,7 +19,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trainlib.data.contents import contents
+from trainlib.data.contents import contents, spread
 from trainlib.tree import leaves
 
 _OBJECTS_PART = re.compile(r"<objects:[0-9a-f]{16}>")
@@ -27,7 +27,7 @@ _OBJECTS_PART = re.compile(r"<objects:[0-9a-f]{16}>")
 
 def sample_positions(positions: NDArray[np.int64], count: int) -> NDArray[np.int64]:
     """Up to `count` of `positions`, evenly spread."""
-    return positions[np.linspace(0, len(positions) - 1, min(count, len(positions)), dtype=int)]
+    return positions[spread(len(positions), count)]
 
 
 def digest_positions(positions: NDArray[np.int64]) -> str:

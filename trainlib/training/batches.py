@@ -3,7 +3,6 @@
 import inspect
 import math
 from collections.abc import Callable, Mapping
-from operator import attrgetter
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -32,9 +31,6 @@ class MicroBatch(NamedTuple):
     metric_weight: float
     size: int | None
     is_dummy: bool
-
-
-_weight_of = attrgetter("weight")
 
 
 class BatchPreparer:
@@ -75,7 +71,7 @@ class BatchPreparer:
             self.example = microbatches[0].kwargs
         if self._items_are_total and step.items is not None:
             return microbatches, step.items
-        own_weight = sum(map(_weight_of, microbatches))
+        own_weight = sum(microbatch.weight for microbatch in microbatches)
         return microbatches, self._comm.all_reduce([own_weight])[0]
 
     def take_example(self) -> Mapping[str, Any] | None:

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import UninitializedParameter
 
 from trainlib import torch_compat
-from trainlib.errors import NonFiniteError, logger
+from trainlib.errors import NonFiniteError, first_line, logger
 from trainlib.torch_compat import profiled
 from trainlib.training.batches import MicroBatch
 from trainlib.training.fused import is_plain_adam, with_strides_of
@@ -264,9 +264,7 @@ def _decay_kind(group: dict[str, Any]) -> str:
 
 
 def _cause(error: Exception) -> str:
-    if OWN_BACKWARD in str(error):
-        return OWN_BACKWARD
-    return next(iter(str(error).strip().splitlines()), type(error).__name__)[:200]
+    return OWN_BACKWARD if OWN_BACKWARD in str(error) else first_line(error)
 
 
 def _accumulate(parameters: list[list[Tensor]], gradients: list[list[Tensor | None]]) -> None:

@@ -51,10 +51,10 @@ def make_safe(optimizer: Optimizer, group: dict[str, Any]) -> None:
         if gradient.is_sparse:
             group["fused"] = None
             return
-        is_usual, size = parameter.is_contiguous() and gradient.is_contiguous(), parameter.numel()
+        is_usual, size = parameter.is_contiguous() and gradient.is_contiguous(), parameter.shape
         for name, value in states.get(parameter, _NO_STATE).items():
             if name != "step" and isinstance(value, Tensor):
-                is_usual = is_usual and value.is_contiguous() and value.numel() == size
+                is_usual = is_usual and value.is_contiguous() and value.shape == size
         if not is_usual and not _align(parameter, states.get(parameter, {})):
             logger.info(
                 "%s steps without its fused kernel from here on, because a parameter is now a "
