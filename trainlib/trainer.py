@@ -35,6 +35,7 @@ from trainlib.options import DataOptions, Options, PassOptions, TrainOptions
 from trainlib.rng import draw_seed
 from trainlib.supervised import SupervisedBatch
 from trainlib.training.batches import BatchPreparer, bind_trainer
+from trainlib.training.class_numbers import ClassNumbers
 from trainlib.training.compile import CompiledStep, Compiler
 from trainlib.training.device import resolve_device, weights_to_channels_last
 from trainlib.training.evaluation import EpochEvaluator, Evaluator, evaluating
@@ -186,10 +187,12 @@ class Trainer(Generic[I, K]):
         with self._training() as stop:
             with self._comm.failing_together():
                 data = split_data(dataset, parsed, self._comm, self._estimator._measures())
+                classes = data.checked_classes(self._estimator, batch_map is not None)
             with stop.listening(), self._comm.failing_together():
                 self._place_estimator()  # Again, since the script may have changed it meanwhile.
                 with self._selector.select(data, parsed) as session:
                     state = session.begin_call(data, parsed)
+                    session.classes = classes
                     if state is not None:  # Otherwise the session has done this call already.
                         self._run_loop(session, state, data, prepare, stop)
         return self._estimator
@@ -285,7 +288,7 @@ class Trainer(Generic[I, K]):
         The options are `batch_size`, `dataloader_kwargs`, and `ema=True` for the EMA.
         """
         with (
-            self._pass_over(data, batch_map, options) as (prepare, batches),
+            self._pass_over(data, batch_map, options, ("loss", "metrics")) as (prepare, batches),
             self._evaluating(options.get("ema", False)) as caller,
         ):
             return self._evaluator(caller, prepare, self._comm).score(batches, "the data")
@@ -319,7 +322,7 @@ class Trainer(Generic[I, K]):
         It needs only the keys that `forward` names, and takes the options of `evaluate`.
         """
         with (
-            self._pass_over(data, batch_map, options) as (prepare, batches),
+            self._pass_over(data, batch_map, options, ("forward",)) as (prepare, batches),
             self._evaluating(options.get("ema", False), fixed_rng=False) as caller,
         ):
             return Predictor(caller, prepare, self._comm).predict(batches)
@@ -539,14 +542,18 @@ class Trainer(Generic[I, K]):
 
     @contextmanager
     def _pass_over(
-        self, data: Any, batch_map: Any, options: Mapping[str, Any]
+        self, data: Any, batch_map: Any, options: Mapping[str, Any], methods: tuple[str, ...]
     ) -> Iterator[tuple[BatchPreparer, EvalLoader]]:
+        """`methods` are those of the estimator that will get the batches."""
         check_names("option", options, PassOptions.__annotations__)
         parsed = Options.parse({key: value for key, value in options.items() if key != "ema"})
         comm, prepare = self._comm, self._batch_preparer(batch_map, parsed)
         given = data_input(
             data, "the data", parsed.batch_size, parsed.dataloader_kwargs, comm.world_size
         )
+        if (session := self._selector.current) and session.classes and session.classes.by_field:
+            classes = ClassNumbers.of(given, batch_map is not None)
+            session.classes.check(classes, "the data", self._estimator, methods)
         with self._failing_together(), closing(EvalLoader(given, comm)) as batches:
             yield prepare, batches
 

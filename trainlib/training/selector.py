@@ -137,6 +137,9 @@ class SessionSelector:
                 "it was saved without ema_decay"
             )
         self.setup.weights().load_state_dict(files[file])
+        is_path = not isinstance(epoch, Integral) and epoch not in ("best", "latest")
+        if current and (is_path or session not in (None, current.name)):
+            current.classes = None  # These weights may have been trained on other classes.
 
     def _read(self, epoch: Any, session: str | None, monitor: str | None, file: str) -> Any:
         current = self.current

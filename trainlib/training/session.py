@@ -20,6 +20,7 @@ from trainlib.estimator import Estimator
 from trainlib.options import Options
 from trainlib.rng import draw_seed, fold_in, seeded
 from trainlib.training import calls
+from trainlib.training.class_numbers import ClassNumbers
 from trainlib.training.hooks import CallbackList
 from trainlib.training.interrupts import StopRequest
 from trainlib.training.precision import Precision
@@ -53,6 +54,7 @@ class TrainingSession:
     Attributes:
         state: That of the latest call that changed anything; None before the first.
         facts: What `Trainer.facts` gives for that call.
+        classes: Those of the latest training data; None once another session's weights are loaded.
         first_step_to_log: What earlier calls logged at this step or later is out of date.
     """
 
@@ -61,6 +63,7 @@ class TrainingSession:
         self.checkpoints = checkpoints
         self.state: TrainState | None = None
         self.facts: dict[str, Any] = {}
+        self.classes: ClassNumbers | None = None
         self.first_step_to_log = 0
         self._setup = setup
         self._comm = setup.strategy.comm

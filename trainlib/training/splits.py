@@ -14,7 +14,9 @@ from trainlib.data.split import key_for_subset
 from trainlib.distributed.comm import Communicator
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import logger
+from trainlib.estimator import Estimator
 from trainlib.options import Monitor, Options
+from trainlib.training.class_numbers import ClassNumbers
 
 _NEED_ITEMS = (
     "batch_size",
@@ -45,6 +47,16 @@ class DataSplits(NamedTuple):
         return {
             k: len(v.data) if isinstance(v.data, DatasetView) else None for k, v in inputs.items()
         }
+
+    def checked_classes(self, estimator: Estimator[Any], has_batch_map: bool) -> ClassNumbers:
+        """The training data's class numbers, after a check that each evaluation set has them."""
+        classes = ClassNumbers.of(self.train, has_batch_map)
+        if not classes.by_field:
+            return classes
+        for label, each in self.eval_sets.items():
+            other = ClassNumbers.of(each, has_batch_map)
+            classes.check(other, f"the data of {label!r}", estimator, ("loss", "metrics"))
+        return classes
 
     def training_loader(self, accumulate: int, seed: int, strategy: Strategy) -> Loader:
         data, batch_size, dataloader_kwargs = self.train
