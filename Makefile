@@ -1,16 +1,20 @@
 PYTHON ?= python3
 BIN = .venv/bin
 
-.PHONY: demo test test-gpu lint docs bench
+.PHONY: demo test test-gpu gpu-report lint docs bench
 
 demo: .venv/demo.done
 	$(BIN)/python examples/digits.py
 
 test: .venv/test.done
 	$(BIN)/python -m pytest -n 2 --dist loadfile
+	$(BIN)/python -m pytest -n 2 --pretend-device
 
 test-gpu: .venv/test.done
 	$(BIN)/python -m pytest -m gpu
+
+gpu-report:
+	$(PYTHON) benchmarks/gpu_report.py $(ARGS)
 
 lint: .venv/test.done
 	$(BIN)/ruff check .

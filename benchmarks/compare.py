@@ -17,7 +17,6 @@ import tempfile
 import time
 import warnings
 from functools import partial
-from pathlib import Path
 
 import contenders
 import torch
@@ -52,7 +51,7 @@ def race(title, runs, check, rounds):
 
 
 def in_new_process(code):
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).absolute().parent)}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
     environment.pop("PYTHONDONTWRITEBYTECODE", None)  # An installed package has its bytecode.
     output = subprocess.check_output([sys.executable, "-c", code], env=environment, text=True)
     return float(output.split()[-1])
@@ -77,7 +76,7 @@ def compare(name, arguments):
         gain = (times["trainlib"][1] - later) / work.steps
         even = f"after {(first - later) / gain:,.0f} steps" if gain > 0 else "never"
         print(f"  compiling took {first - later:.0f} s, and pays for itself {even}")
-    if sys.platform == "linux" and not arguments.no_peers:
+    if sys.platform == "linux" and arguments.device == "cpu" and not arguments.no_peers:
         loop, own = (peak_mib(each, name, arguments.device) for each in ("tuned_loop", "trainlib"))
         print(f"  peak memory {own:.0f} MiB, {own / loop:.2f}x the tuned loop's")
 
@@ -92,6 +91,8 @@ def main():
     usual = [name for name in WORKLOADS if name != "resnet18" or arguments.device != "cpu"]
     warnings.simplefilter("ignore")
     print(f"torch {torch.__version__} on {arguments.device}, {torch.get_num_threads()} threads")
+    if contenders.ABSENT and not arguments.no_peers:
+        print(f"not installed, and so left out: {', '.join(contenders.ABSENT)}")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", scratch)  # Compile times are cold ones.
         for name in arguments.names or [*usual, *SHAPES, "import"]:

@@ -5,6 +5,7 @@ epoch, its console lines and its non-finite check.
 """
 
 import logging
+from importlib.util import find_spec
 
 import torch
 import torch.nn.functional as F
@@ -136,4 +137,6 @@ def trainlib_tuned(work):
     return fitted(work.trainer, work)
 
 
-PEERS = [plain_loop, lightning, ignite, accelerate, skorch]
+FRAMEWORKS = [lightning, ignite, accelerate, skorch]  # Each is named after its package.
+ABSENT = [each.__name__ for each in FRAMEWORKS if find_spec(each.__name__) is None]
+PEERS = [plain_loop, *(each for each in FRAMEWORKS if each.__name__ not in ABSENT)]

@@ -90,11 +90,16 @@ class Residual(nn.Module):
 def resnet18(device):
     def layers():
         widths = [64, 64, 64, 128, 128, 256, 256, 512, 512]
-        stem = nn.Conv2d(1, 64, 3, padding=1, bias=False), nn.BatchNorm2d(64), nn.ReLU()
+        stem = nn.Conv2d(3, 64, 3, padding=1, bias=False), nn.BatchNorm2d(64), nn.ReLU()
         head = nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(512, 10)
         return nn.Sequential(*stem, *map(Residual, widths, widths[1:]), *head)
 
-    return Workload(layers, *fashion(60_000), 256, 1, device, "compile")
+    # Noisy patterns of CIFAR-10's size and shape, so that a machine with no datasets can run it.
+    generator = torch.Generator().manual_seed(0)
+    y = torch.randint(10, (50_000,), generator=generator)
+    patterns = torch.randn(10, 3, 32, 32, generator=generator)
+    x = torch.randn(len(y), 3, 32, 32, generator=generator).add_(patterns[y])
+    return Workload(layers, x, y, 256, 2, device, "compile")
 
 
 WORKLOADS = {each.__name__: each for each in (small_mlp, fashion_mlp, fashion_cnn, resnet18)}

@@ -1,8 +1,10 @@
 import os
 import signal
 
+import pretend_device
 import pytest
 import torch
+import toys
 
 # Inherited by child processes: two workers share two cores, and nothing leaves the machine.
 os.environ.update(
@@ -18,6 +20,49 @@ def isolated(tmp_path, monkeypatch):
     """Each test runs in its own directory, from the same seed."""
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture
+def device(request, monkeypatch):
+    """Runs a test once for each device of this process. The toys' trainers train on it."""
+    monkeypatch.setattr(toys, "DEVICE", request.param)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
+    return request.param
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--pretend-device",
+        action="store_true",
+        help="run only the tests that take a device, on the one in tests/pretend_device.py",
+    )
+
+
+def pytest_configure(config):
+    if config.getoption("pretend_device"):
+        pretend_device.install()
+
+
+def pytest_generate_tests(metafunc):
+    """A test's mark `devices` lists those that it suits; by default it suits all."""
+    if "device" not in metafunc.fixturenames:
+        return
+    present = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+    if metafunc.config.getoption("pretend_device"):
+        present = [pretend_device.NAME]
+    suited = metafunc.definition.get_closest_marker("devices")
+    params = [
+        pytest.param(name, marks=[pytest.mark.gpu] if name == "cuda" else [])
+        for name in present
+        if suited is None or name in suited.args
+    ]
+    metafunc.parametrize("device", params, indirect=True)
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("pretend_device"):
+        items[:] = [item for item in items if "device" in item.fixturenames]
 
 
 def pytest_runtest_setup(item):

@@ -12,6 +12,7 @@ from toys import (
     Classifier,
     One,
     assert_same_weights,
+    current_device,
     hooks,
     labelled,
     points,
@@ -20,6 +21,8 @@ from toys import (
 )
 
 from trainlib import Trainer
+
+pytestmark = pytest.mark.usefixtures("device")
 
 OPTIONS = {"batch_size": 10, "max_epochs": 3, "lr": 0.05, "max_grad_norm": None}
 
@@ -34,7 +37,7 @@ def test_a_bfloat16_weight_is_averaged_in_float32():
 
     model = Jumps().bfloat16()
     model.w.data.fill_(4)
-    trainer = Trainer(model, "cpu", "chkpt", None, verbose=False)
+    trainer = Trainer(model, current_device(), "chkpt", None, verbose=False)
     trainer.train(values(*[1] * 300), batch_size=1, max_epochs=1, val_frac=0, ema_decay=0.999)
     saved = torch.load(f"{trainer.checkpoint_path(1)}/ema.pt")["w"]
     assert saved.item() == pytest.approx(5 - 0.999**300, abs=1e-4)
@@ -103,7 +106,7 @@ class Frozen(Classifier):
     "kind", [Caches, WeightNormed, KeepsActivation, GrowsBuffer, ReturnsNone, Lazy, Frozen]
 )
 def test_the_average_scores_as_a_fresh_model_with_its_weights(kind):
-    trainer = Trainer(kind(), "cpu", "chkpt", None, seed=0, verbose=False)
+    trainer = Trainer(kind(), current_device(), "chkpt", None, seed=0, verbose=False)
     trainer.train(labelled(), val_data=labelled(20), ema_decay=0.8, **OPTIONS)
     fresh, weights = kind(), torch.load(f"{trainer.checkpoint_path(3)}/ema.pt")
     if kind is GrowsBuffer:
@@ -113,7 +116,7 @@ def test_the_average_scores_as_a_fresh_model_with_its_weights(kind):
     loss = pytest.approx(fresh.loss(*points(20)).item())
     assert trainer.history["val_ema/loss"][-1] == loss != trainer.history["val/loss"][-1]
     assert trainer.evaluate(labelled(20), ema=True)["loss"] == loss
-    assert trainer.ema.loss(*points(20)).item() == loss
+    assert trainer.ema.loss(*(each.to(trainer.device) for each in points(20))).item() == loss
     without = quiet(kind(), seed=0).train(labelled(), val_data=labelled(20), **OPTIONS)
     assert_same_weights(trainer.estimator, without, 0)
 
@@ -159,7 +162,7 @@ def test_epoch_0_train_eval_and_the_trace_leave_no_mark(kind):
     model, (x, y) = kind(), points()
     plain = copy.deepcopy(model)
     given = {"val_data": labelled(7)} if kind is FirstBatch else {}
-    trainer = Trainer(model, "cpu", None, "tblog", verbose=False)
+    trainer = Trainer(model, current_device(), None, "tblog", verbose=False)
     trainer.train(labelled(), **OPTIONS, **{**IN_ORDER, **given})
     assert "val/loss" in trainer.history[0] or "train_eval/mean" in trainer.history[0]
     optimizer = torch.optim.Adam(plain.parameters(), 0.05)
@@ -174,7 +177,7 @@ def test_epoch_0_train_eval_and_the_trace_leave_no_mark(kind):
 def test_lazy_layers_resume_from_epoch_0_as_if_unbroken(ema_decay):
     def trained(*callbacks):
         settings = {"seed": 0, "verbose": False, "callbacks": callbacks}
-        trainer = Trainer(Lazy(), "cpu", "chkpt", None, **settings)
+        trainer = Trainer(Lazy(), current_device(), "chkpt", None, **settings)
         trainer.train(labelled(), **OPTIONS, ema_decay=ema_decay, resume_latest=True)
         return trainer
 

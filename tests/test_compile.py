@@ -1,8 +1,11 @@
-"""A compiled run is the eager run. Only two tests pay for generating machine code."""
+"""A compiled run is the eager run. On the CPU few tests pay for generating machine code."""
 
 import logging
 import random
+import re
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -13,29 +16,27 @@ from torch.nn.utils import prune
 from torch.optim.lr_scheduler import OneCycleLR
 from toys import Classifier, Two, assert_same_weights, hooks, labelled, quiet, values, variant
 
-from trainlib import NonFiniteError, Trainer, per_step
+from trainlib import NonFiniteError, Trainer, per_step, torch_compat
+from trainlib.callbacks import console
+from trainlib.training import compiler
+
+pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.devices("cpu", "cuda")]
 
 OPTIONS = {"batch_size": 16, "max_epochs": 3, "lr": 0.02, "max_grad_norm": 0.3}
 
 
-@pytest.fixture(autouse=True)
-def needs_a_recent_torch(request):
-    if torch.__version__ < "2.13" and "older_torch" not in request.node.name:
-        pytest.skip("compile=True runs eagerly before torch 2.13")
-
-
 @pytest.fixture
-def graphs(monkeypatch, caplog):
-    """Captures with dynamo as usual, but runs the graphs uncompiled. Collects them."""
+def graphs(monkeypatch, caplog, device):
+    """Collects the graphs that dynamo captures. On the CPU it runs them uncompiled."""
     from torch._dynamo.backends.debugging import aot_eager
 
-    found, compile = [], torch.compile
+    found, inductor = [], torch_compat.inductor
 
-    def backend(graph, inputs):
+    def backend(graph, inputs, options):
         found.append(graph)
-        return aot_eager(graph, inputs)
+        return (aot_eager if device == "cpu" else partial(inductor, options=options))(graph, inputs)
 
-    monkeypatch.setattr(torch, "compile", lambda f, options, **k: compile(f, backend=backend, **k))
+    monkeypatch.setattr(torch_compat, "inductor", backend)
     caplog.set_level(logging.INFO, "trainlib")
     return found
 
@@ -81,20 +82,72 @@ def assert_like_eager(make, data=None, settings=None, tolerance=2e-5, **options)
 def test_machine_code_matches_eager(caplog):
     caplog.set_level(logging.INFO, "trainlib")
     assert_like_eager(Restless)
-    assert caplog.text.count("compile:") == 1
+    assert caplog.text.count("compile:") == 2
+    assert "compiling the step" in caplog.messages[0]
     assert "clipping and update run as one graph" in caplog.text
 
 
-@pytest.mark.gpu
-def test_compiles_on_a_gpu():
-    assert_like_eager(Classifier, settings={"device": "cuda"}, tolerance=1e-4)
+class Remembering(Classifier):
+    """It keeps tensors from one step to the next, which the replay of a CUDA graph would spoil."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("carried", torch.zeros(2))
+        self.last = torch.zeros(())
+
+    def loss(self, x, y):
+        output = self(x) + self.carried
+        if self.training:
+            self.carried, self.last = output.detach().mean(0), output.detach().sum()
+        return F.cross_entropy(output, y)
 
 
-def test_checkpoints_pass_both_ways_and_one_graph_serves_every_call(graphs):
+def test_what_a_step_gives_and_keeps_outlives_the_next(graphs):
+    kept = []
+    keep = hooks(on_step_end=lambda t, values: kept.extend([values["loss"], t.estimator.last]))
+    assert_like_eager(Remembering, labelled(96), {"callbacks": [keep]}, val_frac=0)
+    eager, compiled = torch.stack(kept).chunk(2)
+    torch.testing.assert_close(compiled, eager, atol=1e-4, rtol=0)
+
+
+@pytest.mark.devices("cuda")
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_step_is_the_replay_of_one_cuda_graph(monkeypatch, accumulate):
+    replays, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
+    trainer = assert_like_eager(Restless, labelled(64), val_frac=0, accumulate=accumulate)
+    assert len(replays) == trainer.step * accumulate - 1  # The first call warms up.
+
+
+@pytest.mark.devices("cuda")
+@pytest.mark.parametrize("precision", ["bf16", "fp16"])
+def test_mixed_precision(precision):
+    assert_like_eager(Classifier, settings={"precision": precision}, tolerance=5e-3)
+
+
+def test_training_in_another_thread(graphs):
+    with ThreadPoolExecutor() as pool:
+        pool.submit(assert_like_eager, Classifier).result()
+    assert graphs
+
+
+@pytest.mark.devices("cpu")
+def test_the_time_left_does_not_count_compiling(graphs, monkeypatch, capsys):
+    def now():
+        return 1000.0 * len(graphs) + trainer.step  # A graph takes 1,000 s, and a step 1 s.
+
+    trainer = Trainer(Classifier(), "cpu", None, None, compile=True)
+    monkeypatch.setattr(compiler, "perf_counter", now)
+    monkeypatch.setattr(console, "time", SimpleNamespace(monotonic=now))
+    trainer.train(labelled(64), **OPTIONS, val_frac=0)
+    assert re.findall(r"(\S+) left", capsys.readouterr().out) == ["0:08", "0:04"]
+
+
+def test_checkpoints_pass_both_ways_and_one_graph_serves_every_call(graphs, device):
     eager = quiet(Restless(), seed=0)
     eager.train(labelled(), **{**OPTIONS, "max_epochs": 4})
     for compile, limits in [(False, [1]), (True, [2, 3]), (False, [4])]:
-        trainer = Trainer(Restless(), "cpu", "chkpt", None, seed=0, compile=compile, verbose=False)
+        trainer = Trainer(Restless(), device, "chkpt", None, seed=0, compile=compile, verbose=False)
         for limit in limits:
             trainer.train(labelled(), **{**OPTIONS, "max_epochs": limit}, resume_latest=True)
     assert_same_weights(trainer.estimator, eager.estimator, 2e-5)
@@ -156,13 +209,6 @@ def test_an_attribute_that_keeps_changing_ends_in_eager_steps(graphs, caplog):
         assert_like_eager(partial(variant, Classifier, **CHANGING["attribute"]))
     assert len(graphs) == 1
     assert "run eagerly" in caplog.text
-
-
-def test_an_older_torch_runs_eagerly_and_says_so(graphs, caplog, monkeypatch):
-    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion("2.11.0"))
-    assert_like_eager(partial(variant, Classifier, **CHANGING["attribute"]))
-    assert not graphs
-    assert "needs torch 2.13" in caplog.text
 
 
 def test_simultaneous_losses(graphs):

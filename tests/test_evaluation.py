@@ -16,6 +16,7 @@ from toys import (
     One,
     Two,
     assert_same_weights,
+    current_device,
     hooks,
     labelled,
     points,
@@ -25,6 +26,8 @@ from toys import (
 )
 
 from trainlib import ArrayDataset, Monitor, Pooled, Supervised, Trainer
+
+pytestmark = pytest.mark.usefixtures("device")
 
 
 @pytest.mark.parametrize("size", range(1, 6))
@@ -98,7 +101,7 @@ def test_supervised_scores_a_batch_with_one_forward_pass():
     estimator = Supervised(model, F.cross_entropy, metrics={"top": lambda output, _: output.max()})
     scores = quiet(estimator).evaluate(ArrayDataset(*points()))
     assert passes == [50]
-    assert scores["top"] == model(points()[0]).max().item()
+    assert scores["top"] == model(points()[0].to(current_device())).max().item()
 
 
 def test_an_evaluation_from_a_callback_leaves_the_epoch_s_metrics_alone():
@@ -117,7 +120,9 @@ def scripted(*scores, **settings):
     estimator.register_buffer("epoch", torch.zeros(()))
     estimator.epoch_step = lambda: estimator.epoch.add_(1)
     script = hooks(on_evaluate=lambda t, row: row.update(score=(-9, *scores)[row["epoch"]]))
-    return Trainer(estimator, "cpu", tblog_dir=None, callbacks=[script], verbose=False, **settings)
+    return Trainer(
+        estimator, current_device(), tblog_dir=None, callbacks=[script], verbose=False, **settings
+    )
 
 
 def test_nan_never_improves_and_epoch_0_is_never_best():
@@ -182,7 +187,7 @@ def test_evaluating_logging_and_saving_change_nothing():
         labelled(), batch_size=10, val_frac=0, eval_train="none", max_epochs=3
     )
     draw = hooks(on_epoch_end=lambda t, row: torch.rand(1), on_train_start=lambda t: torch.rand(1))
-    trainer = Trainer(Noisy(), "cpu", seed=1, callbacks=[draw])
+    trainer = Trainer(Noisy(), current_device(), seed=1, callbacks=[draw])
     before = torch.get_rng_state()
     trainer.train(labelled(), batch_size=10, val_data=labelled(9), max_epochs=3, ema_decay=0.9)
     assert_same_weights(trainer.estimator, bare, 0)
@@ -206,7 +211,7 @@ def test_groups_their_cadence_and_epoch_write():
         written.append((step, group, len(x)))
 
     estimator = variant(One, epoch_write=epoch_write, metrics=lambda s, x: {"n": Pooled(len, x)})
-    trainer = Trainer(estimator, "cpu", verbose=False)
+    trainer = Trainer(estimator, current_device(), verbose=False)
     aux = {"aux_loaders": [[{"x": torch.ones(3)}]], "aux_loader_labels": ["extra"]}
     trainer.train(values(*range(50)), val_frac=0.2, batch_size=8, max_epochs=3, val_every=2, **aux)
     groups = [("val", 8), ("extra", 3), ("train_eval", 4)]
@@ -270,7 +275,8 @@ def test_single_batches_and_structured_predictions():
         return {"x": batch[0].to(trainer.device), "y": batch[1]}
 
     logits, rest = trainer.predict(ArrayDataset(x, y), batch_map, batch_size=3)
-    torch.testing.assert_close((logits, rest["sum"]), (estimator.net(x).detach(), x.sum(1)))
+    plain = estimator.net(x.to(trainer.device)).detach().cpu()
+    torch.testing.assert_close((logits, rest["sum"]), (plain, x.sum(1)))
     torch.testing.assert_close(trainer.get_batch_outputs((x, y), batch_map), logits)
     expected = {"loss": F.cross_entropy(logits, y).item()}
     assert trainer.get_batch_metrics((x, y), batch_map) == pytest.approx(expected)
@@ -285,7 +291,7 @@ def test_a_trained_estimator_copies_and_pickles():
 
 def test_lazy_layers_train():
     estimator = Supervised(nn.Sequential(nn.LazyLinear(2), nn.LazyBatchNorm1d()), F.cross_entropy)
-    trainer = Trainer(estimator, "cpu")
+    trainer = Trainer(estimator, current_device())
     for epochs in (2, 20):
         trainer.train(ArrayDataset(*points()), max_epochs=epochs, lr=0.05, val_frac=0)
     assert trainer.history[-1]["train/loss"] < 0.9 * trainer.history[1]["train/loss"]

@@ -1,5 +1,6 @@
 """Losses and metrics that are easy to get slightly wrong, against scikit-learn and arithmetic."""
 
+import copy
 from functools import partial
 
 import numpy as np
@@ -15,6 +16,7 @@ from toys import (
     Classifier,
     One,
     assert_same_weights,
+    current_device,
     hooks,
     labelled,
     points,
@@ -24,6 +26,8 @@ from toys import (
 )
 
 from trainlib import ArrayDataset, Pooled, Supervised, Trainer
+
+pytestmark = pytest.mark.usefixtures("device")
 
 
 class Total(nn.Module):
@@ -54,7 +58,7 @@ def test_a_metric_module_of_ones_own():
             self.record(total=self.total)
             return super().loss(x)
 
-    trainer = Trainer(Sums(), "cpu", "chkpt", None, verbose=False)
+    trainer = Trainer(Sums(), current_device(), "chkpt", None, verbose=False)
     options = {"batch_size": 1, "max_epochs": 2, "chkpt_every_steps": 2}
     trainer.train(values(1, 2, 3), val_data=values(10, 20), **options)
     assert trainer.history[2]["train/total"] == 6 and trainer.history["val/total"] == [30] * 3
@@ -114,14 +118,21 @@ CLASS_LOSSES = {
 }
 
 
+def for_device(loss_fn):
+    """A copy. The trainer moves a module, but cannot move what a function has bound."""
+    if isinstance(loss_fn, partial):
+        return partial(loss_fn, weight=loss_fn.keywords["weight"].to(current_device()))
+    return copy.deepcopy(loss_fn)
+
+
 @pytest.mark.parametrize("name", CLASS_LOSSES)
 def test_a_loss_over_classes_does_not_depend_on_the_batch_size(name):
     def accuracy(output, y):
         return (output.argmax(1) == y).float().mean()
 
     (x, y), loss_fn, model = points(200), CLASS_LOSSES[name], Classifier().net
-    trainer = quiet(Supervised(model, loss_fn, metrics={"accuracy": accuracy}))
     wanted = {"loss": loss_fn(model(x), y).item(), "accuracy": accuracy(model(x), y).item()}
+    trainer = quiet(Supervised(model, for_device(loss_fn), metrics={"accuracy": accuracy}))
     for size in (1, 8, 200):
         assert trainer.evaluate(ArrayDataset(x, y), batch_size=size) == pytest.approx(wanted)
 
@@ -129,7 +140,7 @@ def test_a_loss_over_classes_does_not_depend_on_the_batch_size(name):
 @pytest.mark.parametrize("name", CLASS_LOSSES)
 def test_and_neither_does_its_accumulated_gradient(name):
     (x, y), loss_fn, plain = points(24), CLASS_LOSSES[name], Classifier().net
-    trainer = quiet(Supervised(Classifier().net, loss_fn, optimizer="SGD"))
+    trainer = quiet(Supervised(Classifier().net, for_device(loss_fn), optimizer="SGD"))
     options = {"batch_size": 2, "accumulate": 12, "lr": 1, "max_grad_norm": None}
     trainer.train(ArrayDataset(x, y), max_epochs=1, **options, **IN_ORDER)
     (loss := loss_fn(plain(x), y)).backward()
@@ -142,7 +153,7 @@ def test_and_neither_does_its_accumulated_gradient(name):
 def test_a_column_of_outputs_is_paired_with_a_vector_of_labels(loss_fn):
     (x, y), model = points(), nn.Linear(4, 1)
     loss = quiet(Supervised(model, loss_fn)).evaluate(ArrayDataset(x, y.float()))["loss"]
-    assert loss == pytest.approx(loss_fn(model(x)[:, 0], y.float()).item())
+    assert loss == pytest.approx(loss_fn(model.cpu()(x)[:, 0], y.float()).item())
 
 
 @pytest.mark.parametrize("squeezes", [True, False])
@@ -202,7 +213,7 @@ def test_a_recorded_vector_gives_a_column_for_each_element():
 
 
 def test_options_as_people_have_them():
-    trainer = Trainer(Classifier(), "cpu", "chkpt", None, verbose=False)
+    trainer = Trainer(Classifier(), current_device(), "chkpt", None, verbose=False)
     trainer.train(labelled(), val_frac=None, max_epochs=1, monitor=OmegaConf.create(["train/loss"]))
     assert trainer.facts["sizes"] == {"train": 50} and trainer.facts["monitors"] == ["train/loss"]
     assert trainer.checkpoint_path(np.int64(1)) == trainer.checkpoint_path(1) is not None

@@ -13,9 +13,11 @@ from torch import nn
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torchmetrics import MetricCollection
 from torchmetrics.classification import MulticlassAccuracy, MulticlassHammingDistance
-from toys import Classifier, labelled, points, quiet, variant
+from toys import Classifier, current_device, labelled, points, quiet, variant
 
 from trainlib import ArrayDataset, Monitor, Supervised, Trainer, per_epoch
+
+pytestmark = pytest.mark.usefixtures("device")
 
 SCORES = [0.1, 0.3, 0.9, 0.2, 0.5, 0.4]  # From epoch 0 on.
 
@@ -81,7 +83,7 @@ def test_a_metric_object_outweighs_its_name_also_after_a_resume(column, pick, ca
         metrics = {"right": right, "acc": wrong, "each": MulticlassAccuracy(2, average=None)}
         metrics["all"] = MetricCollection({"a": right.clone(), "a_b": wrong.clone()})
         estimator = Supervised(nn.Linear(4, 2), F.cross_entropy, metrics=metrics)
-        trainer = Trainer(estimator, "cpu", tblog_dir=None, verbose=False)
+        trainer = Trainer(estimator, current_device(), tblog_dir=None, verbose=False)
         options = {"lr": 0.1, "val_frac": 0.5, "session_name": "s", "resume_latest": True}
         data = ArrayDataset(*points(200))
         trainer.train(data, monitor=f"val/{column}", max_epochs=max_epochs, **options)
@@ -129,9 +131,9 @@ def test_val_frac_none_holds_nothing_out():
 
 
 def test_an_epoch_may_be_a_numpy_integer():
-    trainer = Trainer(Classifier(), "cpu", tblog_dir=None, verbose=False)
+    trainer = Trainer(Classifier(), current_device(), tblog_dir=None, verbose=False)
     trainer.train(labelled(), max_epochs=2)
     assert trainer.checkpoint_path(np.int64(1)) == trainer.checkpoint_path(1) is not None
     trainer.load_model(np.int64(1))
     saved = torch.load(Path(trainer.checkpoint_path(1), "weights.pt"))
-    torch.testing.assert_close(trainer.estimator.state_dict(), saved)
+    torch.testing.assert_close(trainer.estimator.state_dict(), saved, check_device=False)

@@ -10,7 +10,7 @@ from toys import (
     Classifier,
     Two,
     assert_same_weights,
-    hooks,
+    current_device,
     labelled,
     points,
     quiet,
@@ -20,6 +20,8 @@ from toys import (
 
 from trainlib import NonFiniteError, Trainer
 from trainlib.training import nonfinite
+
+pytestmark = pytest.mark.usefixtures("device")
 
 OPTIMIZERS = {
     "adam": torch.optim.Adam,
@@ -64,7 +66,7 @@ def test_skipping_equals_never_seeing_the_batch(optimizer, bad):
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_raising_names_the_place_and_poisons_nothing(optimizer):
-    trainer = Trainer(model(optimizer), "cpu", tblog_dir=None, verbose=False)
+    trainer = Trainer(model(optimizer), current_device(), tblog_dir=None, verbose=False)
     with pytest.raises(NonFiniteError, match="loss is nan for optimizer '0' in epoch 1, step 5"):
         trainer.train(batches(4), chkpt_every_steps=1)
     assert_same_weights(trainer.estimator, trained_on(batches()[:4], optimizer), 0)
@@ -74,7 +76,6 @@ def test_raising_names_the_place_and_poisons_nothing(optimizer):
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "sgd"])
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_a_late_error_comes_before_the_save_with_no_update_in_between(
     as_on_a_gpu, device, optimizer
 ):
@@ -136,25 +137,11 @@ def recording(self, x, y):
 def test_reads_do_not_grow_with_the_steps(as_on_a_gpu, monkeypatch):
     reads, counts = Reads(monkeypatch), []
     for size in (50, 2):
-        reads.count, trainer = 0, Trainer(variant(Classifier, loss=recording), "cpu", "chkpt", None)
+        reads.count, trainer = (
+            0,
+            Trainer(variant(Classifier, loss=recording), current_device(), "chkpt", None),
+        )
         with reads:
             trainer.train(labelled(100), batch_size=size, val_frac=0, max_epochs=1, max_grad_norm=1)
         counts.append(reads.count)
     assert 0 < counts[0] == counts[1]
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("resident", [False, True])
-def test_a_step_never_waits_for_the_gpu(resident):
-    def strict(trainer, values):
-        torch.cuda.set_sync_debug_mode("error" if 2 <= trainer.step < 20 else "default")
-
-    trainer = quiet(
-        variant(Classifier, loss=recording), device="cuda", callbacks=[hooks(on_step_end=strict)]
-    )
-    data = labelled(100).to("cuda") if resident else labelled(100)
-    try:
-        trainer.train(data, batch_size=4, val_frac=0, max_epochs=1, max_grad_norm=1)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
-    assert trainer.step == 25

@@ -17,6 +17,7 @@ from toys import (
     One,
     ScheduleFreeSGD,
     assert_same_weights,
+    current_device,
     hooks,
     labelled,
     points,
@@ -27,9 +28,11 @@ from toys import (
 
 from trainlib import ArrayDataset, Supervised, Trainer, per_epoch, per_step
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def saving(estimator, **settings):
-    return Trainer(estimator, "cpu", "chkpt", None, seed=0, verbose=False, **settings)
+    return Trainer(estimator, current_device(), "chkpt", None, seed=0, verbose=False, **settings)
 
 
 def rates(trainer):
@@ -165,7 +168,7 @@ def test_a_hook_may_change_strides(change, kind):
 
 def test_a_parameter_that_outgrows_its_state_gets_torchs_own_error():
     def on_step_end(trainer, values):
-        trainer.estimator.w.data = torch.zeros(trainer.step + 1)
+        trainer.estimator.w.data = torch.zeros(trainer.step + 1, device=trainer.device)
 
     model = variant(One, optimizers=lambda s: Adam(s.parameters()))
     with pytest.raises(RuntimeError, match="shape"):

@@ -14,6 +14,8 @@ from toys import One, quiet, values, variant
 
 from trainlib import ArrayDataset
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def noisy():
     estimator = variant(One, forward=lambda self, x: F.dropout(x, 0.5, training=True))
@@ -65,7 +67,7 @@ def test_an_lstm_is_joined_by_item(kind, count, size, layers, caplog):
     if kind == "dataset":
         data, options = ArrayDataset({"x": x}), {"batch_size": size}
     found = quiet(estimator).predict(list(data) if "list" in kind else data, **options)
-    torch.testing.assert_close(found, estimator(x.transpose(0, axis)))
+    torch.testing.assert_close(found, estimator.cpu()(x.transpose(0, axis)))
     assert caplog.messages == []
 
 
@@ -83,7 +85,7 @@ def test_an_lstm_is_joined_by_item(kind, count, size, layers, caplog):
 def test_what_is_made_of_a_state(then, count, size, caplog):
     x, estimator = torch.randn(count, 5, 3), Recurrent(then=then)
     found = quiet(estimator).predict(ArrayDataset({"x": x}), batch_size=size)
-    torch.testing.assert_close(found, estimator(x))
+    torch.testing.assert_close(found, estimator.cpu()(x))
     assert caplog.messages == []
 
 
@@ -101,8 +103,10 @@ def test_what_is_made_of_a_state(then, count, size, caplog):
 )
 @pytest.mark.parametrize(("count", "size"), [(7, 3), (6, 3)])
 @pytest.mark.filterwarnings("ignore:Sparse .*:UserWarning")
-def test_outputs_are_as_for_one_large_batch(forward, count, size, caplog):
+def test_outputs_are_as_for_one_large_batch(forward, count, size, caplog, device):
     x = torch.randn(count, 5, 2)
+    if device == "pretend" and getattr(forward(x), "is_sparse_csr", False):
+        pytest.skip("the pretend device has no sparse tensors")
     torch.testing.assert_close(predicted(forward, x, size), forward(x))
     assert caplog.messages == []
 
@@ -131,7 +135,7 @@ def test_a_state_with_its_items_first_stays_so(layers, size):
     x = torch.randn(4, 5, 3)
     estimator = Recurrent(layers, then=lambda output: output[1][0].transpose(0, 1))
     found = quiet(estimator).predict(ArrayDataset({"x": x}), batch_size=size)
-    torch.testing.assert_close(found, estimator(x))
+    torch.testing.assert_close(found, estimator.cpu()(x))
 
 
 def test_a_list_of_layers_that_cannot_be_joined_is_reported(caplog):

@@ -5,6 +5,8 @@ from toys import IN_ORDER, One, Two, hooks, quiet, values, variant
 
 from trainlib import Monitor, per_epoch, per_step
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def scheduled(make):
     """A trainer, and the list in which it notes the rate of each step."""

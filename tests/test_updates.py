@@ -14,6 +14,7 @@ from toys import (
     One,
     Two,
     assert_same_weights,
+    current_device,
     hooks,
     labelled,
     points,
@@ -23,6 +24,8 @@ from toys import (
 )
 
 from trainlib import ArrayDataset, Estimator, Supervised, Trainer, per_epoch, per_step
+
+pytestmark = pytest.mark.usefixtures("device")
 
 
 def train(estimator, data=None, settings=None, **options):
@@ -77,7 +80,7 @@ class Vectors(Estimator):
     def __init__(self, a=(3.0, 4.0), b=(6.0, 8.0)):
         super().__init__()
         self.a, self.b = nn.Parameter(torch.zeros(2)), nn.Parameter(torch.zeros(2))
-        self.slopes = torch.tensor([a, b])
+        self.register_buffer("slopes", torch.tensor([a, b]), persistent=False)
 
     def forward(self): ...
 
@@ -230,7 +233,6 @@ def test_a_yielding_loss_sees_fresh_weights_under_autocast():
     assert_same_weights(gan, plain_gan(Gan("yield"), x, z, 8, None, torch.bfloat16), 1e-5)
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize("precision", ["fp32", "bf16", "fp16"])
 def test_a_classifier_matches_a_plain_autocast_loop(precision, device):
     def loss(self, x, y):
@@ -310,6 +312,7 @@ def test_every_torch_optimizer_matches_its_own_loop(name):
 
 
 @pytest.mark.parametrize("sparse", [torch.optim.SparseAdam, SGD, torch.optim.Adagrad])
+@pytest.mark.devices("cpu", "cuda")  # It has sparse gradients.
 def test_sparse_beside_dense_with_clipping(sparse):
     class Bag(Estimator):
         def __init__(self):
@@ -368,7 +371,7 @@ def test_moments_follow_the_weights_into_channels_last():
             torch.manual_seed(0)
             estimator = Supervised(nn.Conv2d(3, 4, 3), F.mse_loss)
             trainer = Trainer(
-                estimator, "cpu", directory, None, channels_last=layout, verbose=False
+                estimator, current_device(), directory, None, channels_last=layout, verbose=False
             )
             trainer.train(data, max_epochs=epochs, batch_size=4, lr=0.05, resume_latest=True)
         return estimator
@@ -385,7 +388,7 @@ def test_a_layer_unfrozen_between_calls_trains_and_the_rest_keep_their_moments()
     estimator = variant(Classifier, optimizers=optimizers)
     first, last = estimator.net[0].requires_grad_(False), estimator.net[2]
     trainer = train(estimator, labelled(), batch_size=25)
-    assert torch.equal(first.weight, Classifier().net[0].weight)
+    assert torch.equal(first.weight.cpu(), Classifier().net[0].weight)
     first.requires_grad_(True)
     trainer.train(labelled(), batch_size=25, max_epochs=2, **IN_ORDER)
     state = trainer.optimizers[0].state
@@ -405,7 +408,7 @@ def test_the_average_is_arithmetic_evaluated_saved_and_loadable():
     estimator = One()
     estimator.register_buffer("count", torch.zeros(()))
     count = hooks(on_gradients=lambda trainer, optimizer: estimator.count.add_(1))
-    trainer = Trainer(estimator, "cpu", tblog_dir=None, callbacks=[count], verbose=False)
+    trainer = Trainer(estimator, current_device(), tblog_dir=None, callbacks=[count], verbose=False)
     for epochs in (1, 2):
         trainer.train(values(1), val_data=values(10), ema_decay=0.5, max_epochs=epochs)
     assert trainer.ema.w.item() == pytest.approx((-0.1 / 2 + -0.2) / 2)

@@ -7,10 +7,15 @@ from torch import nn
 from trainlib import ArrayDataset, Callback, Estimator, Trainer
 
 IN_ORDER = {"val_frac": 0, "dataloader_kwargs": {"shuffle": False}}
+DEVICE = "cpu"  # The fixture `device` sets it for the length of a test.
+
+
+def current_device():
+    return DEVICE
 
 
 def quiet(estimator, **options):
-    return Trainer(estimator, options.pop("device", "cpu"), None, None, verbose=False, **options)
+    return Trainer(estimator, options.pop("device", DEVICE), None, None, verbose=False, **options)
 
 
 def points(count=50):
@@ -29,7 +34,8 @@ def values(*numbers):
 
 
 def assert_same_weights(one, other, tolerance=1e-6):
-    torch.testing.assert_close(one.state_dict(), other.state_dict(), atol=tolerance, rtol=0)
+    states = one.state_dict(), other.state_dict()
+    torch.testing.assert_close(*states, atol=tolerance, rtol=0, check_device=False)
 
 
 def hooks(**functions):

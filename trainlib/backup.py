@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from itertools import compress
 from typing import Any
 
 import torch
@@ -110,10 +111,14 @@ class BufferBackup:
         self._with_lazy_layers = ModuleBackup(self._root) if any(map(is_lazy, buffers)) else None
         self._buffers = [b for b in buffers if not is_lazy(b) and b.numel() <= _LARGEST_COPIED]
         kinds: list[object] = [(buffer.shape, buffer.dtype) for buffer in self._buffers]
-        if kinds and kinds == self._kinds:
-            torch_compat.foreach_copy_(self._copies, self._buffers)
-        else:
+        if kinds != self._kinds:
             self._copies, self._kinds = [buffer.clone() for buffer in self._buffers], kinds
+            return
+        # A GPU copies a list in one kernel only if it is all of one dtype.
+        for dtype in {buffer.dtype for buffer in self._buffers}:
+            chosen = [buffer.dtype is dtype for buffer in self._buffers]
+            targets, sources = compress(self._copies, chosen), compress(self._buffers, chosen)
+            torch_compat.foreach_copy_(list(targets), list(sources))
 
     @torch.no_grad()
     def restore(self) -> None:

@@ -62,7 +62,8 @@ def mean_denominator(loss_fn: object, labels: object) -> float | None:
         return None if labels.ndim == 1 and ignored == -100 else float((labels != ignored).sum())
     # A label that is out of range is for the loss to complain of.
     classes = labels.long().clamp(0, len(weights) - 1)
-    return float((weights.to(labels.device)[classes] * (labels != ignored)).double().sum())
+    counted = weights.to(labels.device)[classes] * (labels != ignored)
+    return float(counted.cpu().double().sum())  # Not every device has float64.
 
 
 def _count_others(labels: Tensor, ignored: int) -> int:

@@ -2,7 +2,7 @@
 
 from array import array
 from collections import Counter, OrderedDict, deque
-from collections.abc import Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import Any, Generic, TypeVar
 
@@ -26,33 +26,53 @@ class InMemory(Generic[T]):
     value: T
 
 
-def to_plain(value: Any, path: str = "state") -> Any:
-    """A copy of the containers; tensors are shared. `path` names what cannot be saved."""
+class HostCopies:
+    """A `store` that gives each tensor on the CPU, so that its file loads on any machine."""
+
+    def __init__(self) -> None:
+        self._copies: dict[object, tuple[Tensor, Tensor]] = {}
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        if tensor.is_cpu or tensor.is_meta:
+            return tensor.detach()
+        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
+            return tensor.detach().cpu()
+        # Tied weights share one copy. The original is held so that its address is not used again.
+        key = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        if key not in self._copies:
+            self._copies[key] = tensor, tensor.detach().cpu()
+        return self._copies[key][1]
+
+
+def to_plain(
+    value: Any, path: str = "state", store: Callable[[Tensor], Tensor] = Tensor.detach
+) -> Any:
+    """A copy of the containers, with each tensor as `store` gives it. `path` is for errors."""
     if type(value) in _AS_IS:
         return value
     if isinstance(value, Tensor):
-        return {_TAG: "unbuilt"} if nn.parameter.is_lazy(value) else value.detach()
+        return {_TAG: "unbuilt"} if nn.parameter.is_lazy(value) else store(value)
     if isinstance(value, InMemory):
         return None
     if type(value) is bytes:
         return value or {_TAG: "no bytes"}  # Empty bytes are pickled as a call that torch refuses.
     if isinstance(value, np.generic) and not isinstance(item := value.item(), np.generic):
-        return to_plain(item, path)
+        return to_plain(item, path, store)
     if isinstance(value, np.ndarray) and not value.dtype.hasobject and not value.dtype.names:
         data = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
         return {_TAG: "array", "dtype": value.dtype.str, "shape": value.shape, "data": data}
     if isinstance(value, deque):
-        return {_TAG: "deque", "items": to_plain(list(value), path), "maxlen": value.maxlen}
+        return {_TAG: "deque", "items": to_plain(list(value), path, store), "maxlen": value.maxlen}
     if isinstance(value, range):
         return {_TAG: "range", "bounds": [value.start, value.stop, value.step]}
     if isinstance(value, array):
         return {_TAG: "typed list", "typecode": value.typecode, "items": value.tolist()}
     if isinstance(value, Mapping):
-        items = {to_plain(k, path): to_plain(v, f"{path}[{k!r}]") for k, v in value.items()}
+        items = {to_plain(k, path): to_plain(v, f"{path}[{k!r}]", store) for k, v in value.items()}
         return _mapping_like(value, items)
     if isinstance(value, Sequence | Set) and not isinstance(value, str | bytes):
         kind = tuple if isinstance(value, tuple) else set if isinstance(value, Set) else list
-        return kind(each if type(each) in _AS_IS else to_plain(each, path) for each in value)
+        return kind(each if type(each) in _AS_IS else to_plain(each, path, store) for each in value)
     raise TypeError(
         f"{path} is a {type(value).__name__}, which a checkpoint cannot hold; "
         "use tensors, arrays, numbers, text, and lists or dicts of them"

@@ -22,6 +22,7 @@ from trainlib.loss_functions import (
     mean_denominator,
     setting,
 )
+from trainlib.rng import CPU
 from trainlib.tree import widened
 
 T = TypeVar("T")
@@ -166,8 +167,9 @@ class Supervised(Estimator[SupervisedBatch]):
 
 @contextmanager
 def _without_autocast() -> Iterator[None]:
+    device_types = {"cpu", (torch.accelerator.current_accelerator() or CPU).type}
     with ExitStack() as stack:
-        for device_type in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
+        for device_type in filter(torch.is_autocast_enabled, device_types):
             stack.enter_context(torch.autocast(device_type, enabled=False))
         yield
 

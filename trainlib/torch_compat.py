@@ -10,6 +10,7 @@ import importlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from datetime import timedelta
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -29,7 +30,12 @@ T = TypeVar("T")
 
 def total_norm(tensors: list[Tensor]) -> Tensor:
     """`torch.nn.utils.get_total_norm`, without the sorting that costs more than a small norm."""
-    norm: Tensor = torch.linalg.vector_norm(torch.stack(torch._foreach_norm(tensors)))
+    norms = torch._foreach_norm(tensors)
+    try:
+        stacked = torch.stack(norms)
+    except RuntimeError:  # They are on several devices.
+        return nn.utils.get_total_norm(tensors)
+    norm: Tensor = torch.linalg.vector_norm(stacked)
     return norm
 
 
@@ -238,13 +244,31 @@ def dynamo_settings() -> AbstractContextManager[Any]:
     """The settings under which a whole training step can be captured."""
     import torch._dynamo
 
-    settings: AbstractContextManager[Any] = torch._dynamo.config.patch(
-        trace_autograd_ops=True,
-        skip_nnmodule_hook_guards=False,  # Else a hook that is added later would not run.
-        allow_unspec_int_on_nn_module=True,  # Else `progress.step` would recompile at each step.
-        use_numpy_random_stream=True,  # Else NumPy's draws would silently come from torch.
-    )
+    changes = {
+        "trace_autograd_ops": True,
+        "skip_nnmodule_hook_guards": False,  # Else a hook that is added later would not run.
+        "allow_unspec_int_on_nn_module": True,  # Else `progress.step` would recompile at each step.
+        "use_numpy_random_stream": True,  # Else NumPy's draws would silently come from torch.
+        # On by default in torch 2.11, it skips a module's guards until Python says that its
+        # `__dict__` has changed. Python 3.13.0 does not say so when an attribute is set.
+        "use_recursive_dict_tags_for_guards": False,
+    }
+    settings: AbstractContextManager[Any] = torch._dynamo.config.patch(changes)
     return settings
+
+
+def inductor(graph: Any, inputs: Sequence[Any], options: dict[str, Any]) -> Callable[..., Any]:
+    """What `torch.compile` does with a captured graph by default."""
+    compiled: Callable[..., Any] = torch._TorchCompileInductorWrapper(None, options, None)(
+        graph, inputs
+    )
+    return compiled
+
+
+def mark_static(tensors: Sequence[Tensor]) -> None:
+    """Let a CUDA graph use these where they are. It would otherwise copy them, and not write."""
+    for tensor in tensors:
+        torch._dynamo.mark_static_address(tensor, guard=False)
 
 
 def capture_errors() -> tuple[type[Exception], ...]:
@@ -309,6 +333,15 @@ def loader_with_collate(
 def broadcast_coalesced(tensors: list[Tensor], group: Any) -> None:
     """Overwrite `tensors` with rank 0's, in messages of up to 64 MiB."""
     dist._broadcast_coalesced(group, tensors, 2**26, 0)
+
+
+def chosen_timeout() -> timedelta | None:
+    """The default process group's timeout, unless it is the one that NCCL has by default."""
+    group: Any = dist.group.WORLD
+    options = getattr(group._get_backend(group._device_types[0]), "options", None)
+    timeout: timedelta | None = getattr(options, "_timeout", None)
+    is_nccl_default = timeout == dist.constants.default_pg_nccl_timeout
+    return None if is_nccl_default and "nccl" in dist.get_backend() else timeout
 
 
 def add_summary(writer: Any, summary: Any, step: float) -> None:

@@ -25,6 +25,7 @@ from trainlib.data.dataset import BatchedDataset, I
 from trainlib.data.inputs import data_input
 from trainlib.data.loader import Batch, EvalLoader, plain_dataloaders
 from trainlib.data.sequence import ExternalData, NamedData, PairDataset, TorchDataset
+from trainlib.devices import as_current
 from trainlib.distributed.comm import Communicator, connect
 from trainlib.distributed.ddp import DDPStrategy
 from trainlib.distributed.strategy import Strategy
@@ -36,7 +37,8 @@ from trainlib.rng import draw_seed
 from trainlib.supervised import SupervisedBatch
 from trainlib.training.batches import BatchPreparer, bind_trainer
 from trainlib.training.class_numbers import ClassNumbers
-from trainlib.training.compile import CompiledStep, Compiler
+from trainlib.training.compile import CompiledStep
+from trainlib.training.compiler import Compiler
 from trainlib.training.device import resolve_device, weights_to_channels_last
 from trainlib.training.evaluation import EpochEvaluator, Evaluator, evaluating
 from trainlib.training.foreign_names import warn_of_foreign_names
@@ -238,7 +240,8 @@ class Trainer(Generic[I, K]):
             self._tensorboard = TensorBoard(writer, session.first_step_to_log, take_example)
             reporters.append(self._tensorboard)
         if self.is_main and self._verbose:
-            reporters.append(console(state.options.summarize_every))
+            compiler, every = self._compiler, state.options.summarize_every
+            reporters.append(console(every, lambda: compiler.seconds if compiler else 0.0))
         return reporters
 
     @overload
@@ -412,6 +415,7 @@ class Trainer(Generic[I, K]):
         """
         self._strategy.require("export")
         if self._state is not None:
+            self._state.check_finite()
             self._state.optimizers.to_evaluation_point()
         if self.is_main:
             export(self._estimator, Path(path), self._batch_preparer(batch_map).kwargs(batch))
@@ -513,6 +517,7 @@ class Trainer(Generic[I, K]):
         """Set the process up for one call of `train`."""
         has_step_hooks = any(overrides(each, Callback, "on_step_end") for each in self._callbacks)
         with ExitStack() as stack:
+            stack.enter_context(as_current(self.device))
             if self._verbose and self.is_main:
                 stack.enter_context(messages_shown())
             if self._compiler is not None:
@@ -562,6 +567,7 @@ class Trainer(Generic[I, K]):
         state, estimator = self._state, self._estimator
         weights: AbstractContextManager[None] = nullcontext()
         if state is not None:
+            state.check_finite()
             state.optimizers.to_evaluation_point()
         if ema:
             if state is None or state.ema is None:

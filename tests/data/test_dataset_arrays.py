@@ -88,8 +88,9 @@ def test_a_map_that_differs_from_its_file_is_pickled_whole(tmp_path):
     assert pickle.loads(pickle.dumps(ArrayDataset(deleted)))[0][0] == 0
 
 
-@pytest.mark.parametrize("device", ["meta", pytest.param("cuda", marks=pytest.mark.gpu)])
-def test_to_keeps_batches_on_the_device(device):
+@pytest.mark.parametrize("is_meta", [False, True])
+def test_to_keeps_batches_on_the_device(device, is_meta):
+    device = "meta" if is_meta else device
     data = ArrayDataset(GRID, torch.arange(8))
     batch = data.to(device).split([0.5, 0.5])[0].batch([0, 1])
     assert [field.device.type for field in batch] == [device, device]

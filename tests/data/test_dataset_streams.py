@@ -227,11 +227,11 @@ def test_an_error_leaves_no_worker_behind(where):
     assert caught.traceback and not multiprocessing.active_children()
 
 
-@pytest.mark.gpu
+@pytest.mark.devices("cuda")
 @pytest.mark.parametrize("workers", [0, 2])
-def test_pinned_batches_arrive_whole(workers):
+def test_pinned_batches_arrive_whole(workers, device):
     options = {"pin_memory": True, "num_workers": workers}
-    seen = train(numbers(0, 40), device="cuda", dataloader_kwargs=options)
+    seen = train(numbers(0, 40), device=device, dataloader_kwargs=options)
     assert seen.trained[0][0].is_cuda
     assert column(seen.trained) == column(train(numbers(0, 40)).trained)
 

@@ -15,11 +15,14 @@ import torch.nn.functional as F
 from drawn_parts import AFTER_STEP, LAYERS, OPTIMIZERS, SCHEDULERS, WIDTH, linear
 from torch import nn
 from torch.nn.parameter import is_lazy
-from toys import hooks, points
+from toys import current_device, hooks, points
 
 from trainlib import ArrayDataset, Estimator, Trainer, per_epoch, per_step
 
+pytestmark = pytest.mark.usefixtures("device")
+
 EPOCHS, ITEMS, LR = 4, 30, 0.02
+CLOSE = {"atol": 1e-6, "rtol": 1e-6, "check_device": False}
 
 
 @dataclass
@@ -187,7 +190,7 @@ def run(case, breaks):
         is_new = trainer is None or taken.pop() != "stop"
         if is_new:
             settings = {"seed": 0, "verbose": False, "callbacks": [hooks(on_step_end=on_step_end)]}
-            trainer = Trainer(Model(case), "cpu", *directories, **settings)
+            trainer = Trainer(Model(case), current_device(), *directories, **settings)
         with suppress(Crash):
             trainer.train(train, **options, resume_latest=is_new and bool(directories[0]))
     return trainer
@@ -202,11 +205,13 @@ def timeless(history):
 
 @pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")  # After a first step that is skipped.
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TRAINLIB_TRIALS", 40))))
-def test_a_drawn_case(seed):
+def test_a_drawn_case(seed, device):
+    if device == "pretend" and seed % 4:
+        pytest.skip("the pretend device is slow, and takes every fourth case")
     print(case := Case.draw(seed))
     plain, unbroken, broken = PlainLoop(case), run(case, {}), run(case, case.breaks)
     weights = unbroken.estimator.state_dict()
-    torch.testing.assert_close(weights, plain.model.state_dict(), atol=1e-6, rtol=1e-6)
+    torch.testing.assert_close(weights, plain.model.state_dict(), **CLOSE)
     torch.testing.assert_close(broken.estimator.state_dict(), weights, atol=0, rtol=0)
     assert timeless(broken.history) == timeless(unbroken.history)
     assert unbroken.history["val/loss"][1:] == pytest.approx(plain.val_losses, abs=1e-6)
@@ -217,6 +222,4 @@ def test_a_drawn_case(seed):
         for name, parameter in plain.model.named_parameters():
             if "lazy" not in "".join(case.layers) or not name.startswith("layers"):
                 wanted = plain.averages.get(parameter, parameter)
-                torch.testing.assert_close(
-                    unbroken.ema.get_parameter(name), wanted, atol=1e-6, rtol=1e-6
-                )
+                torch.testing.assert_close(unbroken.ema.get_parameter(name), wanted, **CLOSE)

@@ -7,7 +7,9 @@ import torch.distributed as dist
 from rank_models import Net, assert_same, items, trained, trainer_of, weights
 from ranks import launch, rank
 from torch import nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import fully_shard
+from torchmetrics.classification import MulticlassAccuracy
 
 from trainlib import ArrayDataset, Supervised
 
@@ -123,6 +125,40 @@ def on_gpus(strategy):
     result = trained(models.Gan, {"device": None, "strategy": strategy}, max_grad_norm=0.3)
     dist.destroy_process_group()
     return result
+
+
+def sharing_a_gpu(settings):
+    dist.init_process_group("gloo")
+    return trained(models.Gan, {"device": "cuda:0", **settings}, max_grad_norm=0.3)
+
+
+@pytest.mark.gpu
+def test_two_ranks_that_share_a_gpu_over_gloo_learn_what_one_cpu_does():
+    assert_same(launch(2, sharing_a_gpu, {}), [trained(models.Gan, max_grad_norm=0.3)] * 2, 1e-4)
+
+
+def with_metric_object(device):
+    class Scored(Supervised):
+        def loss(self, inputs, labels):
+            self.score.update(self(inputs), labels)
+            self.record(score=self.score)
+            return super().loss(inputs, labels)
+
+    torch.manual_seed(0)
+    estimator = Scored(nn.Linear(4, 3), nn.CrossEntropyLoss())
+    estimator.score = MulticlassAccuracy(3)
+    if device == "cuda":  # The default mesh would use NCCL, which needs a GPU for each rank.
+        dist.init_process_group("gloo")
+        fully_shard(estimator.model, mesh=DeviceMesh.from_group(dist.group.WORLD, "cuda"))
+    trainer = trainer_of(estimator, device=f"{device}:0", strategy="fsdp")
+    data = ArrayDataset(items().batch(range(32))["x"], torch.arange(32) % 3)
+    trainer.train(data, val_data=data, batch_size=8, max_epochs=2, lr=0.1)
+    return trainer.history["train/score"][1:], trainer.history["val/loss"]
+
+
+@pytest.mark.gpu
+def test_a_metric_object_follows_sharded_weights_to_the_gpu():
+    assert_same(launch(2, with_metric_object, "cuda"), [with_metric_object("cpu")] * 2, 1e-4)
 
 
 @pytest.mark.gpu

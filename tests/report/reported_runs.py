@@ -1,14 +1,15 @@
 """A small run for the reporters' tests to watch."""
 
 import os
-from pathlib import Path
+import sys
 
 import torch
 from torch import nn
+from toys import current_device
 
 from trainlib import ArrayDataset, Callback, Supervised, Trainer
 
-CHILD_ENV = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), "OMP_NUM_THREADS": "1"}
+CHILD_ENV = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "OMP_NUM_THREADS": "1"}
 
 
 def data(items=80):
@@ -27,7 +28,7 @@ def classifier(*layers, **metrics):
 
 
 def make(*callbacks, estimator=None, **options):
-    options = {"device": "cpu", "seed": 1, "verbose": False, **options}
+    options = {"device": current_device(), "seed": 1, "verbose": False, **options}
     return Trainer(estimator or classifier(), callbacks=callbacks, **options)
 
 

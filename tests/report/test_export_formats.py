@@ -10,12 +10,16 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from toys import current_device
 
 from trainlib import Estimator, Supervised, Trainer, TrainlibError
 
-pytestmark = pytest.mark.filterwarnings(
-    "ignore:.*torch.jit.* is deprecated", "ignore:The given buffer is not writable"
-)
+pytestmark = [
+    pytest.mark.usefixtures("device"),
+    pytest.mark.filterwarnings(
+        "ignore:.*torch.jit.* is deprecated", "ignore:The given buffer is not writable"
+    ),
+]
 PROGRAMS = [".pt2", ".onnx", ".pt"]
 
 
@@ -32,7 +36,7 @@ class Base(Estimator):
 
 
 def export(estimator, path, batch):
-    Trainer(estimator, "cpu", None, None).export(path, batch)
+    Trainer(estimator, current_device(), None, None).export(path, batch)
 
 
 def run(path, **inputs):
@@ -76,12 +80,14 @@ def test_files_from_one_item_run_at_any_size_without_trainlib_and_change_nothing
     estimator, x = Base(), torch.randn(300, 4)
     estimator(x)
     estimator.net[0].requires_grad_(False).eval()
-    before, trainer = copy.deepcopy(estimator), Trainer(estimator, "cpu", None, None)
+    before, trainer = copy.deepcopy(estimator), Trainer(estimator, current_device(), None, None)
     random = torch.get_rng_state()
     for suffix in [*PROGRAMS, ".safetensors"]:
         trainer.export(f"out/m{suffix}", {"inputs": x[:1], "labels": torch.zeros(1)})
     assert torch.equal(random, torch.get_rng_state())
-    torch.testing.assert_close(estimator.state_dict(), before.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(
+        estimator.state_dict(), before.state_dict(), rtol=0, atol=0, check_device=False
+    )
     assert [m.training for m in estimator.modules()] == [m.training for m in before.modules()]
     assert [p.requires_grad for p in estimator.parameters()] == [False] * 2 + [True] * 4
     assert len(list(Path("out").iterdir())) == 4
@@ -108,7 +114,7 @@ def test_one_tensor_given_twice_stays_two_inputs(suffix):
     estimator, x, shift = Pair().eval(), torch.randn(6, 4), torch.randn(3)
     export(estimator, f"m{suffix}", {"right": x, "left": x, "scale": 2, "shift": shift})
     inputs = {"left": torch.randn(9, 4), "right": torch.randn(9, 4), "shift": torch.randn(3)}
-    expected = estimator(**inputs, scale=2)
+    expected = estimator.cpu()(**inputs, scale=2)
     torch.testing.assert_close(
         run(f"m{suffix}", **inputs), {"near": expected.near, "far": expected.far}
     )
@@ -126,7 +132,9 @@ def test_a_forward_that_takes_every_key_is_exported_with_those_it_uses(suffix):
     example = {"inputs": {"a": a, "b": b}, "labels": torch.zeros(6), "mask": torch.ones(6, 1)}
     export(estimator, f"m{suffix}", example)
     inputs = {"inputs_a": b, "inputs_b": a} if suffix == ".onnx" else {"inputs": {"a": b, "b": a}}
-    torch.testing.assert_close(run(f"m{suffix}", **inputs, mask=mask), estimator.net(b - a) * mask)
+    torch.testing.assert_close(
+        run(f"m{suffix}", **inputs, mask=mask), estimator.net.cpu()(b - a) * mask
+    )
 
 
 class Sampler(Base):
@@ -212,11 +220,10 @@ def test_a_missing_extra_is_named(suffix, package, monkeypatch):
         export(Base(), f"m{suffix}", {"inputs": torch.ones(2, 4)})
 
 
-@pytest.mark.gpu
 @pytest.mark.parametrize("suffix", PROGRAMS)
-def test_a_model_on_the_gpu_stays_there_and_its_file_runs_on_the_cpu(suffix):
+def test_a_model_stays_on_its_device_and_its_file_runs_on_the_cpu(suffix, device):
     estimator, x = Base().eval(), torch.randn(5, 4)
     expected = estimator(x)
-    Trainer(estimator, "cuda", None, None).export(f"m{suffix}", {"inputs": x})
-    assert next(estimator.parameters()).is_cuda
+    Trainer(estimator, device, None, None).export(f"m{suffix}", {"inputs": x})
+    assert next(estimator.parameters()).device.type == device
     torch.testing.assert_close(run(f"m{suffix}", inputs=x), expected, atol=1e-5, rtol=1e-4)

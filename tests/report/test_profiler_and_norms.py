@@ -11,6 +11,8 @@ from torch import nn
 
 from trainlib import ArrayDataset, LayerNorms, Profiler, Supervised
 
+pytestmark = pytest.mark.usefixtures("device")
+
 
 def test_the_table_agrees_with_the_trace(caplog):
     caplog.set_level(logging.INFO, "trainlib")
@@ -49,6 +51,7 @@ def norm(tensors):
 
 
 @pytest.mark.parametrize(("every", "sampled"), [(1, [0, 1, 2]), (2, [0, 2])])
+@pytest.mark.devices("cpu", "cuda")  # It has sparse gradients.
 def test_norms_match_a_plain_loop(every, sampled):
     net = nn.Sequential(nn.Embedding(5, 3, sparse=True), nn.Linear(3, 2))
     twin, x, y = copy.deepcopy(net), torch.tensor([0, 1, 1, 4]), torch.tensor([0, 1, 1, 0])

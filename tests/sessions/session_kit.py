@@ -10,6 +10,7 @@ import torch
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.optim import lr_scheduler
+from toys import current_device
 
 from trainlib import ArrayDataset, Callback, Estimator, Pooled, Trainer, per_epoch, per_step
 
@@ -140,7 +141,13 @@ def make(*callbacks, model=Net, root="chkpt", logs=None, init=0):
     """`init` seeds the starting weights, which a resume must replace."""
     torch.manual_seed(init)
     return Trainer(
-        model(), "cpu", root, logs, seed=7, callbacks=[Shrink(), *callbacks], verbose=False
+        model(),
+        current_device(),
+        root,
+        logs,
+        seed=7,
+        callbacks=[Shrink(), *callbacks],
+        verbose=False,
     )
 
 

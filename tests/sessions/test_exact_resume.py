@@ -33,6 +33,7 @@ from session_kit import (
 from torch import nn
 from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader
+from toys import current_device
 
 from trainlib import (
     BatchedDataset,
@@ -45,6 +46,8 @@ from trainlib import (
     per_epoch,
     per_step,
 )
+
+pytestmark = pytest.mark.usefixtures("device")
 
 
 @cache
@@ -72,7 +75,7 @@ def test_a_run_stopped_after_every_step_goes_on_in_the_same_process(root):
 def test_two_epochs_in_each_of_three_processes_equal_six():
     assert in_child(train_until, 2) == 0
     script = "import session_kit; assert session_kit.resume(max_epochs=4).epoch == 4"
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), "PYTHONHASHSEED": "5"}
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "5"}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
     assert outcome(resume(max_epochs=6)) == expected(6)
     assert len(os.listdir("chkpt")) == 1
@@ -296,7 +299,13 @@ def test_the_loss_scale_resumes():
     def run(*callbacks, root="chkpt", **options):
         torch.manual_seed(0)
         trainer = Trainer(
-            Plain(), "cpu", root, None, precision="fp16", callbacks=callbacks, verbose=False
+            Plain(),
+            current_device(),
+            root,
+            None,
+            precision="fp16",
+            callbacks=callbacks,
+            verbose=False,
         )
         return train(trainer, **options)
 
@@ -354,7 +363,9 @@ def test_lazy_layers_that_have_not_run_yet_are_saved_and_resume(first_use, ema_d
 
         def loss(self, **batch):
             is_used = self.progress.step >= first_use
-            extra = self.late(torch.eye(3)).square().mean() if is_used else 0
+            extra = (
+                self.late(torch.eye(3, device=batch["x"].device)).square().mean() if is_used else 0
+            )
             return super().loss(**batch) + extra
 
     def built(trainer):

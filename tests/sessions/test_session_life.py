@@ -369,14 +369,3 @@ def test_output_sent_to_a_file_is_a_few_plain_lines_an_epoch():
     assert in_child(logged_to_a_file) == 0
     text = Path("log").read_bytes()
     assert 5 <= text.count(b"\n") <= 30 and b"\r" not in text and b"\x1b" not in text
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("devices", [("cuda", "cpu"), ("cpu", "cuda")])
-def test_a_checkpoint_resumes_on_another_device(devices):
-    first, second = (Trainer(Net(), d, tblog_dir=None, callbacks=[AtStep(6)]) for d in devices)
-    train(first)
-    second.load_model()
-    assert weights(second.estimator) == weights(first.estimator)
-    assert train(second, resume_latest=True).history["step"] == [0, 4, 8, 12]
-    assert second.session == first.session

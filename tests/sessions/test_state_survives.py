@@ -33,9 +33,11 @@ from session_kit import (
 from torch import nn
 from torch.optim import SGD, lr_scheduler
 from torchmetrics.wrappers import Running
-from toys import IN_ORDER, One, Two, hooks, quiet, values, variant
+from toys import IN_ORDER, One, Two, current_device, hooks, quiet, values, variant
 
 from trainlib import Supervised, Trainer, per_epoch, per_step
+
+pytestmark = pytest.mark.usefixtures("device")
 
 HOW = pytest.mark.parametrize("how", ["resume", "same trainer", "higher limit"])
 
@@ -282,7 +284,9 @@ class Witness(One):
 
 
 def witnessed(fails_on=None, *callbacks):
-    return Trainer(Witness(fails_on), "cpu", tblog_dir=None, callbacks=callbacks, verbose=False)
+    return Trainer(
+        Witness(fails_on), current_device(), tblog_dir=None, callbacks=callbacks, verbose=False
+    )
 
 
 def test_the_same_iterator_is_taken_back_to_its_checkpoint():
@@ -397,7 +401,7 @@ def test_an_optimizer_that_had_stepped_before_an_exception_does_not_step_again(f
         yield self.d**2
 
     def run():
-        return Trainer(variant(Two, loss=loss), "cpu", tblog_dir=None, verbose=False)
+        return Trainer(variant(Two, loss=loss), current_device(), tblog_dir=None, verbose=False)
 
     trainer, options = run(), {"max_epochs": 3, "resume_latest": True, **IN_ORDER}
     with pytest.raises(torch.OutOfMemoryError):
@@ -486,7 +490,7 @@ def test_any_sequence_or_mapping_of_numbers_is_saved(value, restored):
 
 
 def trained_and_dropped(*callbacks):
-    trainer = Trainer(Net(), "cpu", callbacks=callbacks)
+    trainer = Trainer(Net(), current_device(), callbacks=callbacks)
     with suppress(Crash):
         trainer.train(data(), lambda b, t: named(b), batch_size=7, max_epochs=2, ema_decay=0.5)
     trainer.evaluate(data(), named)

@@ -9,7 +9,7 @@ import shutil
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
 from functools import cache, partial
 from pathlib import Path
@@ -34,8 +34,9 @@ _MOST_VALUES = 16
 _bars: list[Any] = []
 
 
-def console(summarize_every: int) -> Callback:
-    return (Bar if _in_terminal() or _in_notebook() else Lines)(summarize_every)
+def console(summarize_every: int, compile_seconds: Callable[[], float]) -> Callback:
+    """`compile_seconds` gives the time spent on compiling, which says nothing of the time left."""
+    return (Bar if _in_terminal() or _in_notebook() else Lines)(summarize_every, compile_seconds)
 
 
 def _in_terminal() -> bool:
@@ -75,8 +76,10 @@ def say(text: str, stream: TextIO | None = None) -> None:
 class Lines(Callback):
     """A summary at the start, every few epochs, and at the end."""
 
-    def __init__(self, summarize_every: int) -> None:
+    def __init__(self, summarize_every: int, compile_seconds: Callable[[], float]) -> None:
         self._every = summarize_every
+        self._compile_seconds = compile_seconds
+        self._compiled_before = compile_seconds()
         self._unsaid: list[str] = []
         self._start: tuple[float, float] | None = None
         self._modes_said: dict[str, str] = {}
@@ -189,7 +192,8 @@ class Lines(Callback):
             return []
         if self._is_stagnant(trainer):
             return []
-        pace = (time.monotonic() - self._start[0]) / (share - self._start[1])
+        compiling = self._compile_seconds() - self._compiled_before
+        pace = (time.monotonic() - self._start[0] - compiling) / (share - self._start[1])
         return [f"{clock(pace * (1 - share))} left"]
 
 
@@ -206,8 +210,8 @@ def _bar_type() -> Any:
 class Bar(Lines):
     """The same lines, above one bar for the whole run."""
 
-    def __init__(self, summarize_every: int) -> None:
-        super().__init__(summarize_every)
+    def __init__(self, summarize_every: int, compile_seconds: Callable[[], float]) -> None:
+        super().__init__(summarize_every, compile_seconds)
         self._bar: Any = None
         self._due = 0.0
         self._losses: list[str] = []

@@ -13,7 +13,7 @@ from trainlib.checkpoint.sessions import Session, SessionFiles, newest_first, ti
 from trainlib.checkpoint.storage import LocalStorage, MemoryStorage, Storage, read_manifest
 from trainlib.distributed.comm import Communicator
 from trainlib.errors import CheckpointError, SessionError, logger
-from trainlib.plain import to_plain
+from trainlib.plain import HostCopies, to_plain
 
 _KEPT_WITH_STATE = 2  # One to resume from, and one to fall back to.
 
@@ -179,7 +179,8 @@ class CheckpointManager:
     # How to save.
 
     def _save(self, snapshot: Snapshot, point: SavePoint) -> str:
-        files = {file: to_plain(value, file) for file, value in to_files(snapshot).items()}
+        on_host = HostCopies()
+        files = {file: to_plain(value, file, on_host) for file, value in to_files(snapshot).items()}
         if STATE in files:
             gathered = self._comm.all_gather(files[STATE]["ranks"])
             files[STATE]["ranks"] = {rank: own for each in gathered for rank, own in each.items()}

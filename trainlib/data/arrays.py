@@ -23,6 +23,7 @@ from trainlib.data.rows import StoredRows
 from trainlib.data.source import BatchContext, ClassesByField, Positions
 from trainlib.data.split import field_of
 from trainlib.data.values import warn_of_float_cast, warn_of_mask
+from trainlib.devices import moved
 from trainlib.errors import check_names
 
 M = TypeVar("M", bound=Mapping[str, object])
@@ -120,9 +121,9 @@ class ArrayDataset(BatchedDataset[I, I]):
 
     def to(self, device: torch.device | str) -> Self:
         """A dataset that keeps its fields on `device` and gathers batches there."""
-        moved = copy.copy(self)
-        moved._columns = {key: column.to(device) for key, column in self._columns.items()}
-        return moved
+        result = copy.copy(self)
+        result._columns = {key: column.to(device) for key, column in self._columns.items()}
+        return result
 
     def __len__(self) -> int:
         return self._size
@@ -221,7 +222,7 @@ class Column:
             return as_tensor(np.ascontiguousarray(rows))
         index = torch.from_numpy(positions)
         if not values.is_cpu:
-            index = index.to(values.device, non_blocking=values.is_cuda)
+            index = moved(index, values.device)
         return values.index_select(0, index)
 
     def key_values(self, positions: Positions) -> Any:
@@ -240,9 +241,9 @@ class Column:
         if not isinstance(values, Tensor):
             values = as_tensor(np.array(values))
         # `copy.copy` would go through `__getstate__`, which drops the identity.
-        moved = object.__new__(Column)
-        vars(moved).update(vars(self), values=values.to(device))
-        return moved
+        result = object.__new__(Column)
+        vars(result).update(vars(self), values=moved(values, torch.device(device)))
+        return result
 
     def __getstate__(self) -> dict[str, Any]:
         """A memory map travels to a spawned worker as its file's name, not its contents."""

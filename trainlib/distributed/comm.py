@@ -71,11 +71,24 @@ def connect(device: torch.device) -> Communicator:
     """Join the other ranks, if the script was launched with any."""
     if not dist.is_available():
         return Communicator()
-    if not dist.is_initialized() and int(os.environ.get("WORLD_SIZE", 1)) > 1:
+    size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    if size <= 1:
+        _warn_of_separate_tasks()
+        return Communicator()
+    if device.type != "cpu":  # For good, since NCCL uses the current device in the script too.
+        torch.accelerator.set_device_index(device)
+    if not dist.is_initialized():
         _start_group(device)
-    if dist.is_initialized() and dist.get_world_size() > 1:
-        return GroupCommunicator()
-    return Communicator()
+    return GroupCommunicator()
+
+
+def _warn_of_separate_tasks() -> None:
+    if (tasks := int(os.environ.get("SLURM_STEP_NUM_TASKS", 1))) > 1:
+        logger.warning(
+            "srun has started %d tasks, and they are %d separate runs, because nothing has joined "
+            "them; to train one model on all, start one task for each node, running torchrun",
+            *(tasks, tasks),
+        )
 
 
 class GroupCommunicator(Communicator):
@@ -201,7 +214,8 @@ def process_group(name: str) -> Any:
     """The group "device", for gradients, or "host", which is on gloo and never waits for a GPU."""
     groups = _groups.setdefault(dist.group.WORLD, {})
     if name not in groups:
-        groups[name] = dist.new_group(backend="gloo" if name == "host" else None)
+        backend = "gloo" if name == "host" else None
+        groups[name] = dist.new_group(backend=backend, timeout=torch_compat.chosen_timeout())
     return groups[name]
 
 
@@ -213,8 +227,6 @@ def _close_groups() -> None:
 
 
 def _start_group(device: torch.device) -> None:
-    if device.type != "cpu":
-        torch.accelerator.set_device_index(device)
     store, rank, size = next(dist.rendezvous("env://"))
     # torchrun's store outlives a restart, and still holds the dead workers' addresses.
     prefix = _agree_on_prefix(dist.PrefixStore("trainlib", store), rank, size)

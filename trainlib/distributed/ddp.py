@@ -9,6 +9,7 @@ from itertools import compress
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
@@ -29,6 +30,8 @@ class DDPStrategy(DataParallelStrategy):
 
     def prepare(self) -> None:
         super().prepare()
+        if self.device.type == "cuda" and "nccl" in dist.get_backend():
+            _refuse_sparse(self.estimator)
         self.broadcast_initial([*self.estimator.parameters(), *self.estimator.buffers()])
 
     def reducer(
@@ -166,9 +169,7 @@ class _DDPReducer(GradientReducer):
         sparse: list[nn.Module] = [
             module
             for module in self._strategy.estimator.modules()
-            if isinstance(module, nn.Embedding | nn.EmbeddingBag)
-            and module.sparse
-            and id(module.weight) in own
+            if _is_sparse(module) and id(module.weight) in own
         ]
         # A new DDP moves existing gradients into its buckets, which the next pass would overwrite.
         gradients = [parameter.grad for parameter in parameters]
@@ -188,6 +189,19 @@ class _DDPReducer(GradientReducer):
         self._backward_through_ddp(loss, 1, list(holder.sparse.parameters()))
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient
+
+
+def _is_sparse(module: nn.Module) -> bool:
+    return isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse
+
+
+def _refuse_sparse(root: nn.Module) -> None:
+    for name, module in root.named_modules():
+        if _is_sparse(module) and module.get_parameter("weight").requires_grad:
+            raise ValueError(
+                f"{name} has sparse=True, and NCCL cannot all-reduce sparse gradients; make it "
+                "dense, or call torch.distributed.init_process_group('gloo') before the Trainer"
+            )
 
 
 def _sparse_zeros_like(weight: Tensor) -> Tensor:

@@ -70,6 +70,7 @@ class FSDPStrategy(DataParallelStrategy):
             )
         _refuse_unshardable(root)
         self._shard(root)
+        root.to(self.device)  # Sharding moves parameters and buffers, but not a metric's state.
         # `loss` may go on using the root's weights after `forward`, and after a gradient penalty.
         _keep_gathered(root, True)
         # FSDP warns that a view may lose its hook on `forward`'s output. The loss has one too.

@@ -94,6 +94,11 @@ class Strategy:
         return torch_compat.total_norm(gradients)
 
     def scale_gradients(self, gradients: list[Tensor], factor: float | Tensor) -> None:
+        if isinstance(factor, Tensor) and not factor.is_cpu:
+            # An optimizer may also hold a scalar that is no parameter, and so stayed on the CPU.
+            for gradient in [each for each in gradients if each.is_cpu]:
+                gradient.mul_(factor.cpu())
+            gradients = [each for each in gradients if not each.is_cpu]
         torch_compat.foreach_mul_(gradients, factor)
 
     def gather_state(self, state: T) -> T:

@@ -54,7 +54,7 @@ class BatchPreparer:
         self._batch_map = estimator._as_kwargs if batch_map is None else batch_map
         self._device, self._comm = strategy.device, strategy.comm
         self._channels_last = channels_last
-        self._pin = pin_memory and strategy.device.type == "cuda"
+        self._pin = pin_memory
         self._counts_items = not overrides(estimator, Estimator, "batch_weight")
         self._weighs_losses = self._counts_items and estimator._weighs_losses()
         # Gradients are rescaled to their true weight once they are reduced, so the items can stand

@@ -6,9 +6,7 @@ is never stale. Whatever it cannot capture whole runs as it would without `compi
 
 import inspect
 import itertools
-import types
 from collections.abc import Sequence
-from time import perf_counter
 from typing import Any
 
 import torch
@@ -16,42 +14,17 @@ from torch import Tensor, nn
 from torch.nn.parameter import UninitializedParameter
 
 from trainlib import torch_compat
-from trainlib.errors import NonFiniteError, first_line, logger
+from trainlib.devices import has_float64, has_streams
+from trainlib.errors import NonFiniteError, first_line
 from trainlib.torch_compat import profiled
 from trainlib.training.batches import MicroBatch
+from trainlib.training.compiler import Compiler
 from trainlib.training.fused import is_plain_adam, with_strides_of
-from trainlib.training.graph import OWN_BACKWARD, AdamGroup, traced_step
+from trainlib.training.graph import OWN_BACKWARD, AdamGroup
 from trainlib.training.losses import LossGenerator
 from trainlib.training.optimizers import NamedOptimizer
 from trainlib.training.output import StepOutput
 from trainlib.training.step import Step, StepParts
-
-_serial = itertools.count()
-
-
-class Compiler:
-    """Holds the compiled function. It lives as long as the trainer, so later calls reuse graphs."""
-
-    def __init__(self, device: torch.device) -> None:
-        # Dynamo keeps graphs, and a limit on them, per code object, so each trainer has its own.
-        code = traced_step.__code__.replace(co_name=f"traced_step_{next(_serial)}")
-        options: dict[str, Any] = {"fallback_random": True}  # Dropout draws as it does eagerly.
-        if device.type == "cpu":
-            # Threads only for loops as long as those that torch's own kernels share out.
-            options |= {"cpp_wrapper": True, "size_asserts": False, "cpp.min_chunk_size": 32768}
-        own = types.FunctionType(code, traced_step.__globals__)
-        self.function = torch.compile(own, fullgraph=True, options=options)
-        self.has_given_up = False
-        self._said: set[str] = set()
-
-    def say_once(self, what: str, seconds: float | None = None) -> None:
-        if what not in self._said:
-            self._said.add(what)
-            logger.info("compile: %s%s", what, "" if seconds is None else f" ({seconds:.0f} s)")
-
-    def give_up(self, reason: str) -> None:
-        self.has_given_up = True
-        logger.warning("compile: steps run eagerly, because %s", reason)
 
 
 class CompiledStep(Step):
@@ -70,6 +43,7 @@ class CompiledStep(Step):
         precision = self._caller.precision
         self._autocast = precision.dtype and (precision.device_type, precision.dtype)
         self._factor = torch.ones_like(self._guard.flag)
+        torch_compat.mark_static([self._factor, self._guard.flag])
         self._last_gradients: object = None
         self._accumulate = accumulate
         self._loss_yields = inspect.isgeneratorfunction(inspect.unwrap(parts.caller.estimator.loss))
@@ -134,7 +108,6 @@ class CompiledStep(Step):
     ) -> LossGenerator | None:
         if self._is_eager or not self._suits_graph(microbatch):
             return super()._forward_backward(microbatch, is_last, output)
-        started = perf_counter()
         trainable = [[p for p in each.parameters() if p.requires_grad] for each in self._optimizers]
         try:
             losses, gradients, stats = self._run_graph(microbatch, trainable, output.total_weight)
@@ -144,7 +117,7 @@ class CompiledStep(Step):
             self._is_eager = True
             return super()._forward_backward(microbatch, is_last, output)
         if self._summary is not None:
-            self._compiler.say_once(self._summary, perf_counter() - started)
+            self._compiler.say_once(self._summary, self._compiler.seconds)
             self._summary = None
         for index, loss in losses:
             if loss is not None:
@@ -153,7 +126,7 @@ class CompiledStep(Step):
             _accumulate(trainable, gradients)
         else:
             # Freeing them all at once makes malloc hand pages back and fault them in each step.
-            self._last_gradients = gradients if self._factor.is_cpu else None
+            self._last_gradients = gradients
             self._note_updates(stats, output)
         return None
 
@@ -174,9 +147,7 @@ class CompiledStep(Step):
             skip = self._guard.flag if self._guard.enabled else None
         estimator = self._caller.estimator
         arguments = self._caller.arguments["loss"].pick(microbatch.kwargs)
-        return self._compiler.function(
-            estimator, arguments, self._autocast, trainable, factor, adams, skip
-        )
+        return self._compiler(estimator, arguments, self._autocast, trainable, factor, adams, skip)
 
     def _note_updates(self, stats: list[Tensor | None], output: StepOutput) -> None:
         """The graph has applied each update that was finite, and has left no `.grad` to update."""
@@ -194,8 +165,6 @@ class CompiledStep(Step):
 
 
 def _why_never(estimator: nn.Module) -> str | None:
-    if torch.__version__ < "2.13":  # 2.11 goes on with the old value of a changed attribute.
-        return "capturing a step safely needs torch 2.13 or later"
     if any(getattr(module, "sparse", False) is True for module in estimator.modules()):
         return "the model has sparse gradients"
     return None
@@ -222,8 +191,8 @@ class _AdamGroups:
             numbers += [group["weight_decay"], self._max_grad_norm or 0.0]
             if numbers != self._numbers[index]:
                 self._numbers[index] = numbers
-                values = torch.tensor(numbers, dtype=torch.float64)
-                self._groups[index].numbers.copy_(values, non_blocking=True)
+                held = self._groups[index].numbers
+                held.copy_(torch.tensor(numbers, dtype=held.dtype), has_streams(held.device))
         return self._groups
 
     def _contents(self) -> list[object]:
@@ -245,16 +214,22 @@ class _AdamGroups:
                 state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
                 state["exp_avg"] = torch.zeros_like(parameter)
                 state["exp_avg_sq"] = torch.zeros_like(parameter)
-        return AdamGroup(
+        device = group["params"][0].device
+        dtype = torch.float64 if has_float64(device) else torch.float32
+        result = AdamGroup(
             parameters,
             exp_avgs=[state["exp_avg"] for state in states],
             exp_avg_sqs=[state["exp_avg_sq"] for state in states],
             steps=[state["step"] for state in states],
-            numbers=torch.zeros(6, dtype=torch.float64, device=group["params"][0].device),
+            numbers=torch.zeros(6, dtype=dtype, device=device),
             decay=_decay_kind(group),
             maximize=group["maximize"],
             clips=self._max_grad_norm is not None,
         )
+        torch_compat.mark_static(
+            [*result.exp_avgs, *result.exp_avg_sqs, *result.steps, result.numbers]
+        )
+        return result
 
 
 def _decay_kind(group: dict[str, Any]) -> str:

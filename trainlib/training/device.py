@@ -5,8 +5,10 @@ from functools import partial
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
+from trainlib.devices import is_dense, moved
 from trainlib.training.objects import ObjectMover
 from trainlib.tree import children, rebuild
 
@@ -25,11 +27,23 @@ def resolve_device(device: torch.device | str | int | None) -> torch.device:
     if best is not None and chosen.type == best.type:
         index: int | None = chosen.index
         if index is None:
-            index = int(os.environ.get("LOCAL_RANK", torch.accelerator.current_device_index()))
+            index = _own_index(count)
         chosen = torch.device(chosen.type, index)
         if index < count:
             return chosen
     raise ValueError(f"device {str(chosen)!r} is not present; this machine has {present}")
+
+
+def _own_index(count: int) -> int:
+    """Which of the `count` visible devices is this process's."""
+    if count == 1:  # A scheduler may show each task its own device alone.
+        return 0
+    if "LOCAL_RANK" in os.environ:
+        return int(os.environ["LOCAL_RANK"])
+    current = torch.accelerator.current_device_index()
+    if current == 0 and dist.is_available() and dist.is_initialized():  # No device has been set.
+        return int(os.environ.get("SLURM_LOCALID", dist.get_rank() % count))
+    return current
 
 
 def weights_to_channels_last(module: nn.Module) -> None:
@@ -42,20 +56,17 @@ def to_device(value: Any, device: torch.device, channels_last: bool, pin: bool) 
     """A batch, or a part of one, with its tensors on `device`."""
     if isinstance(value, Tensor):
         if value.device != device:
-            if pin and value.is_cpu and _is_dense(value):
-                value = value.pin_memory()
-            # A copy towards the host must block, or it would be read before it arrives.
-            value = value.to(device, non_blocking=device.type == "cuda")
-        if channels_last and value.ndim == 4 and _is_dense(value):
+            value = moved(value, device, pin)
+        if channels_last and value.ndim == 4 and is_dense(value):
             value = value.to(memory_format=torch.channels_last)
         return value
     if _has_to(value):  # A PackedSequence keeps a part on the host.
-        moved = value.to(device)
-        return value if moved is None else moved  # It may work in place.
+        result = value.to(device)
+        return value if result is None else result  # It may work in place.
     contents = children(value)
     if contents is not None:
-        moved = {key: to_device(each, device, channels_last, pin) for key, each in contents.items()}
-        return rebuild(value, moved)
+        parts = {key: to_device(each, device, channels_last, pin) for key, each in contents.items()}
+        return rebuild(value, parts)
     if isinstance(value, str | int | float) or device.type == "cpu":
         return value
     move = partial(to_device, device=device, channels_last=channels_last, pin=pin)
@@ -64,7 +75,3 @@ def to_device(value: Any, device: torch.device, channels_last: bool, pin: bool) 
 
 def _has_to(value: Any) -> bool:
     return callable(getattr(value, "to", None))
-
-
-def _is_dense(tensor: Tensor) -> bool:
-    return tensor.layout is torch.strided and not tensor.is_nested

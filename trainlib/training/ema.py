@@ -156,6 +156,11 @@ def _tensors_of(root: nn.Module) -> dict[str, Tensor]:
     return dict(root.named_parameters()) | dict(root.named_buffers())
 
 
+def _rnns(root: nn.Module) -> list[nn.RNNBase]:
+    """cuDNN wants the weights of each in one block of memory, which shadows are not."""
+    return [each for each in root.modules() if isinstance(each, nn.RNNBase)]
+
+
 class _View:
     """A copy of the estimator that shares the memory of the shadows and of the frozen weights."""
 
@@ -165,7 +170,8 @@ class _View:
         # Such a module may cache, or merge an adapter into its weights, when it enters eval mode.
         own_modes = [each for each in estimator.modules() if overrides(each, nn.Module, "train")]
         self._has_own_modes = bool(own_modes)
-        self._never_shared = {p for each in own_modes for p in each.parameters(recurse=False)}
+        apart = [*own_modes, *_rnns(estimator)]
+        self._never_shared = {p for each in apart for p in each.parameters(recurse=False)}
         # The links are shared, so that `progress` reads the same in both.
         replaced: dict[int, Any] = {
             id(each._link): each._link
@@ -200,6 +206,8 @@ class _View:
                     tensor.data = value.to(tensor.device, tensor.dtype)  # A copy only if need be.
                 elif tensor.shape == value.shape:
                     tensor.data = value.to(tensor.device, tensor.dtype, copy=True)
+            for rnn in _rnns(self.model):
+                rnn.flatten_parameters()
 
     def copy_attributes(self) -> None:
         """Take over what hooks have changed, such as a loss weight that `epoch_step` anneals."""

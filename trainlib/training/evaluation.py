@@ -12,6 +12,7 @@ from trainlib.arguments import overrides
 from trainlib.backup import leaving_no_mark
 from trainlib.checkpoint.schema import Row
 from trainlib.data.loader import Batch, EvalLoader
+from trainlib.devices import as_current
 from trainlib.distributed.comm import Communicator
 from trainlib.distributed.strategy import Strategy
 from trainlib.estimator import Estimator, modes_kept
@@ -43,7 +44,8 @@ def evaluating(estimator: Estimator[Any], strategy: Strategy, seed: int | None) 
         estimator.eval()
         link.recorded = None
         try:
-            yield
+            with as_current(strategy.device):
+                yield
         finally:
             link.recorded = recorded
 

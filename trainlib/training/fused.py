@@ -1,6 +1,7 @@
 """Run torch's stock optimizers on their fused kernels, where that is safe."""
 
-from collections.abc import Collection
+import inspect
+from functools import cache
 from typing import Any
 
 import torch
@@ -8,27 +9,52 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adagrad, Adam, AdamW, Optimizer
 
 from trainlib import torch_compat
+from trainlib.devices import is_one_block
 from trainlib.errors import logger
 
 _NO_STATE: dict[str, Any] = {}
-_FUSED_ON = {Adam: ("cpu", "cuda"), AdamW: ("cpu", "cuda"), SGD: ("cpu", "cuda"), Adagrad: ("cpu",)}
+_FUSABLE = (Adam, AdamW, SGD, Adagrad)
 
 
 def fuse(optimizer: Optimizer) -> None:
     """Turn `fused` on in each parameter group, unless the optimizer's author has made a choice."""
-    devices = _FUSED_ON.get(type(optimizer))
-    if devices is None:
+    kind = type(optimizer)
+    if kind not in _FUSABLE:
         return
     for group in optimizer.param_groups:
         is_chosen = group.get("fused") is not None or group.get("foreach") is not None
         # With dampening, SGD's first step differs from one on a momentum of zero.
         is_special = any(group.get(key) for key in ("differentiable", "capturable", "dampening"))
-        if not (is_chosen or is_special) and all(_can_fuse(p, devices) for p in group["params"]):
+        if not (is_chosen or is_special) and all(_can_fuse(p, kind) for p in group["params"]):
             group["fused"] = True
+            for parameter in filter(optimizer.state.__contains__, group["params"]):
+                state = optimizer.state[parameter]
+                if isinstance(state.get("step"), Tensor):  # Adagrad makes it early, on the CPU.
+                    state["step"] = state["step"].to(parameter.device)
 
 
-def _can_fuse(parameter: Tensor, devices: Collection[str]) -> bool:
-    if parameter.device.type not in devices:
+@cache
+def _has_kernel(kind: Any, device: torch.device) -> bool:
+    """Whether the device has a fused kernel that steps, and that skips a step when told to."""
+    if device.type == "cpu":
+        return True
+    weight = nn.Parameter(torch.ones(1, dtype=torch.float32, device=device))
+    weight.grad = torch.ones_like(weight)
+    has_moved = []
+    try:
+        optimizer = kind([weight], lr=0.1, fused=True)
+        for skip in (1.0, 0.0):
+            optimizer.grad_scale, optimizer.found_inf = None, weight.new_full((), skip)
+            with torch.no_grad():
+                inspect.unwrap(kind.step)(optimizer)  # Unwrapped, so that no global hook sees it.
+            has_moved.append(weight.item() != 1)
+    except (RuntimeError, AssertionError):
+        return False
+    return has_moved == [False, True]
+
+
+def _can_fuse(parameter: Tensor, kind: type) -> bool:
+    if not _has_kernel(kind, parameter.device):
         return False
     if parameter.dtype not in (torch.float32, torch.float64):
         return False
@@ -68,18 +94,13 @@ def make_safe(optimizer: Optimizer, group: dict[str, Any]) -> None:
 def _align(parameter: Tensor, state: dict[str, Any]) -> bool:
     """Give the gradient and the state the parameter's strides. False if that cannot be done."""
     tensors = {k: v for k, v in state.items() if k != "step" and isinstance(v, Tensor)}
-    if any(each.shape != parameter.shape for each in tensors.values()) or _has_gaps(parameter):
+    has_changed_shape = any(each.shape != parameter.shape for each in tensors.values())
+    if has_changed_shape or not is_one_block(parameter):
         return False
     assert parameter.grad is not None
     parameter.grad = with_strides_of(parameter, parameter.grad)
     state.update({name: with_strides_of(parameter, each) for name, each in tensors.items()})
     return True
-
-
-def _has_gaps(tensor: Tensor) -> bool:
-    """Whether its elements are not one block of memory, in whatever order."""
-    axes = sorted(range(tensor.ndim), key=tensor.stride, reverse=True)
-    return not tensor.permute(axes).is_contiguous()
 
 
 def with_strides_of(parameter: Tensor, tensor: Tensor) -> Tensor:
@@ -89,11 +110,17 @@ def with_strides_of(parameter: Tensor, tensor: Tensor) -> Tensor:
     return torch.empty_like(parameter, dtype=tensor.dtype).copy_(tensor)
 
 
-def can_skip_on_device(optimizer: Optimizer) -> bool:
-    """Whether a step can be made to depend on a flag that stays on the device."""
-    if type(optimizer) not in _FUSED_ON or torch_compat.step_is_replaced(optimizer):
+def can_skip_on(device: torch.device, optimizer: Optimizer) -> bool:
+    """Whether a step can be made to depend on a flag that stays on `device`."""
+    kind = type(optimizer)
+    if kind not in _FUSABLE or torch_compat.step_is_replaced(optimizer):
         return False
-    return all(group["fused"] and not group.get("dampening") for group in optimizer.param_groups)
+    for group in optimizer.param_groups:
+        if not group["fused"] or group.get("dampening"):
+            return False
+        if any(parameter.device != device for parameter in group["params"]):
+            return False
+    return _has_kernel(kind, device)
 
 
 def is_plain_adam(optimizer: Optimizer) -> bool:

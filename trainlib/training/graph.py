@@ -37,6 +37,8 @@ def traced_step(
 ) -> tuple[list[IndexedLoss], list[Any], list[Any]]:
     """Gives the losses, each optimizer's gradients and, if it has updated `adams`, their stats.
 
+    After an update only gradients on the CPU are given, since a device would have to copy them.
+
     `skip` is the non-finite guard's flag, or None to apply the updates unchecked.
     """
     result = _under(autocast, lambda: estimator.loss(**arguments))
@@ -63,7 +65,7 @@ def traced_step(
         _update(groups, gradients[i], losses[i if len(losses) > 1 else 0][1], skip)
         for i, groups in enumerate(adams)
     ]
-    return losses, gradients, stats
+    return losses, _on_cpu(gradients), stats
 
 
 def _yielded_in_order(
@@ -82,7 +84,11 @@ def _yielded_in_order(
         gradients.append(_gradients(loss, parameters[index], None))
         stats.append(_update(groups, gradients[-1], losses[-1][1], skip))
     assert not _under(autocast, lambda: list(generator)), "more losses than optimizers"
-    return losses, gradients, stats
+    return losses, _on_cpu(gradients), stats
+
+
+def _on_cpu(gradients: list[list[Any]]) -> list[Any]:
+    return [each for own in gradients for each in own if each is not None and each.is_cpu]
 
 
 def _refuse_own_backward(parameters: Sequence[list[Tensor]]) -> None:

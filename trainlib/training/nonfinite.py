@@ -9,9 +9,11 @@ from torch import Tensor
 
 from trainlib import torch_compat
 from trainlib.backup import BufferBackup
+from trainlib.devices import together
 from trainlib.distributed.comm import Communicator
 from trainlib.errors import NonFiniteError
 from trainlib.estimator import Estimator
+from trainlib.training.fused import can_skip_on
 from trainlib.training.metrics import Scalars
 from trainlib.training.optimizers import NamedOptimizer
 from trainlib.training.precision import LossScale
@@ -42,6 +44,7 @@ class NonFiniteGuard:
         self.may_skip = on_nonfinite == "skip" or loss_scale.enabled
         self.flag = torch.zeros((), dtype=torch.float32, device=device)
         self._one = torch.ones_like(self.flag)
+        self._device = device
         self._raises = on_nonfinite == "raise"
         self._loss_scale = loss_scale
         self._link = estimator._link
@@ -50,15 +53,18 @@ class NonFiniteGuard:
         self._reads_are_free = reads_are_free(device)
         self._may_defer = self._raises and not loss_scale.enabled and not self._reads_are_free
         self._unread: list[tuple[str, Tensor]] = []  # Each deferred update's place and stats.
-        self._buffers = BufferBackup(estimator)
+        self._buffers = BufferBackup(estimator)  # From before the latest step.
+        self._sound_buffers = BufferBackup(estimator)  # From before the first unread one.
         self._backup_step: int | None = None
 
     def begin_step(self) -> None:
         if len(self._unread) >= _MOST_UNREAD:
             self.check()
-        if self.enabled and not self._unread:
+        if self.enabled:
             self._buffers.save()
             self._backup_step = self._link.step
+            if self._may_defer and not self._unread:
+                self._sound_buffers.save()
 
     def undo_buffers(self) -> None:
         """Put the buffers back as they were before this step, if a copy of that moment exists."""
@@ -67,13 +73,14 @@ class NonFiniteGuard:
 
     def skip_flag(self, optimizer: NamedOptimizer) -> Tensor | None:
         """The flag that `optimizer`'s step must obey, if the check of its updates is deferred."""
-        return self.flag if self._may_defer and optimizer.can_skip_on_device() else None
+        is_deferred = self._may_defer and can_skip_on(self._device, optimizer.optimizer)
+        return self.flag if is_deferred else None
 
     def norm_and_losses(self, norm: Tensor, losses: Sequence[Tensor]) -> Scalars:
         """A gradient norm and its losses: on the host if that is free, else on the device."""
         if self._reads_are_free:
             return [norm.item(), *map(Tensor.item, losses)]
-        return torch.stack([norm, *losses])
+        return torch.stack(together([norm, *losses], self._device))
 
     def allows(self, optimizer: NamedOptimizer, stats: Scalars) -> bool:
         """Whether to go on with an update. `stats` is its gradient norm, then its losses."""
@@ -98,7 +105,8 @@ class NonFiniteGuard:
         unread, self._unread = self._unread, []
         if unread and self.flag:
             self.flag.zero_()
-            self._buffers.restore()
+            self._sound_buffers.restore()
+            self._backup_step = None
             place, stats = next(each for each in unread if not each[1].float().isfinite().all())
             error = _error(place, stats.tolist())
             error.add_note(

@@ -100,9 +100,6 @@ class NamedOptimizer:
                 found.append(gradient)
         return found
 
-    def can_skip_on_device(self) -> bool:
-        return fused.can_skip_on_device(self.optimizer)
-
     def step(self, skip: Tensor | None) -> None:
         """`optimizer.step()`, unless `skip` holds 1. For plain Adam, its kernel directly."""
         if self.points is not None:  # A gradient hook may have evaluated.

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainlib.devices import together
 from trainlib.training.metrics import MetricAccumulator, Scalars, element_names, unnested
 from trainlib.training.nesting import column_names
 from trainlib.training.optimizers import NamedOptimizer
@@ -88,7 +89,7 @@ class StepOutput:
         """The step's mean losses and recorded numbers, for `Callback.on_step_end`."""
         means = {update.terms[0][0]: update.mean_loss() for update in self.updates if update.terms}
         if means and "loss" not in means:
-            means = {"loss": torch.stack(list(means.values())).sum(), **means}
+            means = {"loss": torch.stack(together(list(means.values()))).sum(), **means}
         numbers: dict[str, list[tuple[Tensor, float]]] = {}
         for recorded, weight in self.recorded:
             for name, value in unnested(recorded):
@@ -107,4 +108,4 @@ def _weighted_mean(values: Sequence[Tensor], weights: Sequence[float]) -> Tensor
     if len(values) == 1:
         return values[0]
     parts = [value * (weight / sum(weights)) for value, weight in zip(values, weights, strict=True)]
-    return torch.stack(parts).sum(0)
+    return torch.stack(together(parts)).sum(0)

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from trainlib.errors import check_choice
+from trainlib.devices import bf16_support
+from trainlib.errors import check_choice, logger
 
 _DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
 
@@ -19,8 +20,11 @@ class Precision:
         self.name = name
         self.dtype = _DTYPES[name]
         self.device_type = device.type
-        if name == "bf16" and device.type == "cuda" and not torch.cuda.is_bf16_supported():
+        support = bf16_support(device) if name == "bf16" else "native"
+        if support == "none":
             raise ValueError(f"{device} does not support precision='bf16'; use 'fp16'")
+        if support == "emulated":
+            logger.warning("%s only emulates bf16, which is slow; try precision='fp16'", device)
 
     def autocast(self) -> AbstractContextManager[Any]:
         # Without the cache, which would serve the weights as they were before a step.

@@ -14,6 +14,7 @@ from trainlib.checkpoint.format import EMA_WEIGHTS, WEIGHTS, CheckpointName, nam
 from trainlib.checkpoint.manager import CheckpointManager, SavePoint, SavePolicy
 from trainlib.checkpoint.schema import CallEnd, CallState, Snapshot, WeightsFile, from_files
 from trainlib.checkpoint.weights import ModuleWeights
+from trainlib.devices import described
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError, SessionError, TrainlibError, logger
 from trainlib.estimator import Estimator
@@ -326,7 +327,6 @@ def _facts(setup: TrainerSetup, state: TrainState, data: DataSplits) -> dict[str
     settings, device = state.settings, strategy.device
     rates = {"lr": state.lr_in_force, "eps": settings.eps}
     built = [p for p in state.estimator.parameters() if not torch.nn.parameter.is_lazy(p)]
-    device_name = f" ({torch.cuda.get_device_name(device)})" if device.type == "cuda" else ""
     return {
         "estimator": setup.estimator_name,
         "options": {**state.options.described(), **rates, **setup.described},
@@ -339,7 +339,7 @@ def _facts(setup: TrainerSetup, state: TrainState, data: DataSplits) -> dict[str
             "numpy": np.__version__,
             "python": platform.python_version(),
         },
-        "device": f"{device}{device_name}",
+        "device": described(device),
         "processes": strategy.comm.world_size,
         "parameters": sum(parameter.numel() for parameter in built),
         "sizes": data.sizes(),

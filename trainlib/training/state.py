@@ -13,6 +13,7 @@ from trainlib.checkpoint.history import HistoryRecorder
 from trainlib.checkpoint.manager import SavePoint
 from trainlib.checkpoint.schema import RankState, Row, Snapshot
 from trainlib.checkpoint.weights import ModuleWeights
+from trainlib.devices import peak_memory_mib
 from trainlib.distributed.comm import Communicator
 from trainlib.distributed.strategy import Strategy
 from trainlib.estimator import Estimator
@@ -272,8 +273,8 @@ class TrainState:
         row |= {f"train/{name}": value for name, value in self.metrics.compute().items()}
         self.early_stopping.declare("train", self.metrics.modes)
         row |= {"time/epoch": progress.seconds, "time/data": progress.data_seconds}
-        if device.type == "cuda":
-            row["memory/peak_mib"] = torch.cuda.max_memory_allocated(device) / 2**20
+        if (peak := peak_memory_mib(device)) is not None:
+            row["memory/peak_mib"] = peak
         if not progress.cut_short:
             self.estimator._link.epoch = progress.epoch + 1
             self.estimator.epoch_step()  # If it raises, the phase stays, and it will run again.

@@ -294,6 +294,8 @@ def _refuse_losses_without_gradients(output: StepOutput) -> None:
     def is_unreached(update: Update) -> bool:
         if not update.terms or update.norm_and_losses is not None:
             return False
+        if not any(update.losses):  # A constant 0 is how many people skip a batch.
+            return False
         if update.terms[0][0] == "loss":  # One loss for all may well miss some of the optimizers.
             return all(each.norm_and_losses is None for each in output.updates)
         return any(parameter.requires_grad for parameter in update.optimizer.parameters())
