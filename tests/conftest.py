@@ -13,6 +13,7 @@ os.environ.update(
 torch.set_num_threads(1)
 # A job started in the background inherits an ignored SIGINT, which the trainer would respect.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The same under nohup.
 
 
 @pytest.fixture(autouse=True)

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from extras import run_with_only
 
 ROOT = Path(__file__).parents[1]
 SCRIPT = """
@@ -48,3 +49,20 @@ def test_it_installs_and_trains(route, tmp_path):
     assert str(site) in run(sys.executable, "-c", SCRIPT, env=environment).splitlines()[-1]
     assert (site / "trainlib" / "py.typed").exists()
     assert "mine" in run(site / "bin" / "trainlib", "ls", env=environment)
+
+
+FEATURES = {
+    "plot": "trainlib.plot_history(trainer.history).savefig('made')",
+    "onnx": "trainer.export('made.onnx', data().batch([0]))",
+    "safetensors": "trainer.export('made.safetensors', data().batch([0]))",
+}
+
+
+@pytest.mark.parametrize("extra", FEATURES)
+def test_an_extra_alone_is_enough_for_its_feature(extra):
+    """The trackers' tests do the same for theirs."""
+    script = "import importlib.util, trainlib; assert not importlib.util.find_spec('pandas')\n"
+    script += f"from reported_runs import data, train; trainer = train()\n{FEATURES[extra]}"
+    done = run_with_only(extra, "-c", script)
+    assert done.returncode == 0, done.stderr
+    assert [path.stat().st_size > 0 for path in Path().glob("made.*")] == [True]

@@ -7,6 +7,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from trainlib.arguments import arguments_of
+from trainlib.checkpoint.storage import patiently
 from trainlib.copying import copy_module
 from trainlib.errors import TrainlibError, check_choice, listed, logger, optional_import
 from trainlib.rng import seeded
@@ -45,7 +47,7 @@ def export(estimator: nn.Module, path: Path, batch: Mapping[str, Any]) -> None:
                 _write_program(estimator, draft, batch)
         # An ONNX model over 2 GB has its weights beside it, and they go first.
         for file in sorted(draft.parent.iterdir(), key=draft.__eq__):
-            os.replace(file, path.with_name(file.name))
+            patiently(partial(os.replace, file, path.with_name(file.name)))
 
 
 def _write_weights(estimator: nn.Module, path: Path) -> None:

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import time
 from pathlib import Path
 
 import torch
@@ -46,6 +47,8 @@ def mlflow_report():
         """The store refuses rows for a while, as a server that is down would."""
 
         def on_evaluate(self, trainer, row):
+            while row["epoch"] == 3 and not tracker._sender.has_failed:
+                time.sleep(0.01)
             if row["epoch"] in (1, 3):
                 (client.delete_run if row["epoch"] == 1 else client.restore_run)(tracker.run_id)
 
@@ -68,6 +71,8 @@ def mlflow_report():
     except ZeroDivisionError:
         report["crashed"] = client.get_run(tracker.run_id).info.status
     report["unreachable"] = train(make(trainlib.MLflowTracker(tracking_uri="no-such://"))).epoch
+    train(make(tracker := trainlib.MLflowTracker()))
+    report["by_default"] = len(mlflow.MlflowClient().get_metric_history(tracker.run_id, "val/loss"))
     return report
 
 
@@ -86,6 +91,16 @@ def wandb_report():
             for entry in record.artifact.manifest.contents:
                 report["uploaded"] = entry.local_path
     report["curve"] = sorted([row["step"], row["val/loss"]] for row in rows)
+
+    with wandb.init(mode="offline", settings=quiet, config={"lr": 7}) as own:
+        train(make(tracker := trainlib.WandbTracker()))
+        own.log({"step": "its own"})
+        report["scripts_run"] = {"is_used": tracker.run_id == own.id, "lr": own.config["lr"]}
+    (path,) = Path("wandb").glob(f"offline-run-*{own.id}/*.wandb")
+    records = map(Record.FromString, wandb_records(path.read_bytes()))
+    items = [item for record in records for item in record.history.item]
+    steps = [item.value_json for item in items if "step" in (item.key, *item.nested_key)]
+    report["scripts_run"]["steps"] = list(map(json.loads, steps))
     return report
 
 
@@ -111,6 +126,9 @@ def clearml_report():
     tasks, handlers = [], set()
 
     class Spy(trainlib.Callback):
+        def on_evaluate(self, trainer, row):
+            row["undefined"] = float("nan") if row["epoch"] % 2 else 1.0
+
         def on_epoch_end(self, trainer, row):
             tasks.append(Task.current_task())
             handlers.add(signal.getsignal(signal.SIGTERM).__module__.partition(".")[0])
@@ -121,6 +139,7 @@ def clearml_report():
         for line in (folder / "metrics.jsonl").read_text().splitlines():
             events += json.loads(line)
     kept = [e for e in events if (e["metric"], e["variant"]) == ("loss", "val")]
+    report["steps_with_undefined"] = sorted(e["iter"] for e in events if e["metric"] == "undefined")
     task = json.loads((folder / "task.json").read_text())
     report["curve"] = sorted([event["iter"], event["value"]] for event in kept)
     report["params"] = {key: p["value"] for key, p in task["hyperparams"]["trainlib"].items()}
@@ -128,16 +147,21 @@ def clearml_report():
     return {**report, "handlers": sorted(handlers)}
 
 
-if __name__ == "__main__":
+def stay_on_this_machine():
     sys.addaudithook(refuse_the_network)
     os.environ.update(
         HOME=os.getcwd(),
         DO_NOT_TRACK="true",
         MLFLOW_DISABLE_TELEMETRY="true",
+        NO_PROXY="127.0.0.1",
         WANDB_MODE="offline",
         WANDB_ERROR_REPORTING="false",
         WANDB_BASE_URL="http://127.0.0.1:9",
         CLEARML_OFFLINE_MODE="1",
         CLEARML_API_HOST="http://127.0.0.1:9",
     )
+
+
+if __name__ == "__main__":
+    stay_on_this_machine()
     Path("report.json").write_text(json.dumps(globals()[f"{sys.argv[1]}_report"]()))

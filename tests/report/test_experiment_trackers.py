@@ -5,6 +5,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from extras import run_with_only
 from report.reported_runs import CHILD_ENV
 
 import trainlib
@@ -14,8 +15,7 @@ def tracked(library):
     """Checks what every tracker owes, and gives the report and the warnings."""
     # A copy, or ClearML would spend minutes analysing the repository around the script.
     script = shutil.copy(Path(__file__).with_name("offline_trackers.py"), ".")
-    command = [sys.executable, script, library]
-    done = subprocess.run(command, capture_output=True, text=True, env=CHILD_ENV)
+    done = run_with_only(library, script, library)
     assert done.returncode == 0, done.stderr
     report = json.loads(Path("report.json").read_text())
     assert report["curve"] == [[row["step"], row["val/loss"]] for row in report["history"]]
@@ -37,19 +37,34 @@ def test_mlflow():
     assert report["new_session_is_new_run"]
     assert [step for step, _ in report["after_outage"]] == [0, 4, 8, 12, 16]
     assert report["unreachable"] == 3
+    assert report["by_default"] == 4
     assert "MLflowTracker failed" in output
+
+
+def test_mlflow_loses_no_row_when_its_server_restarts_or_freezes():
+    script = Path(__file__).with_name("mlflow_outages.py")
+    done = subprocess.run([sys.executable, script], capture_output=True, text=True, env=CHILD_ENV)
+    assert done.returncode == 0, done.stderr
+    restarted, frozen = json.loads(Path("report.json").read_text()).values()
+    assert restarted["curve"] == restarted["history"] and len(restarted["curve"]) == 13
+    assert restarted["draws"] == [False]
+    assert frozen["saved"] == ["epoch-1", "epoch-2", "epoch-3", "step-14"]
+    assert frozen["curve"] == frozen["history"] and len(frozen["curve"]) == 6
+    assert frozen["is_same_run"]
 
 
 def test_wandb():
     report, output = tracked("wandb")
     assert report["ids"][0] == report["ids"][1]
     assert "training goes on" not in output
+    assert report["scripts_run"] == {"is_used": True, "lr": 7, "steps": [0, 4, 8, 12, "its own"]}
 
 
 def test_clearml():
     Path("clearml.conf").write_text("sdk.development.report_use_subprocess: false")
     report, output = tracked("clearml")
     assert report["ids"][0] == report["ids"][1]
+    assert report["steps_with_undefined"] == [0, 8, 16]
     assert report["handlers"] == ["trainlib"]
     assert "training goes on" not in output
 

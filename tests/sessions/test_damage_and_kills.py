@@ -9,6 +9,7 @@ import stat
 import sys
 import tempfile
 import zlib
+from collections import Counter
 from functools import cache
 from itertools import count
 from pathlib import Path
@@ -21,10 +22,12 @@ from session_kit import (
     Net,
     Plain,
     Scores,
+    data,
     flip,
     in_child,
     labels,
     make,
+    named,
     outcome,
     resume,
     saved,
@@ -34,6 +37,7 @@ from session_kit import (
 )
 
 from trainlib import CheckpointError, SessionError
+from trainlib.checkpoint import storage
 
 
 @cache
@@ -159,6 +163,45 @@ def test_a_failed_save_leaves_the_trainer_able_to_save(call):
         patch.undo()
     assert labels() == ["epoch-1"]
     trainer.save_model()
+    assert outcome(rerun()) == expected()
+
+
+def refusing(function, times):
+    """As on Windows while a virus scanner has the file open: each target is refused `times`."""
+    refusals = Counter()
+
+    def rename(source, target):
+        refusals[str(target)] += 1
+        if refusals[str(target)] % (times + 1):
+            raise PermissionError(errno.EACCES, "Access is denied")
+        function(source, target)
+
+    return rename
+
+
+def test_a_rename_that_is_refused_once_is_tried_again(monkeypatch, caplog):
+    for name in ("rename", "replace"):
+        monkeypatch.setattr(os, name, refusing(getattr(os, name), 1))
+    trainer = train(make(model=Plain), session_name="run", chkpt_every_steps=1)
+    trainer.export("model.safetensors", named(data().batch([0])))
+    assert labels() == ["epoch-1", "epoch-2", "step-11", "epoch-3"]
+    assert outcome(trainer) == expected()
+    assert Path("model.safetensors").exists()
+    assert "cannot" not in caplog.text
+
+
+@pytest.mark.parametrize("remedy", ["rename", "save again"])
+def test_a_checkpoint_that_cannot_be_renamed_at_all_is_kept(monkeypatch, remedy):
+    monkeypatch.setattr(storage, "_RENAME_PAUSES", [0])
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "rename", refusing(os.rename, 99))
+        with pytest.raises(CheckpointError, match="draft-000001-epoch-1 to 000001-epoch-1"):
+            train(trainer := make(model=Plain), session_name="run")
+    if remedy == "rename":
+        Path("chkpt/run/.draft-000001-epoch-1").rename("chkpt/run/000001-epoch-1")
+    else:
+        trainer.save_model()
+    assert len(labels()) == 1
     assert outcome(rerun()) == expected()
 
 

@@ -17,20 +17,23 @@ from session_kit import (
     AtStep,
     Net,
     Plain,
+    data,
     finish,
     in_child,
     labels,
     make,
+    named,
     outcome,
     resume,
     start,
     train,
     unbroken,
 )
+from torch.utils.data import DataLoader
 
 from trainlib import Callback, Pooled, SessionError
 
-SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1]
+SIGNALS = [signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGHUP]
 
 
 @cache
@@ -250,3 +253,41 @@ def test_of_jobs_with_one_name_just_one_gets_it():
     jobs = [start(job, barrier, session_name="run") for _ in range(4)]
     assert sorted(finish(each) for each in jobs) == [0, 1, 1, 1]
     assert labels() == ["epoch-1"]
+
+
+def with_own_loader(number):
+    def on_step(trainer):
+        os.killpg(0, number)
+        time.sleep(0.2)  # Time for the workers to die of it.
+
+    loader = DataLoader(data(), 3, num_workers=2)
+    make(AtStep(3, on_step), model=Plain).train(loader, named, session_name="run")
+
+
+@pytest.mark.parametrize("number", SIGNALS)
+def test_the_workers_of_the_users_loader_outlive_a_signal_to_the_group(number):
+    assert in_child(with_own_loader, number) == (1 if number == signal.SIGINT else -number)
+    assert labels() == ["step-3"]
+
+
+def after_training():
+    loader = DataLoader(data(), 3, num_workers=1, persistent_workers=True)
+    make(model=Plain).train(loader, named, max_epochs=1)
+    assert loader.worker_init_fn is None
+    (worker,) = multiprocessing.active_children()
+    worker.terminate()  # As Python does when it exits.
+    worker.join(60)
+    assert worker.exitcode == 0
+
+
+def test_persistent_workers_of_the_users_loader_can_be_ended_afterwards():
+    assert in_child(after_training) == 0
+
+
+def hung_up_twice():
+    train(make(AtStep(6, send(signal.SIGHUP, signal.SIGHUP))), session_name="run")
+
+
+def test_a_hangup_from_both_the_terminal_and_the_shell_still_saves():
+    assert in_child(hung_up_twice) == -signal.SIGHUP
+    assert labels()[-1] == "step-6"

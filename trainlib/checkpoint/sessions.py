@@ -11,12 +11,19 @@ from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from trainlib.checkpoint.format import FORMAT, STATE, CheckpointName, are_valid_bests
 from trainlib.checkpoint.history import History
-from trainlib.checkpoint.storage import LocalStorage, read_manifest, sync_directory, write_durably
+from trainlib.checkpoint.storage import (
+    LocalStorage,
+    patiently,
+    read_manifest,
+    sync_directory,
+    write_durably,
+)
 from trainlib.errors import CheckpointError, SessionError, listed, logger, nearest
 from trainlib.tree import map_leaves
 
@@ -174,7 +181,7 @@ class SessionFiles:
                 if path.parent in self._log_only:
                     path.parent.mkdir(parents=True, exist_ok=True)
                 write_durably(_draft_of(path), text)
-                os.replace(_draft_of(path), path)
+                patiently(partial(os.replace, _draft_of(path), path))
         except OSError as error:
             with suppress(OSError):
                 _draft_of(path).unlink()  # It may have taken the last of the room.

@@ -3,10 +3,12 @@
 import os
 import secrets
 import shutil
+import time
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -29,6 +31,7 @@ from trainlib.plain import from_plain
 from trainlib.tree import to_cpu
 
 _DRAFT, _PRUNING = ".draft-", ".pruning-"
+_RENAME_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0, 2.0)
 
 
 class Storage(ABC):
@@ -109,12 +112,22 @@ class LocalStorage(Storage):
         if self._lock is not None:
             self._lock.renew()
         path, draft = self.path(name), self.directory / f"{_DRAFT}{name}"
+        keeps_draft = False
         try:
+            if draft.exists():  # An earlier save has kept it.
+                shutil.rmtree(draft)
             draft.mkdir()
             sums = {file: _save_file(draft / file, value) for file, value in files.items()}
             write_durably(draft / MANIFEST, manifest_text(about, sums))
             sync_directory(draft)
-            draft.rename(path)
+            try:
+                patiently(partial(draft.rename, path))
+            except PermissionError as error:
+                keeps_draft = True
+                raise CheckpointError(
+                    f"cannot rename {draft} to {path.name}: {error.strerror}. It is a whole "
+                    "checkpoint, so rename it yourself before the session goes on, or save again"
+                ) from error
             sync_directory(self.directory)
         except OSError as error:
             raise CheckpointError(
@@ -122,7 +135,8 @@ class LocalStorage(Storage):
                 "untouched; once there is room and permission, call save_model or train again"
             ) from error
         finally:
-            shutil.rmtree(draft, ignore_errors=True)
+            if not keeps_draft:
+                shutil.rmtree(draft, ignore_errors=True)
 
     def read(self, name: CheckpointName, *files: str) -> dict[str, Any]:
         return read_checkpoint(self.path(name), *files)
@@ -137,7 +151,9 @@ class LocalStorage(Storage):
     def delete(self, name: CheckpointName) -> None:
         if (path := self.path(name)).exists():
             # Renamed first, so that a kill never leaves half a checkpoint in sight.
-            _remove_checkpoint(path.rename(self.directory / f"{_PRUNING}{name}"))
+            hidden = self.directory / f"{_PRUNING}{name}"
+            patiently(partial(path.rename, hidden))
+            _remove_checkpoint(hidden)
 
     def set_aside(self, name: CheckpointName) -> None:
         """Take a damaged checkpoint out of the session without destroying it."""
@@ -197,6 +213,17 @@ def load_file(file: Path) -> Any:
         raise CheckpointError(
             f"cannot load {file} as plain tensors and data ({reason}); {advice}"
         ) from error
+
+
+def patiently(rename: Callable[[], object]) -> None:
+    """On Windows a rename is refused for as long as a virus scanner has a new file open."""
+    for pause in _RENAME_PAUSES:
+        try:
+            rename()
+            return
+        except PermissionError:
+            time.sleep(pause)
+    rename()
 
 
 def write_durably(path: Path, text: str) -> None:

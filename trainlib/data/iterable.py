@@ -8,6 +8,7 @@ from trainlib.checkpoint.schema import LoaderState
 from trainlib.data.loader import Batch, Loader, StepBatches
 from trainlib.data.order import ceil_div
 from trainlib.data.sampled import with_item_counts
+from trainlib.data.workers import WorkerShield
 from trainlib.distributed.comm import Communicator
 from trainlib.errors import logger
 from trainlib.plain import InMemory
@@ -23,6 +24,7 @@ class IterableLoader(Loader):
         self, source: Any, accumulate: int, comm: Communicator, with_dummies: bool
     ) -> None:
         self._source = source
+        self._shield = WorkerShield(source)
         self._accumulate = accumulate
         self._comm = comm
         self._with_dummies = with_dummies
@@ -76,13 +78,15 @@ class IterableLoader(Loader):
         return has_ended
 
     def close(self) -> None:
+        self._shield.close()
         self._iterator, self._dummy = None, []
 
     def _fill_step(self) -> None:
         if self._iterator is None:
             for holder in _epoch_holders(self._source):
                 holder.set_epoch(self.passes)
-            self._iterator = with_item_counts(self._source, self.offset + len(self._read_ahead))
+            with self._shield.starting():
+                self._iterator = with_item_counts(self._source, self.offset + len(self._read_ahead))
         for pair in islice(self._iterator, max(0, self._accumulate - len(self._read_ahead))):
             self._read_ahead.append(pair)
         own_length = min(len(self._read_ahead), self._accumulate)

@@ -14,7 +14,7 @@ from trainlib.data.inputs import DataInput
 from trainlib.data.order import ceil_div, epoch_order
 from trainlib.data.sampled import with_item_counts
 from trainlib.data.source import BatchContext
-from trainlib.data.workers import BatchReader, dataloader_over
+from trainlib.data.workers import BatchReader, WorkerShield, dataloader_over
 from trainlib.distributed.comm import Communicator
 from trainlib.rng import fold_in
 
@@ -196,6 +196,7 @@ class EvalLoader:
     def __init__(self, data_input: DataInput, comm: Communicator) -> None:
         self._data, batch_size, dataloader_kwargs = data_input
         self._reader = None
+        self._shield = WorkerShield(self._data)
         if isinstance(self._data, DatasetView):
             self._reader = BatchReader(self._data, dataloader_kwargs)
             self._requests = _RequestsInOrder(len(self._data), batch_size, comm)
@@ -203,7 +204,9 @@ class EvalLoader:
     def __iter__(self) -> Iterator[Batch]:
         if self._reader is None:
             assert not isinstance(self._data, DatasetView)
-            return (Batch(data, None, False, items) for data, items in with_item_counts(self._data))
+            with self._shield.starting():
+                pairs = with_item_counts(self._data)
+            return (Batch(data, None, False, items) for data, items in pairs)
         return self._read_pass(self._reader)
 
     def _read_pass(self, reader: BatchReader) -> Iterator[Batch]:
@@ -213,6 +216,7 @@ class EvalLoader:
             reader.close()
 
     def close(self) -> None:
+        self._shield.close()
         if self._reader is not None:
             self._reader.close()
 

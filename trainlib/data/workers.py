@@ -1,9 +1,14 @@
 """Read requested batches from a dataset, in this process or in `DataLoader` workers."""
 
+import multiprocessing
+import os
 import signal
+import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch.utils.data import DataLoader
@@ -11,10 +16,9 @@ from torch.utils.data import DataLoader
 from trainlib import torch_compat
 from trainlib.data.dataset import BatchRequest, DatasetView
 
-STOP_SIGNALS = tuple(
-    getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGUSR1") if hasattr(signal, name)
-)
-"""The signals on which a trainer saves and stops. SLURM sends SIGUSR1, which Windows lacks."""
+_SIGNAL_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
+STOP_SIGNALS = tuple(getattr(signal, name) for name in _SIGNAL_NAMES if hasattr(signal, name))
+"""The signals on which a trainer saves and stops. SLURM sends SIGUSR1. Windows has two."""
 
 _NEED_WORKERS = (
     "timeout",
@@ -96,9 +100,60 @@ def _unchanged(batch: Any) -> Any:
     return batch
 
 
-def _start_worker(then: Callable[[int], None] | None, worker: int) -> None:
-    # Terminals and schedulers signal the whole group, and the trainer needs its workers to save.
+# For each of the user's loaders, how many readers need its workers, in memory that these can see.
+_readers: WeakKeyDictionary[DataLoader[Any], Any] = WeakKeyDictionary()
+
+
+class WorkerShield:
+    """Keeps the workers of the user's `DataLoader` alive through a signal, until `close`.
+
+    Persistent workers outlive the training, and must then die of a signal as any others do.
+    """
+
+    def __init__(self, source: object) -> None:
+        self._loader = source if isinstance(source, DataLoader) and source.num_workers else None
+        self._is_raised = False
+
+    @contextmanager
+    def starting(self) -> Iterator[None]:
+        """The block in which a pass over the loader begins."""
+        if (loader := self._loader) is None:
+            yield
+            return
+        if loader not in _readers:
+            _readers[loader] = multiprocessing.RawValue("i", 0)
+        if not self._is_raised:
+            _readers[loader].value += 1
+            self._is_raised = True
+        own = loader.worker_init_fn
+        loader.worker_init_fn = partial(_start_worker, own, readers=_readers[loader])
+        try:
+            yield
+        finally:
+            loader.worker_init_fn = own
+
+    def close(self) -> None:
+        if self._loader is not None and self._is_raised:
+            _readers[self._loader].value -= 1
+            self._is_raised = False
+
+
+def _start_worker(then: Callable[[int], None] | None, worker: int, readers: Any = None) -> None:
+    def exit_unless_needed(number: int, frame: object) -> None:
+        if not readers.value:
+            os._exit(0)
+
+    # Terminals and schedulers signal the whole group, and the trainer needs the workers to save.
     for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
+        if signal.getsignal(number) is not signal.SIG_IGN:
+            signal.signal(number, signal.SIG_IGN if readers is None else exit_unless_needed)
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     if then is not None:
         then(worker)
+
+
+def _exit_with_parent() -> None:
+    """torch's own watch is not enough: a worker may be stuck in sending a batch to nobody."""
+    if (parent := multiprocessing.parent_process()) is not None:
+        parent.join()
+        os._exit(0)

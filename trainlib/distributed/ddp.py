@@ -29,9 +29,9 @@ class DDPStrategy(DataParallelStrategy):
     """Every rank holds all the weights and all the optimizer state."""
 
     def prepare(self) -> None:
-        super().prepare()
         if self.device.type == "cuda" and "nccl" in dist.get_backend():
             _refuse_sparse(self.estimator)
+        super().prepare()
         self.broadcast_initial([*self.estimator.parameters(), *self.estimator.buffers()])
 
     def reducer(

@@ -81,7 +81,9 @@ class StopRequest:
             _pass_on(number)
 
     def _handle(self, number: int, frame: object) -> None:
-        if time.monotonic() < self._ignore_until:
+        # A closing terminal and its shell both send SIGHUP, and nobody is there to insist.
+        is_second_hangup = self.received is not None and signal.Signals(number).name == "SIGHUP"
+        if is_second_hangup or time.monotonic() < self._ignore_until:
             return
         # A forked child inherits this handler, and whoever made it must be able to terminate it.
         is_terminated_child = number == signal.SIGTERM and os.getpid() != self._process

@@ -1,0 +1,193 @@
+"""What all experiment trackers share: one run for each session, and no row lost in an outage."""
+
+from __future__ import annotations
+
+import json
+import secrets
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import takewhile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from trainlib.callback import Callback
+from trainlib.callbacks import sender
+from trainlib.callbacks.columns import scalars
+from trainlib.callbacks.facts import settings
+from trainlib.checkpoint.format import EMA_WEIGHTS, WEIGHTS
+from trainlib.errors import logger
+
+if TYPE_CHECKING:
+    from trainlib.trainer import Trainer
+
+SECONDS_TO_OPEN = 10.0  # Usually enough for the script's own hooks to find the run open.
+SECONDS_TO_END = 60.0
+_SLOWEST_UPLOAD = 2**20  # Bytes per second.
+
+
+class _Delivery:
+    """How much of one session its run has received.
+
+    Rows arrive after the checkpoint that follows them, so it also keeps a receipt of its own,
+    beside the checkpoints. Without that a resume would send the last rows twice.
+    """
+
+    def __init__(self, session: str | None) -> None:
+        self.session = session
+        self.key = secrets.token_hex(4)
+        self.run_id: str | None = None
+        self.sent_step = -1
+        self._receipt: Path | None = None
+
+    def read_receipt(self, directory: str | None, last_step: int) -> None:
+        """Rows after `last_step` are from a run that was lost, and will be made and sent again."""
+        self._receipt = None if directory is None else Path(directory, f"tracker-{self.key}.json")
+        if self._receipt is not None:
+            with suppress(OSError, ValueError, KeyError, TypeError):
+                receipt = json.loads(self._receipt.read_bytes())
+                if self.run_id in (None, receipt["run_id"]):
+                    self.run_id = receipt["run_id"]
+                    self.sent_step = max(self.sent_step, min(receipt["sent_step"], last_step))
+
+    def write_receipt(self) -> None:
+        if self._receipt is not None:
+            with suppress(OSError):
+                receipt = {"run_id": self.run_id, "sent_step": self.sent_step}
+                self._receipt.write_text(json.dumps(receipt), encoding="utf-8")
+
+
+class Tracker(Callback, ABC):
+    """Sends a session's options, history and best weights. Its abstract methods run in a thread.
+
+    They must not draw from the global random number generators, which training is using.
+    """
+
+    def __init__(self) -> None:
+        self._delivery = _Delivery(None)
+        self._sender: sender.Sender | None = None
+        self._queued_step = -1
+        self._is_open = False
+        self._is_in_call = False
+        self._upload_seconds = 0.0
+
+    @property
+    def run_id(self) -> str | None:
+        """The run's id in the tracker, or None before it has begun."""
+        return self._delivery.run_id
+
+    @run_id.setter
+    def run_id(self, value: str | None) -> None:
+        self._delivery.run_id = value
+
+    def state_dict(self) -> dict[str, Any]:
+        names = ("run_id", "session", "sent_step", "key")
+        return {name: getattr(self._delivery, name) for name in names}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        self._delivery = delivery = _Delivery(state["session"])
+        delivery.run_id, delivery.sent_step = state["run_id"], state["sent_step"]
+        delivery.key = state.get("key", delivery.key)
+
+    def on_train_start(self, trainer: Trainer[Any, Any]) -> None:
+        if trainer.session.name != self._delivery.session:
+            self._delivery = _Delivery(trainer.session.name)
+        if not trainer.is_main:
+            return
+        last_step = int(trainer.history[-1]["step"]) if len(trainer.history) else -1
+        self._delivery.read_receipt(trainer.session.chkpt_dir, last_step)
+        self._queued_step, self._is_open, self._is_in_call = self._delivery.sent_step, False, True
+        self._sender = queue = sender.Sender(type(self).__name__, after=self._sender)
+        queue.put(partial(self._begin, self._delivery, settings(trainer.facts), trainer.step))
+        self._queue_rows(trainer)
+        sender.wait_until(lambda: self._is_open or queue.has_failed, lambda: SECONDS_TO_OPEN, 0)
+
+    def on_epoch_end(self, trainer: Trainer[Any, Any], row: Mapping[str, float]) -> None:
+        if self._is_in_call:
+            self._queue_rows(trainer)
+
+    def on_train_end(self, trainer: Trainer[Any, Any], error: BaseException | None) -> None:
+        queue, delivery = self._sender, self._delivery
+        if queue is None or not self._is_in_call:
+            return
+        self._is_in_call, self._upload_seconds = False, 0.0
+        best = None if trainer.best_epoch is None else trainer.checkpoint_path("best")
+        files = [Path(best, name) for name in (WEIGHTS, EMA_WEIGHTS)] if best else []
+        queue.finish(
+            partial(self._send_rest, delivery, _rows_after(trainer, delivery.sent_step)),
+            partial(self._send_weights, [f for f in files if f.exists()], trainer.best_epoch),
+            partial(self._end, error),
+        )
+        is_interrupted = error is not None and not isinstance(error, Exception)
+        grace = sender.SECONDS_AFTER_SIGNAL
+
+        def seconds() -> float:
+            return grace if is_interrupted else SECONDS_TO_END + self._upload_seconds
+
+        name = type(self).__name__
+        if not sender.wait_until(lambda: not queue.is_running, seconds, grace):
+            queue.abandon()
+            logger.warning("%s has not finished in time, so its run may stay open", name)
+        if unsent := _rows_after(trainer, delivery.sent_step):
+            logger.warning(
+                "%s has not sent the last %d rows of the history; it will if the session trains on",
+                *(name, len(unsent)),
+            )
+
+    def _queue_rows(self, trainer: Trainer[Any, Any]) -> None:
+        """Those that do not fit in the queue stay in the history until there is room."""
+        assert self._sender is not None
+        for row in _rows_after(trainer, self._queued_step):
+            if not self._sender.put(partial(self._send, self._delivery, row)):
+                return
+            self._queued_step = int(row["step"])
+
+    # The jobs. Each is given its delivery, since it may end after another session has begun.
+
+    def _begin(self, delivery: _Delivery, options: dict[str, Any], step: int) -> None:
+        delivery.run_id = self._open(delivery.session or "", delivery.run_id)
+        delivery.write_receipt()
+        self._describe(options, step)
+        self._is_open = delivery is self._delivery
+
+    def _send(self, delivery: _Delivery, row: Mapping[str, float]) -> None:
+        if row["step"] > delivery.sent_step:
+            self._log({"epoch": row["epoch"], **scalars(row)}, int(row["step"]))
+            delivery.sent_step = int(row["step"])
+            delivery.write_receipt()
+
+    def _send_rest(self, delivery: _Delivery, rows: list[Mapping[str, float]]) -> None:
+        if self._is_open:
+            for row in rows:
+                self._send(delivery, row)
+
+    def _send_weights(self, files: list[Path], epoch: int | None) -> None:
+        if self._is_open and files:
+            self._upload_seconds = sum(file.stat().st_size for file in files) / _SLOWEST_UPLOAD
+            self._upload(files, epoch)
+
+    def _end(self, error: BaseException | None) -> None:
+        if self._is_open:
+            self._close(error)
+
+    @abstractmethod
+    def _open(self, name: str, run_id: str | None) -> str:
+        """Continue the run `run_id`, or start one. Gives its id."""
+
+    @abstractmethod
+    def _describe(self, options: dict[str, Any], step: int) -> None: ...
+
+    @abstractmethod
+    def _log(self, values: dict[str, float], step: int) -> None: ...
+
+    @abstractmethod
+    def _upload(self, files: list[Path], epoch: int | None) -> None: ...
+
+    @abstractmethod
+    def _close(self, error: BaseException | None) -> None: ...
+
+
+def _rows_after(trainer: Trainer[Any, Any], step: int) -> list[Mapping[str, float]]:
+    later = takewhile(lambda row: row["step"] > step, reversed(trainer.history))
+    return [*reversed(list(later))]
