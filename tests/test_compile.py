@@ -186,7 +186,8 @@ def test_python_state_behaves_as_in_eager_mode(graphs, caplog, case):
     assert_like_eager(partial(variant, Classifier, **CHANGING[case]))
     assert len(graphs) <= 3
     assert bool(graphs) == ("run as one graph" in caplog.text) != ("run eagerly" in caplog.text)
-    assert graphs or case in ("random", "numpy", "numpy rand", "branch")
+    is_too_new = case == "double backward" and torch.__version__ < "2.13"
+    assert graphs or is_too_new or case in ("random", "numpy", "numpy rand", "branch")
 
 
 @pytest.mark.parametrize(
