@@ -5,6 +5,7 @@ nav:
   - Datasets: datasets.md
   - Training options: training.md
   - Sessions and checkpoints: sessions.md
+  - GPUs and other devices: devices.md
   - Several processes: processes.md
   - Watching and comparing runs: watching.md
   - Export and trackers: export.md

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import weakref
 from collections import OrderedDict
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -30,7 +31,7 @@ SOURCES = {
 
 
 def test_no_other_file_uses_a_private_name_that_trainlib_does_not_define():
-    own = {"_fields", "_asdict", "_replace", "_repr_png_"}  # Of named tuples, and of IPython.
+    own = {"_fields", "_asdict", "_replace", "_repr_png_", "_exit"}  # Python's and IPython's.
     used = set()
     for path, tree in SOURCES.items():
         if path.name == "torch_compat.py":
@@ -186,6 +187,29 @@ def test_dynamo_takes_the_settings_and_raises_the_errors():
 
     with torch_compat.dynamo_settings(), pytest.raises(torch_compat.capture_errors()):
         torch.compile(branching, fullgraph=True, backend="eager")(torch.ones(1))
+
+
+def test_inductor_takes_options_and_is_told_of_static_tensors():
+    def backend(graph, inputs):
+        with pytest.raises(RuntimeError, match="no_such_option"):
+            torch_compat.inductor(graph, inputs, {"no_such_option": True})
+        nodes = graph.graph.find_nodes(op="placeholder")
+        marks.extend(node.meta["tensor_dict"]["_dynamo_static_input_type"] for node in nodes)
+        return graph.forward
+
+    x, marks = torch.ones(1), []
+    torch_compat.mark_static([x])
+    assert torch.compile(lambda x: x + 1, fullgraph=True, backend=backend)(x) == 2
+    assert marks == ["unguarded"]
+
+
+def test_the_timeout_that_the_script_has_chosen():
+    timeout = timedelta(hours=5)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
+    try:
+        assert torch_compat.chosen_timeout() == timeout
+    finally:
+        dist.destroy_process_group()
 
 
 def test_dynamo_is_imported_on_request():

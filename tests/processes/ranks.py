@@ -16,14 +16,8 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from children import CONTEXT
 
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    [
-        *("pytest", "trainlib", "trainlib.distributed.ddp", "trainlib.distributed.fsdp"),
-        *("torch._dynamo", "torch.utils.tensorboard", "torchmetrics", "sklearn.metrics"),
-    ]
-)
 SECONDS = 90
 
 

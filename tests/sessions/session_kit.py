@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from children import CONTEXT
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
 from torch.optim import lr_scheduler
@@ -207,12 +208,6 @@ def curve(directory, tag):
     reader = EventAccumulator(str(directory))
     reader.Reload()
     return [(event.step, event.value) for event in reader.Scalars(tag)]
-
-
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["pytest", "torch._dynamo", "torch.utils.tensorboard", "trainlib", EventAccumulator.__module__]
-)
 
 
 def _child(function, args, kwargs):
