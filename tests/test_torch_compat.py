@@ -159,6 +159,10 @@ def test_backward_accumulates_and_retains_as_torchs_does():
         torch_compat.backward(loss, False)
 
 
+def test_total_norm_on_host():
+    assert torch_compat.total_norm_on_host([torch.tensor([3.0]), torch.ones(16).double()]) == 5
+
+
 @pytest.mark.parametrize("register", ["register_hook", "register_post_accumulate_grad_hook"])
 def test_gradient_hooks_are_seen(register):
     weight = torch.zeros(1, requires_grad=True)

@@ -87,7 +87,15 @@ class TrainingRNG:
                 self._state, self._is_active = get_rng_state(self._device), False
 
     def state_dict(self) -> dict[str, Any] | None:
-        return get_rng_state(self._device) if self._is_active else self._state
+        state = get_rng_state(self._device) if self._is_active else self._state
+        if state is None:
+            return None
+        # As an array, because `torch.save` makes a Python call for each of a tuple's 625 numbers.
+        version, numbers, gauss = state["python"]
+        return {**state, "python": (version, np.array(numbers, np.uint32), gauss)}
 
     def load_state_dict(self, state: dict[str, Any] | None) -> None:
+        if state is not None:
+            version, numbers, gauss = state["python"]
+            state = {**state, "python": (version, tuple(map(int, numbers)), gauss)}
         self._state = state

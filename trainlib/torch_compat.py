@@ -7,6 +7,7 @@ the features that do not need it. tests/test_torch_compat.py tests each function
 import copy
 import gc
 import importlib
+import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
@@ -37,6 +38,11 @@ def total_norm(tensors: list[Tensor]) -> Tensor:
         return nn.utils.get_total_norm(tensors)
     norm: Tensor = torch.linalg.vector_norm(stacked)
     return norm
+
+
+def total_norm_on_host(tensors: list[Tensor]) -> float:
+    """The same as a number. On the CPU that spares two kernels, which cost more than the norms."""
+    return math.hypot(*map(Tensor.item, torch._foreach_norm(tensors)))
 
 
 def foreach_mul_(tensors: list[Tensor], factor: float | Tensor) -> None:

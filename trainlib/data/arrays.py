@@ -146,9 +146,9 @@ class ArrayDataset(BatchedDataset[I, I]):
     def _batch_at(self, positions: Positions, context: BatchContext | None) -> Any:
         if not self._direct:
             return super()._batch_at(positions, context)
-        if self._named:
-            return {key: column.gather(positions) for key, column in self._columns.items()}
-        return tuple([column.gather(positions) for column in self._columns.values()])
+        index = torch.from_numpy(positions)
+        fields = [column.gather(positions, index) for column in self._columns.values()]
+        return dict(zip(self._columns, fields, strict=True)) if self._named else tuple(fields)
 
     def _field_at(self, field: int | str, positions: Positions) -> Any:
         if self._direct and not overrides(self, ArrayDataset, "read_field"):
@@ -212,15 +212,16 @@ class Column:
     def identity(self) -> Hashable:
         return id(self._given)
 
-    def gather(self, positions: Positions) -> Tensor:
-        """The rows at `positions`, as a new tensor."""
+    def gather(self, positions: Positions, index: Tensor | None = None) -> Tensor:
+        """The rows at `positions`, as a new tensor. `index` is those positions as a tensor."""
         values = self.values
         if not isinstance(values, Tensor):
             # `take` is faster than indexing, but it first copies the whole of a strided array.
             contiguous = values.flags.c_contiguous and values.flags.aligned
             rows = values.take(positions, 0) if contiguous else values[positions]
             return as_tensor(np.ascontiguousarray(rows))
-        index = torch.from_numpy(positions)
+        if index is None:
+            index = torch.from_numpy(positions)
         if not values.is_cpu:
             index = moved(index, values.device)
         return values.index_select(0, index)

@@ -192,6 +192,9 @@ class FSDPStrategy(DataParallelStrategy):
         dist.all_reduce(square)
         return square.sqrt()
 
+    def gradient_norm_on_host(self, gradients: list[Tensor]) -> float:
+        return self.gradient_norm(gradients).item()
+
     def scale_gradients(self, gradients: list[Tensor], factor: float | Tensor) -> None:
         super().scale_gradients(_local_shards(gradients), factor)
 

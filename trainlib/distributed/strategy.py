@@ -93,6 +93,9 @@ class Strategy:
     def gradient_norm(self, gradients: list[Tensor]) -> Tensor:
         return torch_compat.total_norm(gradients)
 
+    def gradient_norm_on_host(self, gradients: list[Tensor]) -> float:
+        return torch_compat.total_norm_on_host(gradients)
+
     def scale_gradients(self, gradients: list[Tensor], factor: float | Tensor) -> None:
         if isinstance(factor, Tensor) and not factor.is_cpu:
             # An optimizer may also hold a scalar that is no parameter, and so stayed on the CPU.

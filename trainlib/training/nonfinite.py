@@ -50,8 +50,8 @@ class NonFiniteGuard:
         self._link = estimator._link
         # Ranks must decide alike, so they look only at the norm, which a bad loss has spread to.
         self._checked_count = None if comm.world_size == 1 else 1
-        self._reads_are_free = reads_are_free(device)
-        self._may_defer = self._raises and not loss_scale.enabled and not self._reads_are_free
+        self.reads_are_free = reads_are_free(device)
+        self._may_defer = self._raises and not loss_scale.enabled and not self.reads_are_free
         self._unread: list[tuple[str, Tensor]] = []  # Each deferred update's place and stats.
         self._buffers = BufferBackup(estimator)  # From before the latest step.
         self._sound_buffers = BufferBackup(estimator)  # From before the first unread one.
@@ -78,7 +78,7 @@ class NonFiniteGuard:
 
     def norm_and_losses(self, norm: Tensor, losses: Sequence[Tensor]) -> Scalars:
         """A gradient norm and its losses: on the host if that is free, else on the device."""
-        if self._reads_are_free:
+        if self.reads_are_free:
             return [norm.item(), *map(Tensor.item, losses)]
         return torch.stack(together([norm, *losses], self._device))
 

@@ -217,8 +217,12 @@ class Step:
             gradients = self._call_gradient_hooks(optimizer)
             if not gradients:
                 return
-        norm = strategy.gradient_norm(gradients)
-        update.norm_and_losses = self._guard.norm_and_losses(norm, update.losses)
+        if optimizer.max_grad_norm is None and self._guard.reads_are_free:
+            stats = [strategy.gradient_norm_on_host(gradients), *map(Tensor.item, update.losses)]
+            update.norm_and_losses = stats
+        else:
+            norm = strategy.gradient_norm(gradients)
+            update.norm_and_losses = self._guard.norm_and_losses(norm, update.losses)
         if not self._guard.allows(optimizer, update.norm_and_losses):
             output.non_finite = True
             return
