@@ -88,7 +88,7 @@ def test_machine_code_matches_eager(caplog):
 
 
 class Remembering(Classifier):
-    """It keeps tensors from one step to the next, which the replay of a CUDA graph would spoil."""
+    """It keeps tensors from one step to the next."""
 
     def __init__(self):
         super().__init__()
@@ -108,15 +108,6 @@ def test_what_a_step_gives_and_keeps_outlives_the_next(graphs):
     assert_like_eager(Remembering, labelled(96), {"callbacks": [keep]}, val_frac=0)
     eager, compiled = torch.stack(kept).chunk(2)
     torch.testing.assert_close(compiled, eager, atol=1e-4, rtol=0)
-
-
-@pytest.mark.devices("cuda")
-@pytest.mark.parametrize("accumulate", [1, 2])
-def test_a_step_is_the_replay_of_one_cuda_graph(monkeypatch, accumulate):
-    replays, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda g: replays.append(replay(g)))
-    trainer = assert_like_eager(Restless, labelled(64), val_frac=0, accumulate=accumulate)
-    assert len(replays) == trainer.step * accumulate - 1  # The first call warms up.
 
 
 @pytest.mark.devices("cuda")

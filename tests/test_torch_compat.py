@@ -193,18 +193,13 @@ def test_dynamo_takes_the_settings_and_raises_the_errors():
         torch.compile(branching, fullgraph=True, backend="eager")(torch.ones(1))
 
 
-def test_inductor_takes_options_and_is_told_of_static_tensors():
+def test_inductor_takes_options():
     def backend(graph, inputs):
         with pytest.raises(RuntimeError, match="no_such_option"):
             torch_compat.inductor(graph, inputs, {"no_such_option": True})
-        nodes = graph.graph.find_nodes(op="placeholder")
-        marks.extend(node.meta["tensor_dict"]["_dynamo_static_input_type"] for node in nodes)
         return graph.forward
 
-    x, marks = torch.ones(1), []
-    torch_compat.mark_static([x])
-    assert torch.compile(lambda x: x + 1, fullgraph=True, backend=backend)(x) == 2
-    assert marks == ["unguarded"]
+    assert torch.compile(lambda x: x + 1, fullgraph=True, backend=backend)(torch.ones(1)) == 2
 
 
 def test_the_timeout_that_the_script_has_chosen():

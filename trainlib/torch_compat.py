@@ -271,12 +271,6 @@ def inductor(graph: Any, inputs: Sequence[Any], options: dict[str, Any]) -> Call
     return compiled
 
 
-def mark_static(tensors: Sequence[Tensor]) -> None:
-    """Let a CUDA graph use these where they are. It would otherwise copy them, and not write."""
-    for tensor in tensors:
-        torch._dynamo.mark_static_address(tensor, guard=False)
-
-
 def capture_errors() -> tuple[type[Exception], ...]:
     """What a compiled function raises, before its graph runs, if it cannot be captured."""
     from torch._dynamo import exc

@@ -43,7 +43,6 @@ class CompiledStep(Step):
         precision = self._caller.precision
         self._autocast = precision.dtype and (precision.device_type, precision.dtype)
         self._factor = torch.ones_like(self._guard.flag)
-        torch_compat.mark_static([self._factor, self._guard.flag])
         self._last_gradients: object = None
         self._accumulate = accumulate
         self._loss_yields = inspect.isgeneratorfunction(inspect.unwrap(parts.caller.estimator.loss))
@@ -216,7 +215,7 @@ class _AdamGroups:
                 state["exp_avg_sq"] = torch.zeros_like(parameter)
         device = group["params"][0].device
         dtype = torch.float64 if has_float64(device) else torch.float32
-        result = AdamGroup(
+        return AdamGroup(
             parameters,
             exp_avgs=[state["exp_avg"] for state in states],
             exp_avg_sqs=[state["exp_avg_sq"] for state in states],
@@ -226,10 +225,6 @@ class _AdamGroups:
             maximize=group["maximize"],
             clips=self._max_grad_norm is not None,
         )
-        torch_compat.mark_static(
-            [*result.exp_avgs, *result.exp_avg_sqs, *result.steps, result.numbers]
-        )
-        return result
 
 
 def _decay_kind(group: dict[str, Any]) -> str:

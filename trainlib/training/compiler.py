@@ -1,14 +1,12 @@
-"""Turn the traced step into machine code, and on a CUDA device into one CUDA graph."""
+"""Turn the traced step into machine code."""
 
 import itertools
-import threading
 import types
 from collections.abc import Callable, Sequence
 from time import perf_counter
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from trainlib import torch_compat
 from trainlib.errors import logger
@@ -70,18 +68,4 @@ class _Backend:
         if self._device.type == "cpu":
             # Threads only for loops as long as those that torch's own kernels share out.
             options |= {"cpp_wrapper": True, "size_asserts": False, "cpp.min_chunk_size": 32768}
-        # torch keeps its CUDA graphs in a table that only the main thread has.
-        if self._device.type == "cuda" and threading.current_thread() is threading.main_thread():
-            options["triton.cudagraphs"] = True
-            return _with_outputs_copied(torch_compat.inductor(graph, inputs, options))
         return torch_compat.inductor(graph, inputs, options)
-
-
-def _with_outputs_copied(function: Callable[..., Any]) -> Callable[..., Any]:
-    """A replay overwrites the last one's outputs: losses, and whatever `loss` has kept."""
-
-    def replay(*inputs: Any) -> list[Any]:
-        torch.compiler.cudagraph_mark_step_begin()
-        return [each.clone() if isinstance(each, Tensor) else each for each in function(*inputs)]
-
-    return replay
