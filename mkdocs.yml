@@ -4,6 +4,7 @@ nav:
   - Estimators: estimators.md
   - Datasets: datasets.md
   - Training options: training.md
+  - Before a long run: checking.md
   - Sessions and checkpoints: sessions.md
   - GPUs and other devices: devices.md
   - Several processes: processes.md

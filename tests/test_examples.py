@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from checked_first import checked_first
 from sklearn.metrics import f1_score, precision_score, recall_score, roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
@@ -25,7 +26,8 @@ def run(monkeypatch):
     def run(name, *arguments):
         monkeypatch.setattr(sys, "argv", [name, *arguments])
         try:
-            return SimpleNamespace(**runpy.run_path(str(EXAMPLES / name), run_name="__main__"))
+            with checked_first():
+                return SimpleNamespace(**runpy.run_path(str(EXAMPLES / name), run_name="__main__"))
         except FileNotFoundError as error:
             if "apt install" not in str(error):
                 raise
@@ -126,15 +128,43 @@ def test_fixmatch_draws_one_to_seven_and_scores_the_average_by_class(run):
         assert found == pytest.approx(score(truth, guesses, average=None))
 
 
-def test_the_backbone_is_frozen_and_then_trained(run, monkeypatch):
+def skip_without(model):
     from transformers import AutoConfig
 
+    try:
+        AutoConfig.from_pretrained(model)
+    except OSError as error:
+        pytest.skip(f"{model} cannot be downloaded: {error}")
+
+
+def test_lora_resumes_exactly_keeps_two_bests_and_leaves_an_adapter_for_peft(run):
+    from peft import PeftModel
+    from transformers import AutoModelForCausalLM
+
+    skip_without("distilbert/distilgpt2")
+    done = run("lora.py", "--quick")
+    trainer, history = done.trainer, done.trainer.history
+    unbroken = done.new_trainer(done.settings)
+    unbroken.train(done.train, **done.options | {"session_name": "unbroken"})
+    assert history["step"] == [0, 2, 4, 6]
+    assert history["val/perplexity"] == unbroken.history["val/perplexity"]
+    ranked = sorted([1, 2, 3], key=history["val/perplexity"].__getitem__)
+    assert {n for n in ranked if trainer.checkpoint_path(n)} == {*ranked[:2], 3}
+    logged = EventAccumulator(trainer.session.tblog_dir).Reload()
+    assert [each.step for each in logged.Tensors("val/sample/text_summary")] == [0, 2, 4, 6]
+
+    base = AutoModelForCausalLM.from_pretrained(done.MODEL, n_layer=1)
+    adapted, test = PeftModel.from_pretrained(base, "adapter"), whole(done.test)
+    logits = adapted(test["tokens"]).logits.transpose(1, 2)
+    perplexity = torch.nn.functional.cross_entropy(logits, test["labels"]).exp().item()
+    assert perplexity == pytest.approx(done.after, rel=1e-4)
+    assert done.after < done.before
+
+
+def test_the_backbone_is_frozen_and_then_trained(run, monkeypatch):
     from trainlib import Trainer
 
-    try:
-        AutoConfig.from_pretrained("distilbert/distilbert-base-uncased")
-    except OSError as error:
-        pytest.skip(f"DistilBERT cannot be downloaded: {error}")
+    skip_without("distilbert/distilbert-base-uncased")
     train, moved = Trainer.train, []
 
     def watched(trainer, *arguments, **options):

@@ -71,6 +71,7 @@ def examples():
         "Session": ["name", None, None],
         "ShardedDataset": [[0], lambda shard: [1]],
         "Supervised": [model, nn.MSELoss()],
+        "TimeLimit": [1],
         "Trainer": [estimator, "cpu"],
         "WandbTracker": [],
         "WindowDataset": [series, 1],

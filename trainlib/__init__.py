@@ -4,6 +4,7 @@ from trainlib import old_paths as _old_paths
 from trainlib.callback import Callback
 from trainlib.callbacks.norms import LayerNorms
 from trainlib.callbacks.profiler import Profiler
+from trainlib.callbacks.time_limit import TimeLimit
 from trainlib.callbacks.trackers import ClearMLTracker, MLflowTracker, WandbTracker
 from trainlib.checkpoint.history import History
 from trainlib.checkpoint.sessions import Session
@@ -59,6 +60,7 @@ __all__ = [
     "ShardedDataset",
     "Supervised",
     "SupervisedBatch",
+    "TimeLimit",
     "TrainOptions",
     "Trainer",
     "TrainlibError",

@@ -27,6 +27,9 @@ class Callback:
     def on_step_end(self, trainer: Trainer[Any, Any], values: Mapping[str, Tensor]) -> None:
         """After each step, with this rank's losses and recorded numbers, still on the device."""
 
+    def on_step_log(self, trainer: Trainer[Any, Any], point: Mapping[str, float]) -> None:
+        """Every `log_every_steps`, with "step" and the `step/` means over those steps and ranks."""
+
     def on_evaluate(self, trainer: Trainer[Any, Any], row: dict[str, float]) -> None:
         """After each evaluation. Columns added to `row` reach the monitors and the history."""
 

@@ -58,7 +58,7 @@ def _parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=f"trainlib {VERSION}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for run, about in (
-        (_ls, "list sessions with their state, epochs and best score"),
+        (_ls, "list sessions, the best first, with their state, epochs and best score"),
         (_show, "give one session's options, history and checkpoints"),
         (_compare, "show the options that differ between sessions, beside their scores"),
         (_plot, "draw learning curves to a picture"),
@@ -79,6 +79,9 @@ def _parser() -> argparse.ArgumentParser:
         if run in (_show, _plot):
             about = "loss, val/loss or a group such as grad_norm/; may be repeated"
             command.add_argument("-m", "--metric", action="append", help=f"only this: {about}")
+    commands.choices["ls"].add_argument(
+        "--sort", choices=("score", "name", "time"), help="by default score, and with --json name"
+    )
     plot = commands.choices["plot"]
     plot.add_argument("-o", "--output", default="history.png", help="(default: history.png)")
     plot.add_argument("-x", choices=("epoch", "step"), default="epoch", help="(default: epoch)")
@@ -120,7 +123,14 @@ def _faults(sessions: Sequence[SessionReport]) -> str:
     return "".join(f"\n{printable(fault)}" for session in sessions for fault in session.faults)
 
 
+def _time_of(session: SessionReport) -> str:
+    return str(session.record.get("time", ""))
+
+
 def _ls(sessions: list[SessionReport], options: argparse.Namespace) -> _Result:
+    order = options.sort or ("name" if options.json else "score")
+    if order != "name":
+        sessions = sorted(sessions, key=SessionReport.rank if order == "score" else _time_of)
     summaries = [session.summary() for session in sessions]
     rows = [["session", "state", "epochs", "steps", "best"]]
     for each in summaries:

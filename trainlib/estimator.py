@@ -288,6 +288,17 @@ def _batch_type_of(cls: type[Estimator[Any]]) -> object:
     return cls._batch_type
 
 
+def modules_in_eval_mode(root: nn.Module) -> list[str]:
+    """The names of the outermost submodules that are in eval mode."""
+    if not root.training:
+        return [type(root).__name__]
+    found: list[str] = []
+    for name, module in root.named_modules():
+        if not module.training and not (found and name.startswith(f"{found[-1]}.")):
+            found.append(name)
+    return found
+
+
 @contextmanager
 def modes_kept(root: nn.Module) -> Iterator[None]:
     """After the block, every submodule is in the train or eval mode that it was in before."""

@@ -1,6 +1,7 @@
 """Write an estimator to a file that runs without trainlib, and check the file before it counts."""
 
 import inspect
+import json
 import logging
 import os
 import tempfile
@@ -24,14 +25,21 @@ from trainlib.tree import children, leaves, map_tensors, to_cpu
 
 Inputs = tuple[Any, ...]
 Runner = Callable[..., Any]
+Metadata = dict[str, str]
 
 _TRACED_SIZE = 3  # torch would take a size of 1 for a constant.
 _CHECKED_SIZES = (1, 2, 5)
 _EXTRAS = {".onnx": ("onnx", "onnxscript", "onnxruntime"), ".safetensors": ("safetensors",)}
 
 
-def export(estimator: nn.Module, path: Path, batch: Mapping[str, Any]) -> None:
-    """`batch` is a mapped batch. Afterwards `path` holds a checked file, or is as it was."""
+def export(
+    estimator: nn.Module, path: Path, batch: Mapping[str, Any], about: Mapping[str, object]
+) -> None:
+    """Afterwards `path` holds a checked file, or is as it was.
+
+    `batch` is a mapped batch. Each entry of `about` that is not empty goes into the metadata.
+    """
+    metadata = {key: json.dumps(value) for key, value in about.items() if value}
     check_choice(f"the suffix of {path.name!r}", path.suffix, (*_WRITERS, ".safetensors"))
     for package in _EXTRAS.get(path.suffix, ()):
         optional_import(package, f"exporting to {path.suffix}")
@@ -41,16 +49,16 @@ def export(estimator: nn.Module, path: Path, batch: Mapping[str, Any]) -> None:
     with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as directory:
         draft = Path(directory, path.name)
         if path.suffix == ".safetensors":
-            _write_weights(estimator, draft)
+            _write_weights(estimator, draft, metadata)
         else:
             with seeded(0), torch.no_grad(), torch.autocast("cpu", enabled=False):
-                _write_program(estimator, draft, batch)
+                _write_program(estimator, draft, batch, metadata)
         # An ONNX model over 2 GB has its weights beside it, and they go first.
         for file in sorted(draft.parent.iterdir(), key=draft.__eq__):
             patiently(partial(os.replace, file, path.with_name(file.name)))
 
 
-def _write_weights(estimator: nn.Module, path: Path) -> None:
+def _write_weights(estimator: nn.Module, path: Path, metadata: Metadata) -> None:
     state = {uncompiled_name(key): value for key, value in estimator.state_dict().items()}
     if others := [key for key, value in state.items() if not isinstance(value, Tensor)]:
         raise ValueError(
@@ -60,11 +68,13 @@ def _write_weights(estimator: nn.Module, path: Path) -> None:
     # Copies, because the format refuses tied weights.
     state = {key: value.contiguous() for key, value in to_cpu(state).items()}
     safetensors = optional_import("safetensors.torch", "exporting to .safetensors")
-    safetensors.save_file(state, path, metadata={"format": "pt"})
+    safetensors.save_file(state, path, metadata={"format": "pt", **metadata})
     torch.testing.assert_close(safetensors.load_file(path), state, rtol=0, atol=0, equal_nan=True)
 
 
-def _write_program(estimator: nn.Module, path: Path, batch: Mapping[str, Any]) -> None:
+def _write_program(
+    estimator: nn.Module, path: Path, batch: Mapping[str, Any], metadata: Metadata
+) -> None:
     with torch.compiler.set_stance("force_eager"):
         model = _copy_on_cpu(estimator)
         arguments = _arguments(model, batch)
@@ -78,7 +88,7 @@ def _write_program(estimator: nn.Module, path: Path, batch: Mapping[str, Any]) -
         cases = _cases(adapter, inputs)
         is_random = _difference(_call(adapter, inputs, seed=1), cases[0][1]) is not None
     try:
-        run = _WRITERS[path.suffix](adapter, _resized(inputs, _TRACED_SIZE), inputs, path)
+        run = _WRITERS[path.suffix](adapter, _resized(inputs, _TRACED_SIZE), inputs, path, metadata)
     except OSError:
         raise
     except Exception as error:
@@ -250,15 +260,19 @@ def _program(adapter: nn.Module, example: Inputs, given: Inputs) -> torch.export
     return torch.export.export(adapter, example, dynamic_shapes=shapes, strict=False)
 
 
-def _write_pt2(adapter: nn.Module, example: Inputs, given: Inputs, path: Path) -> Runner:
+def _write_pt2(
+    adapter: nn.Module, example: Inputs, given: Inputs, path: Path, metadata: Metadata
+) -> Runner:
     with _quiet():
         program = _program(adapter, example, given)
         program.example_inputs = None  # Or the file would hold the user's data.
-        torch.export.save(program, path)
+        torch.export.save(program, path, extra_files=metadata)
         return torch.export.load(path).module()
 
 
-def _write_onnx(adapter: nn.Module, example: Inputs, given: Inputs, path: Path) -> Runner:
+def _write_onnx(
+    adapter: nn.Module, example: Inputs, given: Inputs, path: Path, metadata: Metadata
+) -> Runner:
     with _quiet():
         output = _call(adapter, example)
         names = _names(dict(zip(inspect.signature(adapter.forward).parameters, given, strict=True)))
@@ -272,6 +286,7 @@ def _write_onnx(adapter: nn.Module, example: Inputs, given: Inputs, path: Path) 
         )
         axes = [axis for value in program.model.graph.inputs for axis in value.shape]
         program.rename_axes({axis: "batch" for axis in axes if not isinstance(axis, int)})
+        program.model.metadata_props.update(metadata)
         program.save(path)
     runtime = optional_import("onnxruntime", "exporting to .onnx")
     session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
@@ -292,10 +307,12 @@ def _names(contents: Mapping[Any, Any], prefix: str = "") -> list[str]:
     return names
 
 
-def _write_pt(adapter: nn.Module, example: Inputs, given: Inputs, path: Path) -> Runner:
+def _write_pt(
+    adapter: nn.Module, example: Inputs, given: Inputs, path: Path, metadata: Metadata
+) -> Runner:
     with _quiet() as caught:
         traced = torch.jit.trace(adapter, example, strict=False, check_trace=False)
-        torch.jit.save(torch.jit.freeze(traced), path)
+        torch.jit.save(torch.jit.freeze(traced), path, metadata)
         loaded: Runner = torch.jit.load(path)
     inside_torch = os.path.dirname(torch.__file__)
     for each in caught:

@@ -88,7 +88,13 @@ class BroadcastWatch(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         result = func(*args, **kwargs or {})
-        if len(args) > 1 and differ_by_last_axis(*args[:2]) and args[0].numel() > 1:
-            is_square = isinstance(result, Tensor) and result.numel() > args[0].numel()
-            self.has_seen |= is_square or func in (*_ELEMENTWISE, torch.broadcast_tensors)
+        self.has_seen |= broadcasts(func, args, result)
         return result
+
+
+def broadcasts(func: Callable[..., Any], args: Sequence[Any], result: object) -> bool:
+    """Whether this call of torch's has set an `(N, 1)` tensor against an `(N,)`."""
+    if len(args) < 2 or not differ_by_last_axis(*args[:2]) or args[0].numel() <= 1:
+        return False
+    is_square = isinstance(result, Tensor) and result.numel() > args[0].numel()
+    return is_square or func in (*_ELEMENTWISE, torch.broadcast_tensors)

@@ -37,18 +37,21 @@ class Monitor:
             as accuracy, F1 and AUC, are maximised by their names, and all else is minimised.
         min_delta: By how much a score must beat the best to count.
         compute: Makes the column from the rest of the row.
+        keep: How many of its best epochs are always saved, and spared by `keep_last`.
     """
 
     name: str
     mode: Literal["min", "max"] = cast(Literal["min"], _Inferred("min"))
     min_delta: float = 0
     compute: Callable[[Mapping[str, float]], float] | None = None
+    keep: int = 1
 
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
             raise TypeError(f"a monitor's name must be a string, not {self.name!r}")
         check_choice("mode", self.mode, ("min", "max"))
         check_number("min_delta", self.min_delta)
+        check_count("keep", self.keep)
         if self.compute is not None:
             check_callable("compute", self.compute)
         if self._is_inferred():
@@ -150,6 +153,8 @@ class TrainOptions(DataOptions, total=False):
     """The fraction held out for validation, 0.1 by default. 0 or None holds out none."""
     val_every: int
     """Epochs between evaluations, 1 by default. The last epoch is always evaluated."""
+    max_eval_batches: int | None
+    """Score only the first so many batches of each evaluation set. By default, all."""
     aux_loaders: Mapping[str, Data] | Sequence[Data] | None
     """More evaluation sets: a mapping from labels to data, or a list of data."""
     aux_loader_labels: Sequence[str] | None
@@ -162,12 +167,15 @@ class TrainOptions(DataOptions, total=False):
     """The columns that decide the best epoch, "val/loss" by default. The first stops training."""
     restore_best: Literal["on_stop", "always", "never"]
     """When the call ends by loading the best weights. By default, after an early stop."""
-    ema_decay: float | None
-    """Keep an EMA of the weights with this decay, as `trainer.ema`, and score it as "val_ema"."""
+    ema_decay: float | Callable[[int], float] | None
+    """Keep an EMA of the weights with this decay, as `trainer.ema`, and score it as "val_ema". For
+    a warm-up, give a function of the number of steps before the one that is being averaged in."""
     on_nonfinite: Literal["raise", "skip", "ignore"]
     """For a NaN or infinite loss or gradient: raise (the default), skip the update, or apply it."""
     summarize_every: int
     """Epochs between the console's summary lines, 1 by default."""
+    log_every_steps: int | None
+    """Steps between `step/` points in TensorBoard and trackers, 50 by default; None never."""
     summary_writer: SummaryWriter | None
     """Your own TensorBoard writer, in place of the session's. It is left open."""
     chkpt_every: int | None
@@ -193,11 +201,32 @@ _OPTIONAL_COUNTS = (
     "chkpt_every",
     "chkpt_every_steps",
     "keep_last",
+    "log_every_steps",
+    "max_eval_batches",
 )
 _CHOICES = {
     "eval_train": ("sample", "all", "none"),
     "restore_best": ("on_stop", "always", "never"),
     "on_nonfinite": ("raise", "skip", "ignore"),
+}
+_OFF_IF_NONE = ("max_epochs", "stop_after_epochs", "chkpt_every", "log_every_steps")
+_BELONGS_ELSEWHERE = {
+    **dict.fromkeys(
+        ("weight_decay", "momentum", "betas"),
+        "it is a setting of the optimizer, so give it in Estimator.optimizers, or as in "
+        "Supervised(..., optimizer=partial(torch.optim.AdamW, weight_decay=0.01)). To record it "
+        "with the session, add it to Trainer(config=...)",
+    ),
+    "optimizer": "return it from Estimator.optimizers, or pass it to Supervised",
+    **dict.fromkeys(("scheduler", "warmup_steps"), "make a schedule in Estimator.schedulers"),
+    **dict.fromkeys(
+        ("device", "seed", "precision", "compile", "callbacks", "config", "chkpt_dir", "verbose"),
+        "it is an argument of Trainer({}=...)",
+    ),
+    **dict.fromkeys(
+        ("num_workers", "shuffle", "drop_last", "collate_fn", "pin_memory"),
+        "it goes in dataloader_kwargs={{{!r}: ...}}",
+    ),
 }
 _RESERVED_LABELS = ("train", "train_eval", "val", "val_ema", "time", "memory")
 
@@ -218,6 +247,7 @@ class Options:
     val_frac: float = 0.1
     val_data: Any = None
     val_every: int = 1
+    max_eval_batches: int | None = None
     dataset_split_kwargs: Mapping[str, Any] = field(default_factory=dict)
     dataset_balance_kwargs: Mapping[str, Any] = field(default_factory=dict)
     train_transform: Callable[[Any], Any] | None = None
@@ -229,21 +259,25 @@ class Options:
     stop_after_epochs: int | None = 5
     monitor: Sequence[Monitor] = ()
     restore_best: str = "on_stop"
-    ema_decay: float | None = None
+    ema_decay: float | Callable[[int], float] | None = None
     on_nonfinite: str = "raise"
     summarize_every: int = 1
+    log_every_steps: int | None = 50
     summary_writer: Any = None
     chkpt_every: int | None = 1
     chkpt_every_steps: int | None = None
     keep_last: int | None = None
     session_name: str | None = None
     resume_latest: bool = False
+    # No option: in a rehearsal, the steps and epochs of the real run, for its schedulers.
+    totals: tuple[int | None, int | None] | None = None
 
     @staticmethod
     def parse(passed: Mapping[str, Any]) -> Options:
+        for name in passed.keys() & _BELONGS_ELSEWHERE:
+            raise TypeError(f"unknown option {name!r}; {_BELONGS_ELSEWHERE[name].format(name)}")
         check_names("option", passed, TrainOptions.__annotations__)
-        limits = ("max_epochs", "stop_after_epochs", "chkpt_every")  # For these, None means none.
-        values = {k: v for k, v in passed.items() if v is not None or k in limits}
+        values = {k: v for k, v in passed.items() if v is not None or k in _OFF_IF_NONE}
         if "val_frac" in passed:
             values.setdefault("val_frac", 0)
         if "monitor" in values:
@@ -272,7 +306,9 @@ class Options:
                 check_callable(name, getattr(self, name))
         self.lr, self.eps = check_number("lr", self.lr), check_number("eps", self.eps)
         self.val_frac = check_number("val_frac", self.val_frac, below=1)
-        if self.ema_decay is not None:
+        if callable(self.ema_decay):
+            check_number("ema_decay(0)", self.ema_decay(0), below=1)
+        elif self.ema_decay is not None:
             self.ema_decay = check_number("ema_decay", self.ema_decay, below=1)
         if self.session_name is not None:
             check_session_name(self.session_name)
@@ -285,7 +321,7 @@ class Options:
 
     def described(self) -> dict[str, Any]:
         """The options as plain values, for a record that people read."""
-        hidden = ("given", "summary_writer", "session_name", "resume_latest")
+        hidden = ("given", "summary_writer", "session_name", "resume_latest", "totals")
         return {
             f.name: _described(getattr(self, f.name)) for f in fields(self) if f.name not in hidden
         }
@@ -307,7 +343,8 @@ def _described(value: Any) -> Any:
     if isinstance(value, Real):
         return float(value)
     if isinstance(value, Monitor):
-        return f"{value.mode} {value.name}" + (f" by {value.min_delta}" if value.min_delta else "")
+        margin = f" by {value.min_delta}" if value.min_delta else ""
+        return f"{value.mode} {value.name}{margin}" + (f", keep {value.keep}" * (value.keep > 1))
     if isinstance(value, Mapping):
         return {str(key): _described(each) for key, each in value.items()} or None
     if isinstance(value, list | tuple) and len(value) <= 8:

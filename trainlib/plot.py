@@ -51,9 +51,7 @@ def plot_history(
     count = len(panels) + len(heatmaps)
     columns = 2 if count == 4 else min(3, count)
     rows = math.ceil(count / columns)
-    figure: Figure = optional_import("matplotlib.figure", "plot_history").Figure(
-        figsize=(max(6.0, 4.6 * columns), 3.3 * rows + 0.7), layout="constrained"
-    )
+    figure = new_figure("plot_history", (max(6.0, 4.6 * columns), 3.3 * rows + 0.7))
     looks = _Looks(runs, [name for names in panels.values() for name in names])
     for index, (title, names) in enumerate(panels.items()):
         axes = figure.add_subplot(rows, columns, index + 1, xlabel=x)
@@ -63,6 +61,18 @@ def plot_history(
         _draw_heatmap(figure.add_subplot(rows, columns, index + 1), heatmap)
     if panels:
         looks.add_legend(figure, 2 * columns if len(runs) > 1 else 4)
+    return finished(figure, path)
+
+
+def new_figure(purpose: str, inches: tuple[float, float]) -> Figure:
+    figure: Figure = optional_import("matplotlib.figure", purpose).Figure(
+        inches, layout="constrained"
+    )
+    return figure
+
+
+def finished(figure: Figure, path: str | os.PathLike[str] | None) -> Figure:
+    """Ready for a notebook to show, and saved if there is a `path`."""
     vars(figure)["_repr_png_"] = partial(_png, figure)  # Needs no `%matplotlib inline`.
     if path is not None:
         Path(path).parent.mkdir(parents=True, exist_ok=True)
@@ -72,10 +82,7 @@ def plot_history(
 
 def _history(given: object) -> History:
     if isinstance(given, str | os.PathLike):
-        path = Path(given)
-        return sessions.read_history(
-            sessions.find_session(path.parent, path.name or path.resolve())
-        )
+        return sessions.read_history(sessions.session_at(given))
     if not isinstance(given, History):
         raise TypeError(
             f"plot_history takes histories or sessions' directories, not a {type(given).__name__}; "

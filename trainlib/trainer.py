@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
+import copy
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
-from functools import cache
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias, TypeVar, overload
 
@@ -18,42 +18,47 @@ from trainlib import torch_compat
 from trainlib.arguments import overrides
 from trainlib.callback import Callback
 from trainlib.callbacks.console import console, messages_shown
+from trainlib.callbacks.console_meter import ConsoleMeter
 from trainlib.callbacks.tensorboard import TensorBoard
-from trainlib.checkpoint.history import History
+from trainlib.checkpoint.history import History, brief
 from trainlib.checkpoint.sessions import Session
+from trainlib.config import plain_config
 from trainlib.data.dataset import BatchedDataset, I
-from trainlib.data.inputs import data_input
-from trainlib.data.loader import Batch, EvalLoader, plain_dataloaders
+from trainlib.data.loader import plain_dataloaders
 from trainlib.data.sequence import ExternalData, NamedData, PairDataset, TorchDataset
 from trainlib.devices import as_current
-from trainlib.distributed.comm import Communicator, connect
+from trainlib.diagnostics.check import CheckReport, check
+from trainlib.diagnostics.find_lr import RangeTest, find_lr
+from trainlib.diagnostics.rehearsal import Rehearsal
+from trainlib.distributed.comm import connect
 from trainlib.distributed.ddp import DDPStrategy
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import check_choice, check_count, check_names
 from trainlib.estimator import Estimator, K
 from trainlib.export import export
+from trainlib.meter import Meter
 from trainlib.options import DataOptions, Options, PassOptions, TrainOptions
 from trainlib.rng import draw_seed
 from trainlib.supervised import SupervisedBatch
 from trainlib.training.batches import BatchPreparer, bind_trainer
-from trainlib.training.class_numbers import ClassNumbers
+from trainlib.training.closure_step import ClosureStep
 from trainlib.training.compile import CompiledStep
 from trainlib.training.compiler import Compiler
 from trainlib.training.device import resolve_device, weights_to_channels_last
-from trainlib.training.evaluation import EpochEvaluator, Evaluator, evaluating
+from trainlib.training.evaluation import EpochEvaluator
+from trainlib.training.fields import Fields
 from trainlib.training.foreign_names import warn_of_foreign_names
 from trainlib.training.hooks import CallbackList
 from trainlib.training.interrupts import StopRequest
 from trainlib.training.loop import fit
 from trainlib.training.losses import EstimatorCaller
-from trainlib.training.optimizers import build_optimizers, column_suffixes
+from trainlib.training.passes import Passes
 from trainlib.training.precision import Precision
-from trainlib.training.prediction import Predictor
 from trainlib.training.selector import SessionSelector
 from trainlib.training.session import TrainerSetup, TrainingSession
 from trainlib.training.splits import DataSplits, split_data, split_inputs
 from trainlib.training.state import TrainState
-from trainlib.training.step import ClosureStep, Step, StepParts
+from trainlib.training.step import Step, StepParts
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -78,6 +83,8 @@ class Trainer(Generic[I, K]):
         strategy: Under torchrun, "auto" replicates the estimator and "fsdp" shards it.
         callbacks: Run in this order.
         verbose: Show progress on the console.
+        config: Your own settings, such as dropout and width: a mapping, a dataclass, a `Namespace`
+            or an OmegaConf object. They are stored and logged with each session.
     """
 
     def __init__(
@@ -94,6 +101,7 @@ class Trainer(Generic[I, K]):
         strategy: Literal["auto", "fsdp"] = "auto",
         callbacks: Iterable[Callback] = (),
         verbose: bool = True,
+        config: object = None,
     ) -> None:
         if not isinstance(estimator, Estimator):
             raise TypeError(
@@ -106,6 +114,7 @@ class Trainer(Generic[I, K]):
                 raise TypeError(f"callbacks must be instances of Callback, not {callback!r}")
         warn_of_foreign_names(estimator, self._callbacks)
         seed = None if seed is None else check_count("seed", seed, 0)
+        config = {} if config is None else plain_config(config)
         device = resolve_device(device)
         self._estimator = estimator
         self._precision = Precision(precision, device)
@@ -123,12 +132,23 @@ class Trainer(Generic[I, K]):
             self._precision,
             seed,
             {**settings, "strategy": strategy},
+            config,
+            ConsoleMeter() if verbose and self.is_main else Meter(),
         )
         self._selector = SessionSelector(setup, _absolute(chkpt_dir), _absolute(tblog_dir))
         self._stop: StopRequest | None = None  # Set for as long as `train` runs.
         self._tensorboard: TensorBoard | None = None
         with self._comm.failing_together():
             self._place_estimator()
+
+    def __repr__(self) -> str:
+        parts = [f"{self._selector.setup.estimator_name} on {self.device}"]
+        if self.session.name:
+            parts.append(f"session {self.session.name!r} at epoch {self.epoch}, step {self.step}")
+        if self._state is not None:
+            bests = self._state.early_stopping.bests.items()
+            parts += [f"best {name} {brief(b['value'])} at epoch {b['epoch']}" for name, b in bests]
+        return f"<{type(self).__name__} of {'; '.join(parts)}>"
 
     @overload
     def train(
@@ -185,34 +205,41 @@ class Trainer(Generic[I, K]):
         """
         self._refuse_while_training("train")
         parsed = Options.parse(options).with_default_lr(self._estimator._default_lr())
-        prepare = self._batch_preparer(batch_map, parsed)
+        measures = self._estimator._measures()
+        self._train(lambda: split_data(dataset, parsed, self._comm, measures), batch_map, parsed)
+        return self._estimator
+
+    def _train(self, split: Callable[[], DataSplits], batch_map: Any, options: Options) -> None:
+        """A rehearsal calls this too, with a small part of the data."""
+        prepare = self._selector.setup.batch_preparer(self._bound(batch_map), options)
         with self._training() as stop:
             with self._comm.failing_together():
-                data = split_data(dataset, parsed, self._comm, self._estimator._measures())
-                classes = data.checked_classes(self._estimator, batch_map is not None)
+                data = split()
+                fields = data.checked_fields(self._estimator, batch_map is not None)
             with stop.listening(), self._comm.failing_together():
                 self._place_estimator()  # Again, since the script may have changed it meanwhile.
-                with self._selector.select(data, parsed) as session:
-                    state = session.begin_call(data, parsed)
-                    session.classes = classes
+                with self._selector.select(data, options) as session:
+                    state = session.begin_call(data, options)
+                    self._selector.fields = fields
                     if state is not None:  # Otherwise the session has done this call already.
-                        self._run_loop(session, state, data, prepare, stop)
-        return self._estimator
+                        self._run_loop(session, state, data, fields, prepare, stop)
 
     def _run_loop(
         self,
         session: TrainingSession,
         state: TrainState,
         data: DataSplits,
+        fields: Fields,
         prepare: BatchPreparer,
         stop: StopRequest,
     ) -> None:
-        callbacks = CallbackList(self._reporters(session, state, prepare), self._callbacks, self)
+        reporters, meter = self._reporters(session, state, prepare), self._selector.setup.meter
+        callbacks = CallbackList(reporters, self._callbacks, self, self._comm)
         step = self._build_step(state, data, callbacks, stop)
         evaluate = EpochEvaluator(
-            data, prepare, self._strategy, self._precision, stop, lambda: self.writer
+            data, prepare, self._strategy, self._precision, stop, lambda: self.writer, meter
         )
-        with session.running(state, callbacks, stop), closing(step), closing(evaluate):
+        with session.running(state, fields, callbacks, stop), closing(step), closing(evaluate):
             fit(state, prepare, step, evaluate, callbacks, session.checkpoints, stop)
 
     def _build_step(
@@ -237,12 +264,50 @@ class Trainer(Generic[I, K]):
         writer, self._tensorboard = state.options.summary_writer, None
         if self.is_main and (writer or self.session.tblog_dir):
             take_example = None if self._strategy.refusal("tracing") else prepare.take_example
-            self._tensorboard = TensorBoard(writer, session.first_step_to_log, take_example)
+            purge_step, point = session.first_step_to_log, state.step_log.latest
+            self._tensorboard = TensorBoard(writer, purge_step, point, take_example)
             reporters.append(self._tensorboard)
         if self.is_main and self._verbose:
             compiler, every = self._compiler, state.options.summarize_every
             reporters.append(console(every, lambda: compiler.seconds if compiler else 0.0))
         return reporters
+
+    def check(
+        self,
+        dataset: BatchedDataset[I, Any] | ExternalData[I],
+        batch_map: Callable[..., K] | None = None,
+        **options: Unpack[TrainOptions],
+    ) -> CheckReport:
+        """Rehearse `train` on copies: a few steps, some of each evaluation, a save and a resume.
+
+        It takes `train`'s arguments and changes nothing. An error that `train` would meet is
+        raised now. Print the result for a summary of the model and its `problems`.
+        """
+        saves, logs = (each is not None for each in self._selector.directories)
+        return check(self._rehearsal("check", dataset, batch_map, options), logs, saves)
+
+    def find_lr(
+        self,
+        dataset: BatchedDataset[I, Any] | ExternalData[I],
+        batch_map: Callable[..., K] | None = None,
+        *,
+        min_lr: float = 1e-7,
+        max_lr: float = 10,
+        steps: int = 100,
+        **options: Unpack[TrainOptions],
+    ) -> RangeTest:
+        """Train a copy while `lr` rises from `min_lr` to `max_lr`, and suggest a rate.
+
+        It takes `train`'s arguments and changes nothing. Schedulers are left out.
+        """
+        rehearsal = self._rehearsal("find_lr", dataset, batch_map, options)
+        return find_lr(rehearsal, min_lr, max_lr, steps)
+
+    def _rehearsal(
+        self, name: str, dataset: Any, batch_map: Any, options: Mapping[str, Any]
+    ) -> Rehearsal:
+        self._refuse_while_training(name)
+        return Rehearsal(self._selector.setup, Trainer, dataset, batch_map, options)
 
     @overload
     def evaluate(
@@ -290,11 +355,7 @@ class Trainer(Generic[I, K]):
 
         The options are `batch_size`, `dataloader_kwargs`, and `ema=True` for the EMA.
         """
-        with (
-            self._pass_over(data, batch_map, options, ("loss", "metrics")) as (prepare, batches),
-            self._evaluating(options.get("ema", False)) as caller,
-        ):
-            return self._evaluator(caller, prepare, self._comm).score(batches, "the data")
+        return self._passes(batch_map).evaluate(data, options)
 
     @overload
     def predict(
@@ -324,28 +385,29 @@ class Trainer(Generic[I, K]):
 
         It needs only the keys that `forward` names, and takes the options of `evaluate`.
         """
-        with (
-            self._pass_over(data, batch_map, options, ("forward",)) as (prepare, batches),
-            self._evaluating(options.get("ema", False), fixed_rng=False) as caller,
-        ):
-            return Predictor(caller, prepare, self._comm).predict(batches)
+        return self._passes(batch_map).predict(data, options)
+
+    def predict_batches(
+        self,
+        data: BatchedDataset[Any, Any] | ExternalData[Any],
+        batch_map: Callable[..., Mapping[str, object]] | None = None,
+        **options: Unpack[PassOptions],
+    ) -> Iterator[Any]:
+        """`predict`, a batch at a time and in order, so that memory does not grow with the data."""
+        return self._passes(batch_map).predict_batches(data, options)
 
     def get_batch_outputs(
         self, batch: Any, batch_map: Callable[..., Mapping[str, object]] | None = None
     ) -> Any:
         """The output for one batch (the first, if it is a tuple), in eval mode, on the CPU."""
-        with self._evaluating(fixed_rng=False) as caller:
-            predictor = Predictor(caller, self._batch_preparer(batch_map), Communicator())
-            output = predictor.output(batch)
+        output = self._passes(batch_map).batch_outputs(batch)
         return output[0] if isinstance(output, tuple) else output
 
     def get_batch_metrics(
         self, batch: Any, batch_map: Callable[..., K] | None = None
     ) -> dict[str, float]:
         """What `evaluate` would give for this one batch."""
-        with self._evaluating() as caller:
-            evaluator = self._evaluator(caller, self._batch_preparer(batch_map), Communicator())
-            return evaluator.score([Batch(batch, 1)], "the batch")
+        return self._passes(batch_map).batch_metrics(batch)
 
     @staticmethod
     def get_dataloaders(
@@ -418,7 +480,10 @@ class Trainer(Generic[I, K]):
             self._state.check_finite()
             self._state.optimizers.to_evaluation_point()
         if self.is_main:
-            export(self._estimator, Path(path), self._batch_preparer(batch_map).kwargs(batch))
+            kwargs = self._selector.setup.batch_preparer(self._bound(batch_map)).kwargs(batch)
+            fields = self._selector.fields
+            about = {"classes": fields.classes, "columns": fields.columns} if fields else {}
+            export(self._estimator, Path(path), kwargs, about)
 
     def reset(self) -> None:
         """Make the next `train` start a new session. The weights are kept."""
@@ -434,6 +499,11 @@ class Trainer(Generic[I, K]):
     def estimator(self) -> Estimator[K]:
         """The estimator that was given, never a wrapper."""
         return self._estimator
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """A copy of the `config` that was given, as plain JSON data."""
+        return copy.deepcopy(self._selector.setup.config)
 
     @property
     def ema(self) -> Estimator[K] | None:
@@ -537,59 +607,12 @@ class Trainer(Generic[I, K]):
             weights_to_channels_last(self._estimator)
         self._strategy.prepare()
 
-    def _batch_preparer(self, batch_map: Any, options: Options | None = None) -> BatchPreparer:
-        bound = None if batch_map is None else bind_trainer(batch_map, self)
-        pin = options.dataloader_kwargs.get("pin_memory", True) if options else True
-        scales_loss = self._precision.dtype is torch.float16
-        return BatchPreparer(
-            self._estimator, bound, self._strategy, self._channels_last, pin, scales_loss
-        )
+    def _bound(self, batch_map: Any) -> Callable[[Any], Any] | None:
+        return None if batch_map is None else bind_trainer(batch_map, self)
 
-    @contextmanager
-    def _pass_over(
-        self, data: Any, batch_map: Any, options: Mapping[str, Any], methods: tuple[str, ...]
-    ) -> Iterator[tuple[BatchPreparer, EvalLoader]]:
-        """`methods` are those of the estimator that will get the batches."""
-        check_names("option", options, PassOptions.__annotations__)
-        parsed = Options.parse({key: value for key, value in options.items() if key != "ema"})
-        comm, prepare = self._comm, self._batch_preparer(batch_map, parsed)
-        given = data_input(
-            data, "the data", parsed.batch_size, parsed.dataloader_kwargs, comm.world_size
-        )
-        if (session := self._selector.current) and session.classes and session.classes.by_field:
-            classes = ClassNumbers.of(given, batch_map is not None)
-            session.classes.check(classes, "the data", self._estimator, methods)
-        with self._failing_together(), closing(EvalLoader(given, comm)) as batches:
-            yield prepare, batches
-
-    @contextmanager
-    def _evaluating(self, ema: bool = False, fixed_rng: bool = True) -> Iterator[EstimatorCaller]:
-        state, estimator = self._state, self._estimator
-        weights: AbstractContextManager[None] = nullcontext()
-        if state is not None:
-            state.check_finite()
-            state.optimizers.to_evaluation_point()
-        if ema:
-            if state is None or state.ema is None:
-                raise ValueError("ema=True needs an EMA, and the last train() had no ema_decay")
-            weights = state.ema.swapped_in()
-        seed = state.settings.seed if state else self._selector.setup.seed or 0
-        # An epoch that is under way may be using the same metric objects.
-        paused = state.metrics.paused() if state else nullcontext()
-        with paused, weights, evaluating(estimator, self._strategy, seed if fixed_rng else None):
-            yield EstimatorCaller(estimator, self._precision)
-
-    def _evaluator(
-        self, caller: EstimatorCaller, prepare: BatchPreparer, comm: Communicator
-    ) -> Evaluator:
-        @cache
-        def loss_suffixes() -> Sequence[str]:
-            if self._state is not None:
-                return [each.suffix for each in self._state.optimizers]
-            optimizers = build_optimizers(caller.estimator, Options.lr, Options.eps)
-            return column_suffixes(list(optimizers))
-
-        return Evaluator(caller, prepare, comm, loss_suffixes)
+    def _passes(self, batch_map: Any) -> Passes:
+        setup, fields = self._selector.setup, self._selector.fields
+        return Passes(setup, self._state, fields, self._bound(batch_map), self._failing_together)
 
 
 def _strategy_named(

@@ -26,8 +26,8 @@ def in_two_calls(tracker, *others):
     """The second call shares only the disk with the first."""
     trackers = [tracker(), tracker()]
     for each, epochs in zip(trackers, (2, 4), strict=True):
-        trainer = make(each, *others, estimator=dropping())
-        train(trainer, max_epochs=epochs, session_name="s", resume_latest=True)
+        trainer = make(each, *others, estimator=dropping(), config={"model": {"dropout": 0.5}})
+        train(trainer, max_epochs=epochs, session_name="s", resume_latest=True, log_every_steps=3)
     untracked = train(make(estimator=dropping()), max_epochs=4)
     return {
         "ids": [each.run_id for each in trackers],
@@ -57,6 +57,8 @@ def mlflow_report():
     report = in_two_calls(lambda: trainlib.MLflowTracker("digits", tracking_uri=uri))
     run = client.get_run(report["ids"][0])
     report.update(curve=curve(run.info.run_id), params=run.data.params, status=run.info.status)
+    points = client.get_metric_history(run.info.run_id, "step/lr")
+    report["points"] = sorted([point.step, point.value] for point in points)
     report.update(name=run.info.run_name, metrics=run.data.metrics)
     report["uploaded"] = client.download_artifacts(run.info.run_id, "best/weights.pt", ".")
 
@@ -90,7 +92,8 @@ def wandb_report():
             report["params"].update({i.key: i.value_json for i in record.config.update})
             for entry in record.artifact.manifest.contents:
                 report["uploaded"] = entry.local_path
-    report["curve"] = sorted([row["step"], row["val/loss"]] for row in rows)
+    for key, name in {"curve": "val/loss", "points": "step/lr"}.items():
+        report[key] = sorted([row["step"], row[name]] for row in rows if name in row)
 
     with wandb.init(mode="offline", settings=quiet, config={"lr": 7}) as own:
         train(make(tracker := trainlib.WandbTracker()))
@@ -138,10 +141,11 @@ def clearml_report():
     for folder in dict.fromkeys(Path(task.get_offline_mode_folder()) for task in tasks):
         for line in (folder / "metrics.jsonl").read_text().splitlines():
             events += json.loads(line)
-    kept = [e for e in events if (e["metric"], e["variant"]) == ("loss", "val")]
+    for key, place in {"curve": ("loss", "val"), "points": ("lr", "step")}.items():
+        kept = [e for e in events if (e["metric"], e["variant"]) == place]
+        report[key] = sorted([event["iter"], event["value"]] for event in kept)
     report["steps_with_undefined"] = sorted(e["iter"] for e in events if e["metric"] == "undefined")
     task = json.loads((folder / "task.json").read_text())
-    report["curve"] = sorted([event["iter"], event["value"]] for event in kept)
     report["params"] = {key: p["value"] for key, p in task["hyperparams"]["trainlib"].items()}
     report["uploaded"] = str(next(folder.rglob("weights.pt")))
     return {**report, "handlers": sorted(handlers)}

@@ -21,6 +21,8 @@ def tracked(library):
     assert report["curve"] == [[row["step"], row["val/loss"]] for row in report["history"]]
     assert [value for _, value in report["curve"]] == report["untracked"]
     assert (report["params"]["lr"], report["params"]["seed"]) == ("0.01", "1")
+    assert report["params"]["config.model.dropout"] == "0.5"
+    assert report["points"] == [[step, pytest.approx(0.01)] for step in (3, 6, 9, 12, 15)]
     assert Path(report["uploaded"]).read_bytes() == Path(report["best"]).read_bytes()
     return report, done.stdout + done.stderr
 

@@ -23,6 +23,7 @@ from trainlib.callbacks.streams import write
 from trainlib.callbacks.text import clock, printable, wrapped
 from trainlib.checkpoint.history import brief
 from trainlib.errors import logger
+from trainlib.estimator import modules_in_eval_mode
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -36,7 +37,11 @@ _bars: list[Any] = []
 
 def console(summarize_every: int, compile_seconds: Callable[[], float]) -> Callback:
     """`compile_seconds` gives the time spent on compiling, which says nothing of the time left."""
-    return (Bar if _in_terminal() or _in_notebook() else Lines)(summarize_every, compile_seconds)
+    return (Bar if is_interactive() else Lines)(summarize_every, compile_seconds)
+
+
+def is_interactive() -> bool:
+    return _in_terminal() or _in_notebook()
 
 
 def _in_terminal() -> bool:
@@ -49,7 +54,7 @@ def _in_notebook() -> bool:
     return type(sys.stdout).__module__.startswith(("ipykernel", "google.colab"))
 
 
-def _columns() -> int:
+def columns() -> int:
     with suppress(AttributeError, OSError, ValueError):
         return os.get_terminal_size(sys.stdout.fileno()).columns or 80
     return shutil.get_terminal_size((100, 24)).columns
@@ -90,19 +95,24 @@ class Lines(Callback):
         self._options = facts["options"]
         self._start = (time.monotonic(), self._share_done(trainer) or 0.0)
         parts = [f"Training {facts['estimator']}", f"{facts['parameters']:,} parameters"]
+        if (trainable := facts["trainable_parameters"]) != facts["parameters"]:
+            parts.append(f"{trainable:,} trainable ({trainable / facts['parameters']:.2%})")
         parts.append(f"on {facts['device']}")
         parts += [f"{facts['processes']} processes"] if facts["processes"] > 1 else []
         parts += [f"from step {trainer.step}"] if trainer.step else []
         self._say(parts)
+        if in_eval := modules_in_eval_mode(trainer.estimator):
+            more = [f"and {len(in_eval) - 6} more"] if len(in_eval) > 6 else []
+            self._say(["in eval mode", *in_eval[:6], *more])
         sizes = facts["sizes"].items()
         self._say(["items", *(f"{k} {'unknown' if n is None else f'{n:,}'}" for k, n in sizes)])
         self._say_directories(trainer)
 
     def on_epoch_end(self, trainer: Trainer[Any, Any], row: Mapping[str, float]) -> None:
         self._say_modes(trainer)
-        columns, monitors = select(row), trainer.facts["monitors"]
-        names, matrices = separate(columns)
-        names += [name for name in monitors if name in columns and name not in names]
+        shown, monitors = select(row), trainer.facts["monitors"]
+        names, matrices = separate(shown)
+        names += [name for name in monitors if name in shown and name not in names]
         # Monitors and losses first, and values by class ("recall_3") last.
         names.sort(key=lambda n: (n not in monitors and "/loss" not in n) * (1 + n[-1].isdigit()))
         parts = [self._epoch(int(row["epoch"]))]
@@ -236,7 +246,7 @@ class Bar(Lines):
         super().on_train_end(trainer, error)
 
     def _say(self, parts: list[str]) -> None:
-        self._print(wrapped(parts, _columns() - 1))
+        self._print(wrapped(parts, columns() - 1))
 
     def _draw(self, trainer: Trainer[Any, Any], epoch: int) -> None:
         if self._bar is None:
@@ -246,7 +256,7 @@ class Bar(Lines):
             )
             self._bar = _bar_type()(total=1.0, file=file, leave=False, bar_format=" ")
             _bars.append(self._bar)
-        width, share = _columns() - 1, self._share_done(trainer)
+        width, share = columns() - 1, self._share_done(trainer)
         # Most wanted first: a narrow terminal loses them from the end.
         parts = [self._epoch(epoch), *self._losses[:1], *self._time_left(trainer)]
         parts += [*self._stagnation(trainer), *self._losses[1:], f"step {trainer.step}"]

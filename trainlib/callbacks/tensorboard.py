@@ -1,10 +1,10 @@
-"""History rows, hparams and the model's graph, in TensorBoard's event files."""
+"""History rows, step logs, hparams and the model's graph, in TensorBoard's event files."""
 
 from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, redirect_stdout
 from functools import partial
 from importlib.util import find_spec
@@ -44,6 +44,7 @@ class TensorBoard(Callback):
     Args:
         writer: The user's own, which stays open; or None to write in the session's directory.
         purge_step: Readers drop what earlier calls logged at this step and after.
+        latest_point: Of the step log. It is written again if readers would drop it.
         take_example: Gives a mapped batch to trace the graph with, if there is one.
     """
 
@@ -51,11 +52,13 @@ class TensorBoard(Callback):
         self,
         writer: SummaryWriter | None,
         purge_step: int,
+        latest_point: Mapping[str, float] | None,
         take_example: Callable[[], Mapping[str, Any] | None] | None,
     ) -> None:
         self.writer = writer
         self._is_own = writer is None
         self._purge_step = purge_step
+        self._latest_point = latest_point
         self._take_example = take_example
         self._has_failed = False
         self._guard = ExitStack()
@@ -74,12 +77,17 @@ class TensorBoard(Callback):
         with self._failure_reported():
             summary = hparams_pb(hparams, trial_id=trainer.session.name)
             self._add_summary(summary, trainer.step)
+        if self._is_own and (point := self._latest_point) and point["step"] >= self._purge_step:
+            self.on_step_log(trainer, point)
+
+    def on_step_log(self, trainer: Trainer[Any, Any], point: Mapping[str, float]) -> None:
+        if self.writer is not None:
+            with self._failure_reported():
+                self._add_scalars(separate(scalars(point))[0], point)
 
     def on_epoch_end(self, trainer: Trainer[Any, Any], row: Mapping[str, float]) -> None:
         if self.writer is None:
             return
-        from tensorboard.compat.proto.summary_pb2 import Summary
-
         if row["epoch"] and self._take_example and (batch := self._take_example()) is not None:
             with _tracing:
                 _add_graph(self.writer, trainer.estimator, batch, trainer.device)
@@ -89,10 +97,7 @@ class TensorBoard(Callback):
             if matrices and find_spec("PIL") is None:  # An older TensorBoard does not bring it.
                 names, matrices = list(columns), {}
             monitors = [name for name in trainer.facts["monitors"] if name in columns]
-            summary = Summary()  # One event for the whole row, which is much cheaper than many.
-            for name in dict.fromkeys([*names, *monitors]):
-                summary.value.add(tag=name, simple_value=row[name])
-            self._add_summary(summary, row["step"])
+            self._add_scalars(dict.fromkeys([*names, *monitors]), row)
             for name, matrix in matrices.items():
                 self.writer.add_image(name, heatmap(matrix, row), row["step"], dataformats="HWC")
             self.writer.flush()
@@ -107,6 +112,14 @@ class TensorBoard(Callback):
                 writer.close()
             else:
                 writer.flush()
+
+    def _add_scalars(self, names: Iterable[str], row: Mapping[str, float]) -> None:
+        from tensorboard.compat.proto.summary_pb2 import Summary
+
+        summary = Summary()  # One event for the whole row, which is much cheaper than many.
+        for name in names:
+            summary.value.add(tag=name, simple_value=row[name])
+        self._add_summary(summary, row["step"])
 
     def _add_summary(self, summary: Any, step: float) -> None:
         write = partial(torch_compat.add_summary, self.writer, summary, step)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import secrets
 from abc import ABC, abstractmethod
+from collections import deque
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import partial
@@ -16,6 +17,7 @@ from trainlib.callback import Callback
 from trainlib.callbacks import sender
 from trainlib.callbacks.columns import scalars
 from trainlib.callbacks.facts import settings
+from trainlib.callbacks.matrices import separate
 from trainlib.checkpoint.format import EMA_WEIGHTS, WEIGHTS
 from trainlib.errors import logger
 
@@ -24,6 +26,7 @@ if TYPE_CHECKING:
 
 SECONDS_TO_OPEN = 10.0  # Usually enough for the script's own hooks to find the run open.
 SECONDS_TO_END = 60.0
+_MOST_WAITING_POINTS = 10_000
 _SLOWEST_UPLOAD = 2**20  # Bytes per second.
 
 
@@ -32,13 +35,17 @@ class _Delivery:
 
     Rows arrive after the checkpoint that follows them, so it also keeps a receipt of its own,
     beside the checkpoints. Without that a resume would send the last rows twice.
+
+    Attributes:
+        points: Those of the step log that wait to be sent. Unlike rows, they are in no history.
     """
 
     def __init__(self, session: str | None) -> None:
         self.session = session
         self.key = secrets.token_hex(4)
         self.run_id: str | None = None
-        self.sent_step = -1
+        self.sent_step = self.sent_point_step = -1
+        self.points: deque[Mapping[str, float]] = deque(maxlen=_MOST_WAITING_POINTS)
         self._receipt: Path | None = None
 
     def read_receipt(self, directory: str | None, last_step: int) -> None:
@@ -50,18 +57,21 @@ class _Delivery:
                 if self.run_id in (None, receipt["run_id"]):
                     self.run_id = receipt["run_id"]
                     self.sent_step = max(self.sent_step, min(receipt["sent_step"], last_step))
+                    self.sent_point_step = max(self.sent_point_step, receipt["sent_point_step"])
 
     def write_receipt(self) -> None:
         if self._receipt is not None:
             with suppress(OSError):
-                receipt = {"run_id": self.run_id, "sent_step": self.sent_step}
+                names = ("run_id", "sent_step", "sent_point_step")
+                receipt = {name: getattr(self, name) for name in names}
                 self._receipt.write_text(json.dumps(receipt), encoding="utf-8")
 
 
 class Tracker(Callback, ABC):
-    """Sends a session's options, history and best weights. Its abstract methods run in a thread.
+    """Sends a session's options, history, step log and best weights.
 
-    They must not draw from the global random number generators, which training is using.
+    Its abstract methods run in a thread, and must not draw from the global random number
+    generators, which training is using.
     """
 
     def __init__(self) -> None:
@@ -82,13 +92,16 @@ class Tracker(Callback, ABC):
         self._delivery.run_id = value
 
     def state_dict(self) -> dict[str, Any]:
-        names = ("run_id", "session", "sent_step", "key")
-        return {name: getattr(self._delivery, name) for name in names}
+        names = ("run_id", "session", "sent_step", "sent_point_step", "key")
+        points = list(self._delivery.points.copy())  # First, since the thread may be sending.
+        return {**{name: getattr(self._delivery, name) for name in names}, "points": points}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._delivery = delivery = _Delivery(state["session"])
         delivery.run_id, delivery.sent_step = state["run_id"], state["sent_step"]
         delivery.key = state.get("key", delivery.key)
+        delivery.sent_point_step = state.get("sent_point_step", -1)
+        delivery.points.extend(state.get("points", ()))
 
     def on_train_start(self, trainer: Trainer[Any, Any]) -> None:
         if trainer.session.name != self._delivery.session:
@@ -100,8 +113,14 @@ class Tracker(Callback, ABC):
         self._queued_step, self._is_open, self._is_in_call = self._delivery.sent_step, False, True
         self._sender = queue = sender.Sender(type(self).__name__, after=self._sender)
         queue.put(partial(self._begin, self._delivery, settings(trainer.facts), trainer.step))
+        queue.put(partial(self._send_points, self._delivery))
         self._queue_rows(trainer)
         sender.wait_until(lambda: self._is_open or queue.has_failed, lambda: SECONDS_TO_OPEN, 0)
+
+    def on_step_log(self, trainer: Trainer[Any, Any], point: Mapping[str, float]) -> None:
+        if self._is_in_call and self._sender is not None:
+            self._delivery.points.append(point)
+            self._sender.put(partial(self._send_points, self._delivery))  # Or a later one will.
 
     def on_epoch_end(self, trainer: Trainer[Any, Any], row: Mapping[str, float]) -> None:
         if self._is_in_call:
@@ -157,10 +176,21 @@ class Tracker(Callback, ABC):
             delivery.sent_step = int(row["step"])
             delivery.write_receipt()
 
+    def _send_points(self, delivery: _Delivery) -> None:
+        while delivery.points:
+            point = delivery.points[0]
+            if point["step"] > delivery.sent_point_step:  # A resume makes lost steps again.
+                self._log({n: point[n] for n in separate(scalars(point))[0]}, int(point["step"]))
+                delivery.sent_point_step = int(point["step"])
+                delivery.write_receipt()
+            else:
+                delivery.points.popleft()
+
     def _send_rest(self, delivery: _Delivery, rows: list[Mapping[str, float]]) -> None:
         if self._is_open:
             for row in rows:
                 self._send(delivery, row)
+            self._send_points(delivery)
 
     def _send_weights(self, files: list[Path], epoch: int | None) -> None:
         if self._is_open and files:

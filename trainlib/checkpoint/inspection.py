@@ -46,6 +46,18 @@ class SessionReport:
             return "damaged"
         return "killed" if state == "running" and not self._is_running else state
 
+    def rank(self) -> tuple[bool, str, float]:
+        """Sorts the best first among sessions with one first monitor, and the unscored last."""
+        for name, best in self.bests.items():
+            modes = self.record.get("monitor_modes")
+            # Release 0.1.0 noted the mode only among the options, and minimised by default.
+            described = str(self.record.get("options", {}).get("monitor"))
+            is_max = (
+                modes.get(name) == "max" if isinstance(modes, dict) else f"max {name}" in described
+            )
+            return False, name, -best["value"] if is_max else best["value"]
+        return True, "", 0.0
+
     def summary(self) -> dict[str, Any]:
         # The record is rewritten only when a call of train starts and ends.
         is_stale = self.state in ("running", "killed", "damaged") and len(self.history)
@@ -106,7 +118,7 @@ class SessionReport:
 
 def _record(path: Path) -> dict[str, Any]:
     record = sessions.read_record(path)
-    for key in ("options", "sizes", "versions"):
+    for key in ("config", "options", "sizes", "versions"):
         if not isinstance(record.get(key, {}), dict):
             raise SessionError(f"cannot read {path / sessions.RECORD}: {key!r} is not an object")
     return record

@@ -6,14 +6,21 @@ from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import torch
+from torch import Tensor
+
 from trainlib.checkpoint import lookup
 from trainlib.checkpoint.format import EMA_WEIGHTS, STATE, WEIGHTS, CheckpointName, name_of_epoch
 from trainlib.checkpoint.schema import Best, Snapshot, from_files, to_files
-from trainlib.checkpoint.sessions import Session, SessionFiles, newest_first, timestamp
+from trainlib.checkpoint.session_files import SessionFiles
+from trainlib.checkpoint.sessions import Session, newest_first, timestamp
 from trainlib.checkpoint.storage import LocalStorage, MemoryStorage, Storage, read_manifest
+from trainlib.config import Config, differences
 from trainlib.distributed.comm import Communicator
 from trainlib.errors import CheckpointError, SessionError, logger
+from trainlib.meter import Meter
 from trainlib.plain import HostCopies, to_plain
+from trainlib.tree import leaves
 
 _KEPT_WITH_STATE = 2  # One to resume from, and one to fall back to.
 
@@ -70,10 +77,15 @@ class CheckpointManager:
             main rank alone.
         latest: The checkpoint that was saved or resumed last.
         identities: Fingerprints of the estimator and data of each call, by which it can be found.
+        config: The trainer's, or if it has none that of the checkpoint that was resumed.
     """
 
-    def __init__(self, session: Session, comm: Communicator, may_exist: bool) -> None:
+    def __init__(
+        self, session: Session, config: Config, comm: Communicator, meter: Meter, may_exist: bool
+    ) -> None:
         self.session = session
+        self.config = config
+        self._meter = meter
         self._comm = comm
         self._disk = None if session.chkpt_dir is None else LocalStorage(Path(session.chkpt_dir))
         self._memory: Storage = MemoryStorage()  # For best weights that cannot go to disk.
@@ -195,10 +207,12 @@ class CheckpointManager:
         name = CheckpointName(
             serial, point.kind, point.step if point.kind == "step" else point.epoch
         )
-        about = {"epoch": point.epoch, "step": point.step, "best": point.bests}
-        self._disk.commit(
-            name, files, {**about, "time": timestamp(), "identities": self.identities}
-        )
+        about: dict[str, Any] = {"epoch": point.epoch, "step": point.step, "best": point.bests}
+        about |= {"time": timestamp(), "identities": self.identities}
+        if self.config:
+            about["config"] = self.config
+        with self._meter.task(f"saving {name}", _size_of(files), "bytes") as advance:
+            self._disk.commit(name, files, about, advance)
         self._names.append(name)
         if STATE in files:
             self._names_with_state.append(name)
@@ -241,13 +255,20 @@ class CheckpointManager:
         found = self._comm.on_main(self._read_latest)
         if found is None:
             return None
-        self.latest, self.identities, files = found
+        self.latest, manifest, files = found
+        self.identities, saved_config = manifest["identities"], manifest.get("config", {})
+        if not self.config:
+            self.config = saved_config
+        elif changes := differences(saved_config, self.config):
+            logger.warning(
+                "session %r had another config: %s", self.session.name, "; ".join(changes)
+            )
         snapshot = from_files(files)
         if progress := snapshot.get("progress"):
             self._saved_at = progress["step"], progress["phase"] == "between epochs"
         return snapshot
 
-    def _read_latest(self) -> tuple[CheckpointName, list[str], dict[str, Any]] | None:
+    def _read_latest(self) -> tuple[CheckpointName, dict[str, Any], dict[str, Any]] | None:
         assert self._disk is not None and self._names is not None
         if not self._names:
             logger.info("nothing to resume, so session %r starts afresh", self.session.name)
@@ -258,7 +279,7 @@ class CheckpointManager:
             self._names.remove(each)
         self._names_with_state = [each for each in self._names_with_state if each not in damaged]
         logger.info("resuming session %r from %s", self.session.name, name)
-        return name, read_manifest(self._disk.path(name))["identities"], files
+        return name, read_manifest(self._disk.path(name)), files
 
     def read_epoch(self, epoch: int, *files: str) -> dict[str, Any]:
         """Those of `files` that were saved for an epoch."""
@@ -294,6 +315,12 @@ class CheckpointManager:
         elif isinstance(epoch, Integral):
             name = name_of_epoch(self._disk.names(), int(epoch))
         return None if name is None else str(self._disk.path(name))
+
+
+def _size_of(files: Mapping[str, Any]) -> int:
+    """About the bytes that the files will take."""
+    tensors = (leaf for leaf in leaves(files) if isinstance(leaf, Tensor))
+    return sum(each.nbytes for each in tensors if each.layout is torch.strided)
 
 
 def _epochs_to_drop(

@@ -18,6 +18,7 @@ from trainlib.plain import InMemory
 STATE_VERSION = 2
 
 Row: TypeAlias = dict[str, float]
+Sums: TypeAlias = dict[str, tuple[float, float]]  # By name: a weighted total, and its weight.
 PhaseName: TypeAlias = Literal["training", "steps done", "awaiting evaluation", "between epochs"]
 ValueSource: TypeAlias = Literal["loss", "trainer", "record", "metrics"]
 
@@ -66,6 +67,7 @@ class Standing(TypedDict):
 
     bests: dict[str, Best]
     stagnation: int
+    leaders: NotRequired[dict[str, list[Best]]]  # For a monitor with `keep`, its top scores.
 
 
 class EarlyStoppingState(TypedDict):
@@ -99,6 +101,9 @@ class OptimizerState(TypedDict):
     has_stepped: bool  # In a step that an exception ended.
     dtypes: NotRequired[dict[str, str]]  # By key, of the parameters.
     training_point: NotRequired[dict[str, Tensor]]  # By key, of a schedule-free one in mid-epoch.
+    wrapped: NotRequired[
+        dict[str, dict[str, Any]]
+    ]  # By attribute and key: inner optimizers' state.
 
 
 class SchedulerState(TypedDict):
@@ -121,11 +126,22 @@ class MetricsState(TypedDict):
     """One rank's part of the training metrics of the epoch under way."""
 
     sources: dict[str, ValueSource]
-    sums: dict[str, tuple[float, float]]  # The weighted total, and the weight.
+    sums: Sums
     pooled: dict[str, list[Any]]
     objects: dict[str, MetricObjectState]
     values: Row  # Those that are final as they stand, such as the latest learning rate.
     in_memory: NotRequired[InMemory[Any] | None]
+
+
+class StepLogState(TypedDict):
+    """One rank's sums over the steps since the latest point of the step log, and that point."""
+
+    sums: Sums
+    rates: Sums
+    items: float | None
+    weight: float
+    seconds: float
+    latest: Row | None
 
 
 class LoaderState(TypedDict):
@@ -144,6 +160,7 @@ class RankState(TypedDict, total=False):
     rng: dict[str, Any] | None
     loader: LoaderState
     metrics: MetricsState
+    step_log: StepLogState
     callbacks: dict[str, Any]
 
 

@@ -1,30 +1,23 @@
-"""Sessions on disk: naming and finding them, and their session.json and history.jsonl."""
+"""Sessions on disk: naming and finding them, and reading their session.json and history.jsonl."""
 
-import errno
 import json
 import math
 import os
 import secrets
-import shutil
-import tempfile
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainlib.checkpoint.format import FORMAT, STATE, CheckpointName, are_valid_bests
+from trainlib.checkpoint.format import STATE, CheckpointName, are_valid_bests
 from trainlib.checkpoint.history import History
 from trainlib.checkpoint.storage import (
     LocalStorage,
-    patiently,
     read_manifest,
-    sync_directory,
-    write_durably,
 )
-from trainlib.errors import CheckpointError, SessionError, listed, logger, nearest
+from trainlib.errors import CheckpointError, SessionError, listed, nearest
 from trainlib.tree import map_leaves
 
 RECORD, HISTORY = "session.json", "history.jsonl"
@@ -32,11 +25,53 @@ RECORD, HISTORY = "session.json", "history.jsonl"
 
 @dataclass(frozen=True)
 class Session:
-    """A session's name and its directories. A directory is None if that output is off."""
+    """A session's name and its directories. A directory is None if that output is off.
+
+    Its properties read the session's files each time, so they follow a run that is going on.
+
+    ```python
+    session = Session.open("chkpt/baseline")
+    trainer = Trainer(Classifier(**session.config))
+    trainer.load_model("best", session=session.chkpt_dir)
+    ```
+    """
 
     name: str
     chkpt_dir: str | None
     tblog_dir: str | None
+
+    @staticmethod
+    def open(path: str | os.PathLike[str]) -> "Session":
+        """The session in a directory such as "chkpt/baseline". It needs no estimator."""
+        found = session_at(path)
+        return Session(found.name, str(found), None)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The `config` of the trainer that saved its newest checkpoint."""
+        return dict(_about(self._home()).get("config", {}))
+
+    @property
+    def history(self) -> History:
+        """One row per epoch."""
+        return read_history(self._home())
+
+    @property
+    def classes(self) -> dict[Any, list[Any]]:
+        """The `classes` of its latest training data, for `ArrayDataset.from_frame`."""
+        return dict(read_record(self._home()).get("classes", ()))
+
+    @property
+    def columns(self) -> dict[Any, Any]:
+        """The `columns` of its latest training data: by field, those that it was made from."""
+        return dict(read_record(self._home()).get("columns", ()))
+
+    def _home(self) -> Path:
+        if (directory := self.chkpt_dir or self.tblog_dir) is None:
+            raise SessionError(
+                "this session has no files to read; see trainer.config and trainer.history"
+            )
+        return Path(directory)
 
 
 def check_session_name(name: object) -> None:
@@ -69,133 +104,6 @@ def to_json(value: Any, indent: int | None = None) -> str:
     return json.dumps(map_leaves(finite, value), indent=indent) + "\n"
 
 
-class SessionFiles:
-    """A session's directories and its two JSON files, as their one writer sees them.
-
-    The lock and the JSON files are in the checkpoints' directory, or else in TensorBoard's.
-    """
-
-    def __init__(self, session: Session, storage: LocalStorage | None, may_exist: bool) -> None:
-        given = dict.fromkeys((session.chkpt_dir, session.tblog_dir))
-        self._directories = [Path(directory) for directory in given if directory]
-        self._home = storage or next(map(LocalStorage, self._directories), None)
-        self._log_only = [
-            path for path in self._directories if storage is None or path != storage.directory
-        ]
-        self._may_exist = may_exist
-        self._created: list[Path] = []
-        self._record: dict[str, Any] = {}
-        self._lines: list[str] = []  # Of the history, to write it again if it is lost.
-        self._is_history_whole = False
-        self._has_warned = False
-
-    def open(self) -> None:
-        """Create the directories and take the lock, or raise and leave nothing behind."""
-        self._created, self._has_warned = [], False
-        try:
-            for directory in self._directories:
-                self._open_directory(directory)
-        except BaseException:
-            self.discard()
-            raise
-        self._may_exist = True
-
-    def _open_directory(self, directory: Path) -> None:
-        try:
-            self._create(directory)
-            if directory == self._directories[0]:
-                self._lock()
-        except OSError as error:
-            # A log that cannot be written stops only a new session whose path is wrong.
-            is_new = not self._may_exist or self._directories[0] in self._created
-            is_full = error.errno in (errno.ENOSPC, errno.EDQUOT)
-            if directory not in self._log_only or (is_new and not is_full):
-                raise SessionError(
-                    f"cannot write to {directory}: {error.strerror}; "
-                    "choose another chkpt_dir or tblog_dir, or None to do without"
-                ) from error
-
-    def _create(self, directory: Path) -> None:
-        directory.parent.mkdir(parents=True, exist_ok=True)
-        try:
-            directory.mkdir()
-            self._created.append(directory)
-            sync_directory(directory.parent)
-        except FileExistsError:
-            if not self._may_exist:
-                raise SessionError(
-                    f"the session {directory} exists; pass resume_latest=True to continue it, "
-                    "or choose another session_name"
-                ) from None
-        tempfile.TemporaryFile(dir=directory).close()  # Fails now, not at the first save.
-
-    def _lock(self) -> None:
-        assert self._home is not None
-        try:
-            self._home.lock()
-        except SessionError:
-            self._created.clear()  # Whoever made it, it is the other trainer's now.
-            raise
-        for file in (RECORD, HISTORY):
-            _draft_of(self._home.directory / file).unlink(missing_ok=True)
-
-    def close(self) -> None:
-        if self._home is not None:
-            self._home.unlock()
-
-    def discard(self) -> None:
-        """Close, and remove the directories that `open` created, unless a checkpoint is there."""
-        self.close()
-        if self._created and self._home is not None and not self._home.names():
-            for directory in self._created:
-                shutil.rmtree(directory, ignore_errors=True)
-
-    def update_record(self, **facts: Any) -> None:
-        self._record.update(facts, format=FORMAT, time=timestamp())
-        self._write(RECORD, to_json(self._record, indent=1), append=False)
-
-    def write_history(self, rows: Iterable[Mapping[str, float]], append: bool) -> None:
-        if self._home is None:
-            return
-        lines = [to_json(row) for row in rows]
-        if not append:
-            self._lines.clear()
-        self._lines += lines
-        append = (
-            append and self._is_history_whole and os.path.exists(self._home.directory / HISTORY)
-        )
-        self._is_history_whole = self._write(
-            HISTORY, "".join(lines if append else self._lines), append
-        )
-
-    def _write(self, file: str, text: str, append: bool) -> bool:
-        """These files repeat what checkpoints hold, so failing to write one ends nothing."""
-        if self._home is None:
-            return False
-        path = self._home.directory / file
-        try:
-            if append:
-                with path.open("a", encoding="utf-8", newline="\n") as opened:
-                    opened.write(text)
-            else:  # A reader sees the old text or the new, never a part.
-                if path.parent in self._log_only:
-                    path.parent.mkdir(parents=True, exist_ok=True)
-                write_durably(_draft_of(path), text)
-                patiently(partial(os.replace, _draft_of(path), path))
-        except OSError as error:
-            with suppress(OSError):
-                _draft_of(path).unlink()  # It may have taken the last of the room.
-            if not self._has_warned:
-                logger.warning("cannot write %s: %s", path, error)
-            self._has_warned = True
-            return False
-        return True
-
-
-def _draft_of(path: Path) -> Path:
-    return path.with_name(f".{path.name}.new")
-
-
 # Reading. A trainer may be writing at the same time.
 
 
@@ -223,16 +131,32 @@ def find_session(root: Path | None, session: str | Path | None) -> Path:
     return root / names[0]
 
 
-def matching_session(root: Path, identity: str, excluded: Collection[str]) -> str | None:
-    """The name of the newest session that has checkpoints and has trained this `identity`."""
+def session_at(path: str | os.PathLike[str]) -> Path:
+    """The directory of the session that a user's path names."""
+    given = Path(os.path.abspath(os.path.expanduser(path)))
+    if not is_session(given) and (inside := sessions_in(given)):
+        names = listed([each.name for each in inside])
+        raise SessionError(f"{given} is a directory of sessions; name one of them: {names}")
+    return find_session(given.parent, given.name)
+
+
+def _about(session: Path) -> dict[str, Any]:
+    return newest_manifest(session) or read_record(session)
+
+
+def matching_session(
+    root: Path, identity: str, config: Mapping[str, Any], excluded: Collection[str]
+) -> str | None:
+    """The name of the newest session with checkpoints that has this `identity` and `config`."""
     found = []
     for path in sessions_in(root):
         if path.name not in excluded and LocalStorage(path).names():
-            about = newest_manifest(path)
-            with suppress(SessionError):
-                about = about or read_record(path)
-            known = about.get("identities") if about else None
-            if about and isinstance(known, list) and identity in known:
+            try:
+                about = _about(path)
+            except SessionError:
+                continue
+            known = about.get("identities")
+            if isinstance(known, list) and identity in known and about.get("config", {}) == config:
                 found.append((str(about.get("time", "")), path.name))
     return max(found)[1] if found else None
 

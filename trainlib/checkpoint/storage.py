@@ -43,7 +43,11 @@ class Storage(ABC):
 
     @abstractmethod
     def commit(
-        self, name: CheckpointName, files: Mapping[str, Any], about: Mapping[str, Any]
+        self,
+        name: CheckpointName,
+        files: Mapping[str, Any],
+        about: Mapping[str, Any],
+        on_written: Callable[[int], None] = lambda size: None,
     ) -> None:
         """Afterwards the checkpoint exists whole, or not at all. `about` goes in its manifest."""
 
@@ -65,7 +69,11 @@ class MemoryStorage(Storage):
         return sorted(self._checkpoints)
 
     def commit(
-        self, name: CheckpointName, files: Mapping[str, Any], about: Mapping[str, Any]
+        self,
+        name: CheckpointName,
+        files: Mapping[str, Any],
+        about: Mapping[str, Any],
+        on_written: Callable[[int], None] = lambda size: None,
     ) -> None:
         self._checkpoints[name] = to_cpu(files)
 
@@ -107,7 +115,11 @@ class LocalStorage(Storage):
         return sorted(name for name in names if name)
 
     def commit(
-        self, name: CheckpointName, files: Mapping[str, Any], about: Mapping[str, Any]
+        self,
+        name: CheckpointName,
+        files: Mapping[str, Any],
+        about: Mapping[str, Any],
+        on_written: Callable[[int], None] = lambda size: None,
     ) -> None:
         if self._lock is not None:
             self._lock.renew()
@@ -117,7 +129,9 @@ class LocalStorage(Storage):
             if draft.exists():  # An earlier save has kept it.
                 shutil.rmtree(draft)
             draft.mkdir()
-            sums = {file: _save_file(draft / file, value) for file, value in files.items()}
+            sums = {
+                file: _save_file(draft / file, value, on_written) for file, value in files.items()
+            }
             write_durably(draft / MANIFEST, manifest_text(about, sums))
             sync_directory(draft)
             try:
@@ -245,8 +259,9 @@ def sync_directory(path: Path) -> None:
 class _ChecksummingFile:
     """Takes a file's checksum as torch writes it, so that nothing is held twice or read back."""
 
-    def __init__(self, file: BinaryIO) -> None:
+    def __init__(self, file: BinaryIO, on_written: Callable[[int], None]) -> None:
         self._file = file
+        self._on_written = on_written
         self.size = 0
         self.crc32 = 0
         self.error: BaseException | None = None
@@ -259,6 +274,7 @@ class _ChecksummingFile:
                 piece = view[start : start + 2**18]
                 self.crc32 = zlib.crc32(piece, self.crc32)
                 self._file.write(piece)
+                self._on_written(len(piece))
         except BaseException as error:
             self.error = self.error or error
             raise
@@ -269,10 +285,10 @@ class _ChecksummingFile:
         self._file.flush()
 
 
-def _save_file(path: Path, value: Any) -> dict[str, int]:
+def _save_file(path: Path, value: Any, on_written: Callable[[int], None]) -> dict[str, int]:
     """Gives the file's entry in the manifest."""
     with path.open("xb") as file:
-        summed: Any = _ChecksummingFile(file)
+        summed: Any = _ChecksummingFile(file, on_written)
         try:
             torch.save(value, summed)
         except RuntimeError as error:

@@ -7,6 +7,8 @@ import difflib
 import mmap
 import os
 from collections.abc import Hashable, Mapping, Sequence
+from functools import cached_property
+from numbers import Integral
 from typing import Any, Self, TypeAlias, TypeVar, overload
 
 import numpy as np
@@ -20,7 +22,7 @@ from trainlib.data.dataset import BatchedDataset, I
 from trainlib.data.fingerprint import digest, sample_positions
 from trainlib.data.frames import as_array, frame_field, is_frame, series_field
 from trainlib.data.rows import StoredRows
-from trainlib.data.source import BatchContext, ClassesByField, Positions
+from trainlib.data.source import BatchContext, ClassesByField, ColumnsByField, Positions
 from trainlib.data.split import field_of
 from trainlib.data.values import warn_of_float_cast, warn_of_mask
 from trainlib.devices import moved
@@ -108,6 +110,7 @@ class ArrayDataset(BatchedDataset[I, I]):
             values, found = frame_field(frame, names, classes.get(key))
             columns[key] = Column(values, f"field {key!r}", is_checked=True)
             columns[key].classes = found
+            columns[key].names = names if isinstance(names, str | Integral) else list(names)
         # An unknown name is a typo if it is close to that of a field left to number itself.
         unlisted = [k for k, c in columns.items() if c.classes is not None and k not in classes]
         typos = [key for key in classes if difflib.get_close_matches(str(key), unlisted)]
@@ -118,6 +121,11 @@ class ArrayDataset(BatchedDataset[I, I]):
     def classes(self) -> dict[Any, list[Any]]:
         """For each field of class numbers, what the numbers stand for."""
         return {key: list(c.classes) for key, c in self._columns.items() if c.classes is not None}
+
+    @cached_property  # And so no bar to a subclass that has an attribute of this name.
+    def columns(self) -> dict[Any, Any]:
+        """For each field that was made from a frame, its column's name or a list of their names."""
+        return self._columns_by_field()
 
     def to(self, device: torch.device | str) -> Self:
         """A dataset that keeps its fields on `device` and gathers batches there."""
@@ -170,6 +178,15 @@ class ArrayDataset(BatchedDataset[I, I]):
     def _classes_by_field(self) -> ClassesByField:
         return self.classes
 
+    def _columns_by_field(self) -> ColumnsByField:
+        return {key: copy.copy(c.names) for key, c in self._columns.items() if c.names is not None}
+
+    def _details(self) -> str:
+        fields = [
+            f"{key} {each}" if self._named else str(each) for key, each in self._columns.items()
+        ]
+        return f": {', '.join(fields)}"
+
     def _identity(self) -> Hashable:
         return tuple(column.identity() for column in self._columns.values())
 
@@ -183,17 +200,23 @@ class Column:
 
     Tensors and numeric arrays are shared with the caller and never copied whole. Text and
     categories are stored as class numbers, and `classes` lists the label of each number.
+
+    Attributes:
+        names: The frame's column that it was made from, or a list of such columns.
     """
+
+    names: Any = None
 
     def __init__(self, given: Any, label: str, is_checked: bool = False) -> None:
         self.classes: Sequence[Any] | None = None
         values = given
         if is_frame(given):
             values, _ = frame_field(given, list(given.columns))
-            is_checked = True
+            is_checked, self.names = True, list(given.columns)
         elif hasattr(given, "to_numpy"):
             values, self.classes = series_field(given, label)
-            is_checked = True
+            name = getattr(given, "name", None)
+            is_checked, self.names = True, None if name == "" else name
         elif not isinstance(given, Tensor | np.ndarray):
             values = _from_list(given, label)
         if values.ndim == 0:
@@ -208,6 +231,11 @@ class Column:
 
     def __len__(self) -> int:
         return len(self.values)
+
+    def __str__(self) -> str:
+        if self.classes is not None:
+            return f"{len(self.classes):,} classes"
+        return f"{str(self.values.dtype).removeprefix('torch.')}{list(self.values.shape[1:]) or ''}"
 
     def identity(self) -> Hashable:
         return id(self._given)
@@ -248,7 +276,7 @@ class Column:
 
     def __getstate__(self) -> dict[str, Any]:
         """A memory map travels to a spawned worker as its file's name, not its contents."""
-        state = {"classes": self.classes, "values": self.values}
+        state = {"classes": self.classes, "names": self.names, "values": self.values}
         root = _memory_map_behind(self.values)
         if root is not None and root.mode != "c" and os.path.isfile(root.filename or ""):
             values = self.values
@@ -257,7 +285,11 @@ class Column:
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.classes, self.values = state["classes"], state["values"]
+        self.classes, self.values, self.names = (
+            state["classes"],
+            state["values"],
+            state.get("names"),
+        )
         if isinstance(self.values, tuple):
             path, shape, dtype, start, strides = self.values
             self.values = np.ndarray(shape, dtype, np.memmap(path, mode="r"), start, strides)

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from trainlib.data.graphs import GraphList, is_graph
 from trainlib.data.values import warn_of_float_cast, warn_of_mask
 from trainlib.tree import children, rebuild
 
@@ -35,6 +36,8 @@ def collate(items: Sequence[Any], path: str = "item") -> Any:
         items = [item if isinstance(item, Tensor) else torch.tensor(item) for item in items]
         _check_same(path, "shapes", {tuple(item.shape) for item in items})
         return torch.stack(items)
+    if is_graph(first):
+        return GraphList(items)
     if isinstance(first, _NUMBERS):
         return _stack_numbers(items, path)
     if _is_numeric_array(first, path):

@@ -81,6 +81,10 @@ class ZippedDataset(BatchedDataset[Any, B]):
     def __len__(self) -> int:
         return len(self._parts[0])
 
+    def _details(self) -> str:
+        lengths = " and ".join(f"{len(part):,}" for part in self._parts)
+        return f": {lengths} items, drawn {':'.join(map(str, self._ratios))}"
+
     @final
     def read(self, indices: Sequence[int]) -> Sequence[tuple[Any, ...]]:
         return self._items_at(self._as_positions(indices), None)

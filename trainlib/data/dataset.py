@@ -5,7 +5,8 @@ from __future__ import annotations
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import Any, Generic, Literal, NamedTuple, overload
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, overload
 
 import numpy as np
 from torch.utils.data import Dataset
@@ -16,6 +17,7 @@ from trainlib.data.rows import StoredRows
 from trainlib.data.source import (
     BatchContext,
     ClassesByField,
+    ColumnsByField,
     ConcatSource,
     DataSource,
     Indices,
@@ -52,6 +54,10 @@ class BatchedDataset(Dataset[I], DataSource, ABC, Generic[I, B]):
 
     post_transform: Transform[I] | None = None
 
+    if TYPE_CHECKING:  # Not at run time, where a subclass may have its own by these names.
+        classes: Any
+        columns: Any
+
     @abstractmethod
     def __len__(self) -> int: ...
 
@@ -66,6 +72,13 @@ class BatchedDataset(Dataset[I], DataSource, ABC, Generic[I, B]):
         label without decoding the item.
         """
         return scan_items(self, np.asarray(indices), lambda item: field_of(item, field))
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} of {len(self):,} items{self._details()}>"
+
+    def _details(self) -> str:
+        """What its repr says after the number of items."""
+        return ""
 
     def __getitem__(self, index: int) -> I:
         item: I = self._view()._items_at(self._as_positions([index]), None)[0]
@@ -228,7 +241,26 @@ class DatasetView(BatchedDataset[Any, Any]):
         return len(self._source if self._chosen is None else self._chosen)
 
     def __repr__(self) -> str:
-        return f"<{len(self)} items of a {type(self._source).__name__}>"
+        steps = {
+            "a transform": self._transforms_items(),
+            "a collate function": self._collate_fn is not None,
+            "a batch transform": self._batch_steps,
+        }
+        additions = " and ".join(name for name, is_present in steps.items() if is_present)
+        return f"<{len(self):,} items of {self._source!r}{additions and f', with {additions}'}>"
+
+    # Cached, and so no bar to a script that assigns these to a view.
+
+    @cached_property
+    def classes(self) -> Any:
+        """Those of the source, before any transform."""
+        own = getattr(self._source, "classes", None)
+        return self._source._classes_by_field() if own is None else own
+
+    @cached_property
+    def columns(self) -> Any:
+        own = getattr(self._source, "columns", None)
+        return self._source._columns_by_field() if own is None else own
 
     def __getitem__(self, index: int | BatchRequest) -> Any:
         """One item, or for a loader's request a whole batch, read under the request's seed."""
@@ -351,6 +383,9 @@ class DatasetView(BatchedDataset[Any, Any]):
     def _classes_by_field(self) -> ClassesByField:
         # A transform may renumber the classes.
         return {} if self._transforms_items() else self._source._classes_by_field()
+
+    def _columns_by_field(self) -> ColumnsByField:
+        return self._source._columns_by_field()
 
     def _origin_ids(self, roots: Roots) -> Positions:
         ids = self._source._origin_ids(roots)

@@ -20,7 +20,7 @@ from trainlib.data.dataset import DatasetView
 from trainlib.data.fingerprint import digest, has_objects, objects_part, without_objects
 from trainlib.data.frames import is_frame
 from trainlib.data.sequence import as_view, is_map_style
-from trainlib.errors import logger
+from trainlib.errors import listed, logger
 
 _OBJECTS_SAMPLED = 32  # More than of other data, because folds share their first and last items.
 
@@ -30,11 +30,23 @@ _before_training: dict[str, str] = {}
 
 
 class DataInput(NamedTuple):
-    """A dataset with how to batch it, or an iterable whose batches are taken as they come."""
+    """A dataset with how to batch it, or an iterable whose batches are taken as they come.
+
+    Attributes:
+        max_batches: For an iterable, how many of its batches to score.
+    """
 
     data: DatasetView | Iterable[Any]
     batch_size: int
     dataloader_kwargs: Mapping[str, Any]
+    max_batches: int | None = None
+
+    def first_batches(self, count: int) -> "DataInput":
+        if not isinstance(self.data, DatasetView):
+            return self._replace(max_batches=count)
+        if len(self.data) <= count * self.batch_size:
+            return self
+        return self._replace(data=self.data._select(np.arange(count * self.batch_size)))
 
     def fingerprint(self, may_read: bool) -> str:
         found = self._fingerprint(may_read)
@@ -54,6 +66,9 @@ class DataInput(NamedTuple):
                         _before_training[after] = before
 
     def _fingerprint(self, may_read: bool) -> str:
+        return self._fingerprint_of_all(may_read) + str(self.max_batches or "")
+
+    def _fingerprint_of_all(self, may_read: bool) -> str:
         data: Any = self.data
         if isinstance(data, DataLoader) and is_map_style(data.dataset):
             sampler, data = data.sampler, as_view(data.dataset)
@@ -93,6 +108,8 @@ def data_input(
 ) -> DataInput:
     """Check `data`, and turn a map-style dataset into a view. `label` names it in messages."""
     kind = type(data).__name__
+    if kind.endswith("DatasetDict") and isinstance(data, Mapping):  # Hugging Face's.
+        raise TypeError(f"{label} is a {kind}; pass one of its splits, {listed(data)}")
     if isinstance(data, Tensor | np.ndarray | Mapping | str) or is_frame(data):
         raise TypeError(f"{label} is a {kind}, not a dataset; wrap arrays in an ArrayDataset")
     if isinstance(data, DataLoader) and world_size > 1:

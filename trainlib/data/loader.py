@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from itertools import count, islice, tee
+from operator import length_hint
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -191,21 +192,30 @@ class IndexedLoader(Loader):
 
 
 class EvalLoader:
-    """This rank's batches of some data, in order and anew on each iteration."""
+    """This rank's batches of some data, in order and anew on each iteration.
 
-    def __init__(self, data_input: DataInput, comm: Communicator) -> None:
-        self._data, batch_size, dataloader_kwargs = data_input
+    Each rank takes a run of a dataset's items, or with `in_turns` every so many batches.
+    """
+
+    def __init__(self, data_input: DataInput, comm: Communicator, in_turns: bool = False) -> None:
+        self._data, batch_size, dataloader_kwargs, self._max_batches = data_input
         self._reader = None
         self._shield = WorkerShield(self._data)
         if isinstance(self._data, DatasetView):
             self._reader = BatchReader(self._data, dataloader_kwargs)
-            self._requests = _RequestsInOrder(len(self._data), batch_size, comm)
+            self._requests = _RequestsInOrder(len(self._data), batch_size, comm, in_turns)
+
+    def __length_hint__(self) -> int:
+        if self._reader is not None:
+            return len(self._requests)
+        lengths = filter(None, (length_hint(self._data), self._max_batches))
+        return min(lengths, default=0)
 
     def __iter__(self) -> Iterator[Batch]:
         if self._reader is None:
             assert not isinstance(self._data, DatasetView)
             with self._shield.starting():
-                pairs = with_item_counts(self._data)
+                pairs = islice(with_item_counts(self._data), self._max_batches)
             return (Batch(data, None, False, items) for data, items in pairs)
         return self._read_pass(self._reader)
 
@@ -222,18 +232,22 @@ class EvalLoader:
 
 
 class _RequestsInOrder:
-    """One pass for evaluation. Each rank takes a run of the items, so results join in order."""
+    """This rank's part of one pass for evaluation."""
 
-    def __init__(self, size: int, batch_size: int, comm: Communicator) -> None:
-        low, high = comm.own_range(size)
-        self._starts = range(low, high, ceil_div(batch_size, comm.world_size))
+    def __init__(
+        self, size: int, batch_size: int, comm: Communicator, in_turns: bool = False
+    ) -> None:
+        self._size = ceil_div(batch_size, comm.world_size)
+        self._starts = range(*comm.own_range(size), self._size)
+        if in_turns:
+            self._starts = range(comm.rank * self._size, size, comm.world_size * self._size)
 
     def __len__(self) -> int:
         return len(self._starts)
 
     def __iter__(self) -> Iterator[BatchRequest]:
         for start in self._starts:
-            stop = min(start + self._starts.step, self._starts.stop)
+            stop = min(start + self._size, self._starts.stop)
             # One seed for all passes, so that a random transform does not move the score.
             yield BatchRequest(np.arange(start, stop), BatchContext(start, None), seed=0)
 
@@ -258,7 +272,7 @@ def plain_dataloaders(
     train: DataInput, val: DataInput | None, seed: int
 ) -> tuple[DataLoader[Any], DataLoader[Any]]:
     """The batches that one process would train and validate on, as torch's own loaders."""
-    (view, batch_size, options), comm = train, Communicator()
+    (view, batch_size, options, _), comm = train, Communicator()
     val_view = None if val is None else val.data
     if not isinstance(view, DatasetView) or not isinstance(val_view, DatasetView | None):
         raise TypeError("get_dataloaders needs map-style datasets, not iterables of batches")

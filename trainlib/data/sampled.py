@@ -1,6 +1,6 @@
 """How many items a user's `DataLoader` has put into each batch. The batch itself may not show."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import chain, islice, repeat
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -8,9 +8,24 @@ from weakref import WeakKeyDictionary
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from trainlib import torch_compat
+from trainlib.tree import private_copy
 
 # The copies of loaders with persistent workers, which must live as long as the loaders do.
 _copies: WeakKeyDictionary[DataLoader[Any], DataLoader[Any]] = WeakKeyDictionary()
+
+
+class KeptBatches:
+    """Some batches of an iterable, with their counts. Each pass over them gives fresh copies."""
+
+    def __init__(self, pairs: Iterable[tuple[Any, int | None]]) -> None:
+        kept = [(private_copy(batch), count) for batch, count in pairs]
+        self._batches, self.counts = [pair[0] for pair in kept], [pair[1] for pair in kept]
+
+    def __len__(self) -> int:
+        return len(self._batches)
+
+    def __iter__(self) -> Iterator[Any]:
+        return map(private_copy, self._batches)
 
 
 def with_item_counts(source: Any, start: int = 0) -> Iterator[tuple[Any, int | None]]:
@@ -19,7 +34,9 @@ def with_item_counts(source: Any, start: int = 0) -> Iterator[tuple[Any, int | N
     `start` is the number of the first batch, for a source that has been restored inside a pass.
     """
     counts: Iterator[int | None] = repeat(None)
-    if isinstance(source, DataLoader):
+    if isinstance(source, KeptBatches):
+        counts = iter(source.counts)
+    elif isinstance(source, DataLoader):
         if (sizes := _regular_sizes(source)) is not None:
             counts = chain(islice(sizes, start, None), counts)
         elif source.batch_sampler is not None and (counting := _counting_copy(source)) is not None:

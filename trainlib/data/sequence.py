@@ -64,6 +64,9 @@ class SequenceDataset(BatchedDataset[I, I]):
         in_memory = type(self._source) in (list, tuple, range, Tensor, np.ndarray)
         return super()._fingerprint(positions, may_read or in_memory)
 
+    def _details(self) -> str:
+        return f" from a {type(self._source).__name__}"
+
 
 def is_map_style(data: object) -> bool:
     """Whether `data` is read by index, rather than by iterating over it."""

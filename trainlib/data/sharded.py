@@ -64,6 +64,9 @@ class ShardedDataset(MultipartSource[I], BatchedDataset[I, I]):
             raise ValueError(f"lengths has {len(lengths)} entries for {len(named)} shards")
         super().__init__([check_count("each length", length, 0) for length in lengths])
 
+    def _details(self) -> str:
+        return f" in {len(self._shards):,} shards"
+
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_cache": OrderedDict()}
 

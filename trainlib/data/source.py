@@ -32,6 +32,8 @@ Indices: TypeAlias = Sequence[int] | NDArray[Any] | torch.Tensor
 Positions: TypeAlias = NDArray[np.int64]
 # For each field that holds class numbers, the label that each number stands for.
 ClassesByField: TypeAlias = dict[Any, list[Any]]
+# For each field that was made from a frame, the name of its column, or a list of their names.
+ColumnsByField: TypeAlias = dict[Any, Any]
 
 # Gathering from one part of a sum costs about as much as reading this many rows one by one.
 _ROWS_PER_GATHER = 8
@@ -128,6 +130,9 @@ class DataSource(ABC):
         return None
 
     def _classes_by_field(self) -> ClassesByField:
+        return {}
+
+    def _columns_by_field(self) -> ColumnsByField:
         return {}
 
     def _identity(self) -> Hashable:
@@ -261,6 +266,9 @@ class ConcatSource(MultipartSource[Any]):
         total._classes = self._classes | other._classes
         return total
 
+    def __repr__(self) -> str:
+        return f"a sum of {len(self._parts):,} datasets"
+
     def __getstate__(self) -> dict[str, Any]:
         # `_rows` would send memory maps whole.
         return {"_parts": self._parts, "_starts": self._starts}
@@ -304,6 +312,9 @@ class ConcatSource(MultipartSource[Any]):
 
     def _classes_by_field(self) -> ClassesByField:
         return self._classes
+
+    def _columns_by_field(self) -> ColumnsByField:
+        return self._parts[0]._columns_by_field()
 
     def _origin_ids(self, roots: Roots) -> Positions:
         return np.concatenate([part._origin_ids(roots) for part in self._parts])

@@ -54,6 +54,10 @@ class WindowDataset(BatchedDataset[tuple[Tensor, Tensor]]):
     def __len__(self) -> int:
         return (len(self._series) - self._span) // self._stride + 1
 
+    def _details(self) -> str:
+        horizon = self._span - self._lookback
+        return f": lookback {self._lookback}, horizon {horizon}, {len(self._series):,} time steps"
+
     def read(self, indices: Sequence[int]) -> Sequence[tuple[Tensor, Tensor]]:
         return list(zip(*self._windows(self._as_positions(indices)), strict=True))
 

@@ -39,6 +39,7 @@ _REFUSALS: dict[Feature, str] = {
     "tuple of losses": "cannot take a tuple of losses; yield them instead",
     "export": "cannot export; load_model in one process and export",
     "tracing": "cannot be traced by one rank alone",
+    "rehearsal": "cannot be rehearsed; call this in one process, with strategy='auto'",
 }
 
 

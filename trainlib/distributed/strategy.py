@@ -13,7 +13,7 @@ from trainlib.distributed.comm import Communicator
 
 T = TypeVar("T")
 
-Feature: TypeAlias = Literal["ema", "tuple of losses", "export", "tracing"]
+Feature: TypeAlias = Literal["ema", "tuple of losses", "export", "tracing", "rehearsal"]
 """What a strategy may refuse."""
 
 

@@ -177,7 +177,7 @@ def _with_all_parameters_offered(snapshot: Snapshot) -> Snapshot:
 
 def _with_fresh_patience(snapshot: Snapshot) -> Snapshot:
     stopping = snapshot["early_stopping"].copy()
-    stopping["standing"] = {"bests": stopping["standing"]["bests"], "stagnation": 0}
+    stopping["standing"] = {**stopping["standing"], "stagnation": 0}
     return {**snapshot, "early_stopping": stopping}
 
 

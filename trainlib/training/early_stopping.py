@@ -23,6 +23,7 @@ class EarlyStopping:
         self.modes = {monitor.name: str(monitor.mode) for monitor in monitors}
         self._declared: dict[str, str] = {}
         self.bests: dict[str, Best] = {}
+        self._leaders: dict[str, list[Best]] = {}
         self.stagnation = 0
         self.val_data_changed = False
         self._val_fingerprint = val_fingerprint
@@ -35,9 +36,17 @@ class EarlyStopping:
         return best["epoch"] if best else None
 
     def best_epochs(self) -> set[int]:
-        """Those that are best now, or will be again if an epoch that was cut short is taken up."""
-        earlier = self._before_cut["bests"] if self._before_cut else {}
-        return {best["epoch"] for best in (*self.bests.values(), *earlier.values())}
+        """Those to keep now, or again if an epoch that was cut short is taken up."""
+        epochs = set()
+        for standing in filter(None, (self._standing(), self._before_cut)):
+            for monitor in self.monitors:
+                if best := standing["bests"].get(monitor.name):
+                    # With a `min_delta`, the best need not have the top score.
+                    ranked = [best, *standing.get("leaders", {}).get(monitor.name, ())]
+                    epochs.update(
+                        [*dict.fromkeys(each["epoch"] for each in ranked)][: monitor.keep]
+                    )
+        return epochs
 
     def declare(self, label: str, modes: Mapping[str, str]) -> None:
         """Take the modes that a pass's metric objects give, for monitors that were given none."""
@@ -50,6 +59,7 @@ class EarlyStopping:
                 continue
             if modes[name] != self.modes[name] and name in self.bests:
                 del self.bests[name]
+                self._leaders.pop(name, None)
                 logger.warning("%r now has mode=%r, so its best starts anew", name, modes[name])
                 self._before_cut = None
             self.modes[name] = self._declared[name] = modes[name]
@@ -81,6 +91,8 @@ class EarlyStopping:
             value, best = row.get(monitor.name, math.nan), self.bests.get(monitor.name)
             sign = 1 if self.modes[monitor.name] == "max" else -1
             gain = sign * (value - best["value"]) if best else math.inf
+            if math.isfinite(value) and monitor.keep > 1:
+                self._rank(monitor, {"epoch": epoch, "value": value}, sign)
             if math.isfinite(value) and gain > monitor.min_delta:
                 best = {"epoch": epoch, "value": value}
             if best:
@@ -88,8 +100,15 @@ class EarlyStopping:
         self.bests = bests
         self.stagnation = 0 if self.best_epoch == epoch else self.stagnation + 1
 
+    def _rank(self, monitor: Monitor, score: Best, sign: int) -> None:
+        best = self.bests.get(monitor.name)
+        scores = [*(self._leaders.get(monitor.name) or ([best] if best else [])), score]
+        scores.sort(key=lambda each: -sign * each["value"])
+        self._leaders[monitor.name] = scores[: monitor.keep]
+
     def _standing(self) -> Standing:
-        return {"bests": dict(self.bests), "stagnation": self.stagnation}
+        leaders = dict(self._leaders)
+        return {"bests": dict(self.bests), "stagnation": self.stagnation, "leaders": leaders}
 
     def state_dict(self) -> EarlyStoppingState:
         return {
@@ -110,13 +129,16 @@ class EarlyStopping:
 
         def carried(standing: Standing) -> Standing:
             bests = {name: standing["bests"][name] for name in kept if name in standing["bests"]}
+            leaders = standing.get("leaders", {})
             return {
                 "bests": bests,
+                "leaders": {name: leaders[name] for name in kept if name in leaders},
                 "stagnation": standing["stagnation"] if own[:1] == old[:1] else 0,
             }
 
         standing = carried(state["standing"])
         self.bests, self.stagnation = standing["bests"], standing["stagnation"]
+        self._leaders = standing.get("leaders", {})
         self._before_cut = state["before_cut"] and carried(state["before_cut"])
         if lost := [name for name in state["standing"]["bests"] if name not in self.bests]:
             what = "validation data" if self.val_data_changed else "monitor"

@@ -1,7 +1,7 @@
 """An exponential moving average (EMA) of the weights."""
 
 import copy
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -15,6 +15,7 @@ from trainlib.backup import leaving_no_mark
 from trainlib.checkpoint.weights import ModuleWeights
 from trainlib.copying import copy_module
 from trainlib.distributed.strategy import Strategy
+from trainlib.errors import check_number
 from trainlib.estimator import Estimator, modes_kept
 
 
@@ -25,7 +26,9 @@ class EMA:
     as the latest step left them. Frozen parameters have no shadow until they first train.
     """
 
-    def __init__(self, estimator: Estimator[Any], decay: float, strategy: Strategy) -> None:
+    def __init__(
+        self, estimator: Estimator[Any], decay: float | Callable[[int], float], strategy: Strategy
+    ) -> None:
         strategy.require("ema")
         self._estimator = estimator
         self._weights = ModuleWeights(estimator, strategy)
@@ -48,12 +51,15 @@ class EMA:
         self._shadows = shadows
 
     @torch.no_grad()
-    def update(self) -> None:
+    def update(self, steps_before: int) -> None:
+        decay = self._decay
+        if callable(decay):
+            decay = check_number(f"ema_decay({steps_before})", decay(steps_before), below=1)
         if shadows := self._shadows:
             trained = [
                 p if p.dtype == each.dtype else p.to(each.dtype) for p, each in shadows.items()
             ]
-            torch_compat.foreach_lerp_(list(shadows.values()), trained, 1 - self._decay)
+            torch_compat.foreach_lerp_(list(shadows.values()), trained, 1 - decay)
         self._copy_buffers()
         self._refresh_view()
 

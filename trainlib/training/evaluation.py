@@ -16,6 +16,7 @@ from trainlib.devices import as_current
 from trainlib.distributed.comm import Communicator
 from trainlib.distributed.strategy import Strategy
 from trainlib.estimator import Estimator, modes_kept
+from trainlib.meter import Meter
 from trainlib.rng import fold_in, seeded
 from trainlib.training.batches import BatchPreparer, MicroBatch
 from trainlib.training.full_precision import metric_updates_widened
@@ -141,6 +142,7 @@ class EpochEvaluator:
         precision: Precision,
         stop: StopRequest,
         get_writer: Callable[[], Any],
+        meter: Meter,
     ) -> None:
         """`get_writer` gives the TensorBoard writer for `epoch_write`, or None."""
         self._loaders = {
@@ -151,6 +153,7 @@ class EpochEvaluator:
         self._precision = precision
         self._stop = stop
         self._get_writer = get_writer
+        self._meter = meter
 
     def __call__(self, state: TrainState) -> Row | None:
         """The whole row of the epoch that awaits evaluation; None if a signal came first."""
@@ -184,10 +187,13 @@ class EpochEvaluator:
         evaluator = Evaluator(caller, self._prepare, comm, lambda: suffixes)
         with_losses = label != "train_eval" or state.options.eval_train == "all"
         write = partial(self._epoch_write, caller, state.progress.step, label)
-        with evaluating(model, self._strategy, state.settings.seed):
+        with (
+            evaluating(model, self._strategy, state.settings.seed),
+            self._meter.following(loader, f"evaluating {label}") as batches,
+        ):
             try:
                 scores = evaluator.score(
-                    self._until_signal(loader), repr(label), with_losses, write
+                    self._until_signal(batches), repr(label), with_losses, write
                 )
             except Exception:
                 # A metric may refuse the few items read before a signal, and the save must follow.

@@ -17,6 +17,7 @@ _CALLBACK_NAMES = {
     **dict.fromkeys(("on_before_optimizer_step", "on_after_backward"), "on_gradients"),
     **dict.fromkeys(("on_train_batch_end", "on_batch_end"), "on_step_end"),
     **dict.fromkeys(("on_validation_end", "on_validation_epoch_end"), "on_evaluate"),
+    "on_log": "on_step_log",
     "on_train_epoch_end": "on_epoch_end",
     **dict.fromkeys(("on_fit_end", "on_exception"), "on_train_end"),
     "on_save_checkpoint": "state_dict",

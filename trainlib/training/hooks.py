@@ -9,6 +9,7 @@ from torch.optim import Optimizer
 
 from trainlib.arguments import overrides
 from trainlib.callback import Callback
+from trainlib.distributed.comm import Communicator
 from trainlib.errors import logger
 from trainlib.training.output import StepOutput
 
@@ -21,7 +22,11 @@ class CallbackList:
     """
 
     def __init__(
-        self, reporters: Sequence[Callback], callbacks: Sequence[Callback], trainer: Any
+        self,
+        reporters: Sequence[Callback],
+        callbacks: Sequence[Callback],
+        trainer: Any,
+        comm: Communicator,
     ) -> None:
         def bound(name: str, owners: Sequence[Callback]) -> list[Callable[..., None]]:
             overriding = [owner for owner in owners if overrides(owner, Callback, name)]
@@ -31,6 +36,8 @@ class CallbackList:
         self._train_start = bound("on_train_start", in_order)
         self._gradients = bound("on_gradients", in_order)
         self._step_end = bound("on_step_end", in_order)
+        self._step_log = bound("on_step_log", in_order)
+        self.wants_step_log = any(comm.all_gather(bool(self._step_log)))  # All ranks make a point.
         self._evaluate = bound("on_evaluate", in_order)
         self._epoch_end = bound("on_epoch_end", in_order)
         self._train_end = bound("on_train_end", [*callbacks, *reversed(reporters)])
@@ -49,6 +56,10 @@ class CallbackList:
             values = output.values()
             for hook in self._step_end:
                 hook(values)
+
+    def on_step_log(self, point: Mapping[str, float]) -> None:
+        for hook in self._step_log:
+            hook(point)
 
     def on_evaluate(self, row: dict[str, float]) -> None:
         for hook in self._evaluate:

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence, pack_sequence, unpack_sequence
 
 from trainlib.errors import logger
+from trainlib.training.output_rows import as_one_block
 from trainlib.tree import children, join_tensors, leaves, rebuild
 
 
@@ -91,6 +92,8 @@ def _join_tensors(tensors: list[Tensor], layouts: Sequence[Layout], path: str) -
         joined = _join_tensors([each.to_sparse() for each in tensors], layouts, path)
         return joined.to_sparse(layout=first.layout)
     axis = _item_axis(tensors, layouts, path) if len(tensors) > 1 else 0
+    if axis == 0 and (block := as_one_block(tensors)) is not None:
+        return block
     return join_tensors(tensors, axis, f" in {path}, on axis {axis}")
 
 

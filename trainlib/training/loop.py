@@ -32,6 +32,8 @@ def fit(
                     output = step(microbatches, total_weight)
                     state.advance(output)  # Progress, metric sums, schedulers and the EMA.
                     callbacks.on_step_end(output)
+                    if callbacks.wants_step_log and state.is_step_log_due():
+                        callbacks.on_step_log(state.step_log_point())
                     is_last = progress.phase is Phase.STEPS_DONE
                     checkpoints.after_step(state, progress.step, is_last)
                     if stop.poll_after_step() and not is_last:

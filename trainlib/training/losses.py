@@ -106,7 +106,7 @@ class EstimatorCaller:
         ready, later = classify_losses(self.call("loss", batch), count_optimizers)
         return ready, None if later is None else LossGenerator(later, self, count_optimizers())
 
-    def for_dummy_batch(self) -> EstimatorCaller:
+    def without_records(self) -> EstimatorCaller:
         """A caller that drops what is recorded, and undoes updates of metric objects."""
         return EstimatorCaller(self.estimator, self.precision, self._run_without_trace)
 
@@ -125,8 +125,9 @@ class EstimatorCaller:
         for name, value in dropped:
             if any(is_metric_object(each) and id(each) not in undone for each in leaves(value)):
                 raise ValueError(
-                    f"strategy='fsdp' cannot record the metric {name!r} unless it is a submodule; "
-                    "keep it in an attribute of the estimator, or in an nn.ModuleDict"
+                    f"strategy='fsdp' cannot record the metric {name!r} unless it is a submodule, "
+                    "and neither can an optimizer with needs_closure; keep it in an attribute of "
+                    "the estimator, or in an nn.ModuleDict"
                 )
         return result
 

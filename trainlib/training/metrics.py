@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from trainlib.checkpoint.schema import MetricObjectState, MetricsState, ValueSource
+from trainlib.checkpoint.schema import MetricObjectState, MetricsState, Sums, ValueSource
 from trainlib.distributed.comm import Communicator
 from trainlib.errors import logger
 from trainlib.estimator import PATH_END, Pooled, is_metric_object
@@ -50,6 +50,7 @@ class MetricAccumulator:
     Attributes:
         values: Results that are final as they stand, such as the latest learning rate.
         modes: For computed results, "min" or "max" where a metric object says which is better.
+        recent: If it is not None, each mean's sums go here too. `clear` leaves them.
     """
 
     def __init__(self, estimator: nn.Module, comm: Communicator) -> None:
@@ -58,6 +59,7 @@ class MetricAccumulator:
         self._pooled_functions: dict[str, Callable[..., Any]] = {}
         self._objects: dict[str, Any] = {}
         self.modes: dict[str, str] = {}
+        self.recent: Sums | None = None
         self._in_use: set[str] = set()  # The objects that hold a part of this pass right now.
         self.clear()
 
@@ -68,7 +70,7 @@ class MetricAccumulator:
         self._unread: list[tuple[Sequence[Term], Scalars]] = []
         self._shapes: dict[str, torch.Size] = {}
         self._marks: dict[str, dict[str, Any]] = {}
-        self._sums: dict[str, tuple[float, float]] = {}
+        self._sums: Sums = {}
         self._pooled: dict[str, list[Any]] = {}
         self._parts: dict[str, list[dict[str, Any]]] = {}  # States that are not in their objects.
         self.values: dict[str, float] = {}
@@ -115,20 +117,22 @@ class MetricAccumulator:
         """Add one number to each of the reserved `terms`. A tensor must not change afterwards."""
         self._unread.append((terms, numbers))
         if len(self._unread) >= _MOST_UNREAD:
-            self._sum_unread()
+            self.sum_unread()
 
-    def _sum_unread(self) -> None:
+    def sum_unread(self) -> None:
         by_kind: dict[Any, list[Tensor]] = {}
         for _, numbers in self._unread:
             if not isinstance(numbers, list):
                 by_kind.setdefault((numbers.device, numbers.dtype), []).append(numbers)
         read = {kind: iter(torch.cat(vectors).tolist()) for kind, vectors in by_kind.items()}
         # Added one by one in double precision, so that when they are read makes no difference.
+        targets = [self._sums] if self.recent is None else [self._sums, self.recent]
         for terms, numbers in self._unread:
             on_host = numbers if isinstance(numbers, list) else read[numbers.device, numbers.dtype]
             for (name, weight), number in zip(terms, on_host, strict=False):
-                total, total_weight = self._sums.get(name, (0.0, 0.0))
-                self._sums[name] = (total + number * weight, total_weight + weight)
+                for sums in targets:
+                    total, total_weight = sums.get(name, (0.0, 0.0))
+                    sums[name] = (total + number * weight, total_weight + weight)
         self._unread.clear()
 
     # Leaving out a step that is skipped. By then its `loss` has updated the metric objects.
@@ -249,7 +253,7 @@ class MetricAccumulator:
     # Saving.
 
     def _plain_state(self) -> MetricsState:
-        self._sum_unread()
+        self.sum_unread()
         parts = {name: list(each) for name, each in self._parts.items() if each}
         for name in sorted(self._in_use):
             parts.setdefault(name, []).append(metric_state(self._objects[name]))

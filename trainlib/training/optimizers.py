@@ -56,6 +56,7 @@ class NamedOptimizer:
 
     Attributes:
         initial_groups: The settings of each parameter group, as `Estimator.optimizers` made them.
+        starts_from_gradients: The user has set `needs_closure` on it, as on SAM.
         has_stepped: Whether it has stepped in the step under way.
         points: None unless it is scored at another point than it trains at.
         lr_factors: By how much `load_state_dict` has scaled the saved rates of each group.
@@ -71,7 +72,9 @@ class NamedOptimizer:
         self.optimizer = optimizer
         self.max_grad_norm = max_grad_norm
         closure = inspect.signature(type(optimizer).step).parameters.get("closure")
-        self.needs_closure = closure is not None and closure.default is closure.empty
+        requires_closure = closure is not None and closure.default is closure.empty
+        self.starts_from_gradients = bool(getattr(optimizer, "needs_closure", False))
+        self.needs_closure = requires_closure or self.starts_from_gradients
         self.initial_groups = [group_settings(group) for group in optimizer.param_groups]
         self.has_stepped = False
         self.points = TwoPoints(optimizer) if has_two_points(optimizer) else None
@@ -79,6 +82,14 @@ class NamedOptimizer:
 
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def wrapped(self) -> dict[str, Optimizer]:
+        """By attribute, the optimizers inside it whose state is not in its own, as with SAM's."""
+        return {
+            name: each
+            for name, each in vars(self.optimizer).items()
+            if isinstance(each, Optimizer) and each.state is not self.optimizer.state
+        }
 
     def zero_grad(self) -> None:
         for group in self.optimizer.param_groups:
@@ -198,6 +209,14 @@ class OptimizerList(list[NamedOptimizer]):
             "has_stepped": named.has_stepped,
             "dtypes": {key: str(p.dtype) for key, p in self._by_key(named).items()},
         }
+        if wrapped := named.wrapped():
+            by_key = self._by_key(named).items()
+            state["wrapped"] = {
+                name: self._strategy.gather_state(
+                    {key: each.state[p] for key, p in by_key if p in each.state}
+                )
+                for name, each in wrapped.items()
+            }
         if named.points is not None and (point := named.points.training_point):
             values = {key: point[p] for key, p in self._by_key(named).items() if p in point}
             state["training_point"] = self._strategy.gather_state(values)
@@ -208,6 +227,7 @@ class OptimizerList(list[NamedOptimizer]):
             if (saved := self._predecessor(each, states)) is not None:
                 self._add_groups_of_hooks(each, saved)
                 self._load_one(each, saved)
+                self._load_wrapped(each, saved)
                 each.has_stepped = saved["has_stepped"]
                 if each.points is not None and (point := saved.get("training_point")):
                     each.points.training_point = {
@@ -305,6 +325,26 @@ class OptimizerList(list[NamedOptimizer]):
             if saved.get("dtypes", {}).get(key) == str(parameter.dtype):
                 self._undo_casts(loaded, values, parameter)
             finish_loading(loaded, values, parameter)
+
+    def _load_wrapped(self, named: NamedOptimizer, saved: OptimizerState) -> None:
+        """Not through `load_state_dict`, which would part its groups from its wrapper's."""
+        for name, inner in named.wrapped().items():
+            states = saved.get("wrapped", {}).get(name, {})
+            for key, parameter in self._by_key(named).items():
+                if key in states and not inner.state.get(parameter):
+                    inner.state[parameter] = {
+                        field: self._placed(value, field, parameter, inner)
+                        for field, value in states[key].items()
+                    }
+
+    def _placed(self, value: Any, field: str, parameter: Tensor, optimizer: Optimizer) -> Any:
+        """A copy of a piece of state, where torch's own optimizers keep it."""
+        if not isinstance(value, Tensor):
+            return value
+        on_device = any(optimizer.defaults.get(key) for key in ("fused", "capturable"))
+        device = "cpu" if field == "step" and not on_device else parameter.device
+        value = self._strategy.scatter_like(value, parameter).to(device, copy=True)
+        return fused.with_strides_of(parameter, value)
 
     def _undo_casts(
         self, loaded: dict[str, Any], saved: Mapping[str, Any], parameter: Tensor

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from trainlib.devices import together
+from trainlib.training.batches import MicroBatch
 from trainlib.training.metrics import MetricAccumulator, Scalars, element_names, unnested
 from trainlib.training.nesting import column_names
 from trainlib.training.optimizers import NamedOptimizer
@@ -48,14 +49,21 @@ class StepOutput:
 
     Attributes:
         updates: One for each optimizer, in order.
+        microbatches: Those that it was given.
         recorded: For each micro-batch, what `loss` recorded and the micro-batch's weight.
         total_weight: The weight of the step's micro-batches over all ranks.
         non_finite: Whether any update was held back because something was not finite.
     """
 
-    __slots__ = ("non_finite", "recorded", "total_weight", "updates")
+    __slots__ = ("microbatches", "non_finite", "recorded", "total_weight", "updates")
 
-    def __init__(self, optimizers: Sequence[NamedOptimizer], total_weight: float) -> None:
+    def __init__(
+        self,
+        optimizers: Sequence[NamedOptimizer],
+        microbatches: Sequence[MicroBatch],
+        total_weight: float,
+    ) -> None:
+        self.microbatches = microbatches
         self.updates = list(map(Update, optimizers))
         self.recorded: list[tuple[Recorded, float]] = []
         self.total_weight = total_weight
@@ -68,8 +76,9 @@ class StepOutput:
             update.terms.append(("loss" if index is None else update.optimizer.loss_name, weight))
             update.weight += weight
 
-    def add_to(self, metrics: MetricAccumulator, world_size: int) -> None:
-        """Add the step to the epoch's sums. What was not finite stays out of them."""
+    def add_to(self, metrics: MetricAccumulator, world_size: int) -> dict[str, float]:
+        """Add what was finite to the epoch's sums. Gives the learning rates, by name."""
+        rates = {}
         for update in self.updates:
             optimizer = update.optimizer
             for name, _ in update.terms:
@@ -78,12 +87,14 @@ class StepOutput:
                 norm_term = optimizer.grad_norm_name, 1 / world_size  # Every rank adds the same.
                 metrics.add_scalars([norm_term, *update.terms], update.norm_and_losses)
             if (lr := optimizer.optimizer.param_groups[0].get("lr")) is not None:
-                metrics.values[optimizer.lr_name] = float(lr)
+                rates[optimizer.lr_name] = float(lr)
+        metrics.values.update(rates)
         for recorded, weight in self.recorded:
             if self.non_finite:
                 metrics.discard(recorded)
             elif recorded:
                 metrics.add(recorded, weight, "record")
+        return rates
 
     def values(self) -> Mapping[str, Tensor]:
         """The step's mean losses and recorded numbers, for `Callback.on_step_end`."""

@@ -1,11 +1,14 @@
 """The outputs of `forward` for a batch, or for all of some data."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from operator import length_hint
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from trainlib.data.dataset import DatasetView
+from trainlib.data.inputs import DataInput
 from trainlib.data.loader import Batch
 from trainlib.distributed.comm import Communicator
 from trainlib.rng import CPU
@@ -14,6 +17,7 @@ from trainlib.training.counting import ItemCounter, fields
 from trainlib.training.joining import Layout, join_outputs
 from trainlib.training.losses import EstimatorCaller
 from trainlib.training.objects import ObjectMover
+from trainlib.training.output_rows import OutputRows
 from trainlib.tree import leaves
 
 
@@ -30,16 +34,21 @@ class Predictor:
 
     def output(self, data: Any) -> Any:
         """`forward`'s output for one batch, on the CPU and no longer in autocast's dtype."""
-        return self._on_cpu(self._caller.call("forward", self._prepare.kwargs(data)))
+        return self._on_cpu(self._caller.call("forward", self._prepare.kwargs(data)), {})
 
-    def predict(self, batches: Iterable[Batch]) -> Any:
-        own = [self._output_and_layout(batch) for batch in batches]
+    def predict(self, batches: Iterable[Batch], given: DataInput) -> Any:
+        """`batches` are this rank's of the data `given`."""
+        rows = None  # Outputs that go to other ranks are copied in any case.
+        if self._comm.world_size == 1:
+            items = len(given.data) if isinstance(given.data, DatasetView) else None
+            rows = OutputRows(items, length_hint(given.data))
+        own = [self._output_and_layout(batch, rows) for batch in batches]
         pairs = [pair for each in self._comm.all_gather(own) for pair in each]
         if not pairs:
             raise ValueError("the data gave no batch")
         return join_outputs(*zip(*pairs, strict=True))
 
-    def _on_cpu(self, output: Any) -> Any:
+    def _on_cpu(self, output: Any, places: Mapping[int, Tensor]) -> Any:
         """A copy that shares no tensor with the graph, the model or the batch."""
 
         def is_leaf(value: Any) -> bool:
@@ -48,16 +57,20 @@ class Predictor:
         def move(leaf: Any) -> Any:
             if not isinstance(leaf, Tensor):  # The output refers to the model, which stays.
                 return leaf
+            if id(leaf) in places:
+                return places[id(leaf)].copy_(leaf)
             tensor = leaf.detach().to("cpu", copy=True)
             return tensor.float() if tensor.dtype is self._caller.precision.dtype else tensor
 
         return move(output) if type(output) is Tensor else ObjectMover(is_leaf, move, CPU)(output)
 
-    def _output_and_layout(self, batch: Batch) -> tuple[Any, Layout]:
+    def _output_and_layout(self, batch: Batch, rows: OutputRows | None) -> tuple[Any, Layout]:
         kwargs = self._prepare.kwargs(batch.data)
         items = batch.size or self._counter.count(kwargs, batch.data, batch.sampled)
         output, results = self._forward(kwargs)
-        copied = self._on_cpu(output)
+        autocast_dtype = self._caller.precision.dtype
+        places = rows.places_for(output, items, autocast_dtype) if rows else {}
+        copied = self._on_cpu(output, places)
         if batch.size is None:
             if results and batch.sampled is None:
                 items = _items_seen_by_rnn(kwargs, results) or items

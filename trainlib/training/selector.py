@@ -11,21 +11,36 @@ from torch.nn.parameter import is_lazy
 from trainlib.checkpoint import lookup
 from trainlib.checkpoint.format import EMA_WEIGHTS, WEIGHTS
 from trainlib.checkpoint.manager import CheckpointManager
-from trainlib.checkpoint.sessions import Session, matching_session, new_session_name, read_record
+from trainlib.checkpoint.sessions import (
+    Session,
+    find_session,
+    is_session,
+    matching_session,
+    new_session_name,
+    read_record,
+)
+from trainlib.config import Config
 from trainlib.data.fingerprint import digest, has_objects, without_objects
 from trainlib.errors import CheckpointError, SessionError, logger
 from trainlib.options import Options
+from trainlib.training.fields import Fields
 from trainlib.training.session import TrainerSetup, TrainingSession
 from trainlib.training.splits import DataSplits
 
 
 class SessionSelector:
-    """Holds a trainer's current session, and starts or finds another when a call needs one."""
+    """Holds a trainer's current session, and starts or finds another when a call needs one.
+
+    Attributes:
+        fields: Those of the data that the estimator's weights were trained on, if that is known.
+    """
 
     def __init__(self, setup: TrainerSetup, chkpt_dir: Path | None, tblog_dir: Path | None) -> None:
         self.setup = setup
         self.current: TrainingSession | None = None
-        self._chkpt_dir, self._tblog_dir = chkpt_dir, tblog_dir
+        self.fields: Fields | None = None
+        self._chkpt_dir = chkpt_dir
+        self.directories = chkpt_dir, tblog_dir
         self._comm = setup.strategy.comm
         self._left: frozenset[str] = frozenset()  # Sessions that `resume_latest` passes over.
 
@@ -98,16 +113,19 @@ class SessionSelector:
         current, name, root = self.current, options.session_name, self._chkpt_dir
         is_untrained = current is None or current.state is None  # `save_model` may have made it.
         if name is None and options.resume_latest and is_untrained and root is not None:
-            name = self._comm.on_main(lambda: _find_session(root, identity, self._left))
+            config = self.setup.config
+            name = self._comm.on_main(lambda: _find_session(root, identity, config, self._left))
         if current is not None and name in (None, current.name):
             return current
         return self._new_session(name, may_exist=options.resume_latest and name is not None)
 
     def _new_session(self, name: str | None = None, may_exist: bool = False) -> TrainingSession:
         chosen = name or self._comm.on_main(new_session_name)
-        roots = self._chkpt_dir, self._tblog_dir
+        roots = self.directories
         session = Session(chosen, *(None if root is None else str(root / chosen) for root in roots))
-        return TrainingSession(self.setup, CheckpointManager(session, self._comm, may_exist))
+        config, meter = self.setup.config, self.setup.meter
+        checkpoints = CheckpointManager(session, config, self._comm, meter, may_exist)
+        return TrainingSession(self.setup, checkpoints)
 
     def _publish_progress(self) -> None:
         if self.current is not None and self.current.state is not None:
@@ -138,8 +156,23 @@ class SessionSelector:
             )
         self.setup.weights().load_state_dict(files[file])
         is_path = not isinstance(epoch, Integral) and epoch not in ("best", "latest")
-        if current and (is_path or session not in (None, current.name)):
-            current.classes = None  # These weights may have been trained on other classes.
+        if (
+            current is None
+            or current.state is None
+            or is_path
+            or session not in (None, current.name)
+        ):
+            self.fields = self._comm.on_main(lambda: self._saved_fields(epoch, is_path, session))
+
+    def _saved_fields(self, epoch: Any, is_path: bool, session: str | None) -> Fields | None:
+        """Those of the session that weights were loaded from, if they are in one."""
+        with suppress(SessionError, TypeError, ValueError):
+            if is_path:
+                directory = next(filter(is_session, Path(epoch).absolute().parents[:2]), None)
+            else:
+                directory = find_session(self._chkpt_dir, session)
+            return Fields.from_record(read_record(directory)) if directory else None
+        return None
 
     def _read(self, epoch: Any, session: str | None, monitor: str | None, file: str) -> Any:
         current = self.current
@@ -154,12 +187,14 @@ class SessionSelector:
         )
 
 
-def _find_session(root: Path, identity: str, excluded: frozenset[str]) -> str | None:
+def _find_session(
+    root: Path, identity: str, config: Config, excluded: frozenset[str]
+) -> str | None:
     """The newest session with this identity, else one of release 0.1.0 that may have had it."""
-    name, vague = matching_session(root, identity, excluded), without_objects(identity)
+    name, vague = matching_session(root, identity, config, excluded), without_objects(identity)
     if name is not None or vague == identity:
         return name
-    while (name := matching_session(root, vague, excluded)) is not None:
+    while (name := matching_session(root, vague, config, excluded)) is not None:
         known = [vague]
         with suppress(SessionError):
             known = read_record(root / name).get("identities") or known

@@ -2,7 +2,7 @@
 
 import copy
 import platform
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
@@ -14,14 +14,17 @@ from trainlib.checkpoint.format import EMA_WEIGHTS, WEIGHTS, CheckpointName, nam
 from trainlib.checkpoint.manager import CheckpointManager, SavePoint, SavePolicy
 from trainlib.checkpoint.schema import CallEnd, CallState, Snapshot, WeightsFile, from_files
 from trainlib.checkpoint.weights import ModuleWeights
+from trainlib.config import Config
 from trainlib.devices import described
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError, SessionError, TrainlibError, logger
 from trainlib.estimator import Estimator
+from trainlib.meter import Meter
 from trainlib.options import Options
 from trainlib.rng import draw_seed, fold_in, seeded
 from trainlib.training import calls
-from trainlib.training.class_numbers import ClassNumbers
+from trainlib.training.batches import BatchPreparer
+from trainlib.training.fields import Fields
 from trainlib.training.hooks import CallbackList
 from trainlib.training.interrupts import StopRequest
 from trainlib.training.precision import Precision
@@ -41,6 +44,20 @@ class TrainerSetup(NamedTuple):
     precision: Precision
     seed: int | None
     described: Mapping[str, Any]  # The arguments that session.json lists among the options.
+    config: Config
+    meter: Meter
+
+    def batch_preparer(
+        self, batch_map: Callable[[Any], Any] | None, options: Options | None = None
+    ) -> BatchPreparer:
+        pin = options.dataloader_kwargs.get("pin_memory", True) if options else True
+        channels_last, scales_loss = (
+            self.described["channels_last"],
+            self.precision.dtype is torch.float16,
+        )
+        return BatchPreparer(
+            self.estimator, batch_map, self.strategy, channels_last, pin, scales_loss
+        )
 
     def weights(self) -> ModuleWeights:
         return ModuleWeights(self.estimator, self.strategy)
@@ -55,7 +72,6 @@ class TrainingSession:
     Attributes:
         state: That of the latest call that changed anything; None before the first.
         facts: What `Trainer.facts` gives for that call.
-        classes: Those of the latest training data; None once another session's weights are loaded.
         first_step_to_log: What earlier calls logged at this step or later is out of date.
     """
 
@@ -64,7 +80,6 @@ class TrainingSession:
         self.checkpoints = checkpoints
         self.state: TrainState | None = None
         self.facts: dict[str, Any] = {}
-        self.classes: ClassNumbers | None = None
         self.first_step_to_log = 0
         self._setup = setup
         self._comm = setup.strategy.comm
@@ -145,6 +160,7 @@ class TrainingSession:
 
     def _adopt(self, state: TrainState, data: DataSplits) -> None:
         self.state, self.facts = state, _facts(self._setup, state, data)
+        self.facts["config"] = copy.deepcopy(self.checkpoints.config)
 
     def _replay(self, made: list[CallState], data: DataSplits, options: Options) -> None:
         """Leave the trainer and the weights as the last of the calls `made` once left them."""
@@ -229,14 +245,14 @@ class TrainingSession:
 
     @contextmanager
     def running(
-        self, state: TrainState, callbacks: CallbackList, stop: StopRequest
+        self, state: TrainState, fields: Fields, callbacks: CallbackList, stop: StopRequest
     ) -> Iterator[None]:
         """The block in which the loop runs. Afterwards the call is saved, recorded and ended."""
         checkpoints, options = self.checkpoints, state.options
         policy = SavePolicy(options.chkpt_every, options.chkpt_every_steps, options.keep_last)
         checkpoints.before_training(state, policy)
         checkpoints.session_files.write_history(state.history.rows, append=False)
-        self._write_session_json(**self.facts | _status(state, "running"))
+        self._write_session_json(**self.facts | fields.to_record() | _status(state, "running"))
         start_seed = fold_in(state.settings.seed, "start", self._comm.rank)
         failure: BaseException | None = None
         try:
@@ -310,7 +326,8 @@ class TrainingSession:
     def save_model(self) -> str:
         state, checkpoints = self.state, self.checkpoints
         if state is None:
-            self._write_session_json(estimator=self._setup.estimator_name, state="untrained")
+            name, config = self._setup.estimator_name, checkpoints.config
+            self._write_session_json(estimator=name, config=config, state="untrained")
             untrained = SavePoint("manual", epoch=0, step=0, bests={}, best_epochs=())
             return checkpoints.save_manual(
                 {"weights": self._setup.weights().state_dict()}, untrained
@@ -342,6 +359,7 @@ def _facts(setup: TrainerSetup, state: TrainState, data: DataSplits) -> dict[str
         "device": described(device),
         "processes": strategy.comm.world_size,
         "parameters": sum(parameter.numel() for parameter in built),
+        "trainable_parameters": sum(each.numel() for each in built if each.requires_grad),
         "sizes": data.sizes(),
     }
 

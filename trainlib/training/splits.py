@@ -16,7 +16,7 @@ from trainlib.distributed.strategy import Strategy
 from trainlib.errors import logger
 from trainlib.estimator import Estimator
 from trainlib.options import Monitor, Options
-from trainlib.training.class_numbers import ClassNumbers
+from trainlib.training.fields import Fields
 
 _NEED_ITEMS = (
     "batch_size",
@@ -48,18 +48,18 @@ class DataSplits(NamedTuple):
             k: len(v.data) if isinstance(v.data, DatasetView) else None for k, v in inputs.items()
         }
 
-    def checked_classes(self, estimator: Estimator[Any], has_batch_map: bool) -> ClassNumbers:
-        """The training data's class numbers, after a check that each evaluation set has them."""
-        classes = ClassNumbers.of(self.train, has_batch_map)
-        if not classes.by_field:
-            return classes
+    def checked_fields(self, estimator: Estimator[Any], has_batch_map: bool) -> Fields:
+        """The training data's, after a check that each evaluation set numbers classes alike."""
+        fields = Fields.of(self.train, has_batch_map)
+        if not fields.classes:
+            return fields
         for label, each in self.eval_sets.items():
-            other = ClassNumbers.of(each, has_batch_map)
-            classes.check(other, f"the data of {label!r}", estimator, ("loss", "metrics"))
-        return classes
+            other = Fields.of(each, has_batch_map)
+            fields.check(other, f"the data of {label!r}", estimator, ("loss", "metrics"))
+        return fields
 
     def training_loader(self, accumulate: int, seed: int, strategy: Strategy) -> Loader:
-        data, batch_size, dataloader_kwargs = self.train
+        data, batch_size, dataloader_kwargs, _ = self.train
         comm, dummies = strategy.comm, strategy.needs_dummy_batches
         if isinstance(data, DatasetView):
             return IndexedLoader(
@@ -144,6 +144,8 @@ def _for_evaluation(eval_sets: dict[str, DataInput], options: Options) -> dict[s
             eval_sets[label] = each._replace(data=each.data._with_post_transform(transform))
         elif transform is not None and label == "val":
             raise ValueError("val_transform needs items, but val_data is an iterable of batches")
+    if (most := options.max_eval_batches) is not None:
+        return {label: each.first_batches(most) for label, each in eval_sets.items()}
     return eval_sets
 
 

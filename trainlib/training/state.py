@@ -8,6 +8,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from trainlib.arguments import overrides
 from trainlib.callback import Callback
 from trainlib.checkpoint.history import HistoryRecorder
 from trainlib.checkpoint.manager import SavePoint
@@ -38,6 +39,7 @@ from trainlib.training.progress import Limits, Phase, Totals, TrainProgress
 from trainlib.training.rates import lr_in_force
 from trainlib.training.schedulers import Schedulers
 from trainlib.training.splits import DataSplits
+from trainlib.training.step_log import StepLog
 
 # What is saved, in the order in which it is restored. Each name is a key in `checkpoint.schema`
 # and an attribute of `TrainState` that has `state_dict` and `load_state_dict`.
@@ -51,7 +53,7 @@ _SHARED_PARTS = (
     "early_stopping",
     "loss_scale",
 )
-_RANK_PARTS = ("rng", "loader", "metrics", "callbacks")  # Each rank has its own.
+_RANK_PARTS = ("rng", "loader", "metrics", "step_log", "callbacks")  # Each rank has its own.
 _OPTIMIZATION_PARTS = ("optimizers", "schedulers", "ema")  # Built from the restored model.
 
 
@@ -99,6 +101,8 @@ class TrainState:
         self.rng = TrainingRNG(fold_in(seed, "model", self._comm.rank, first_step), strategy.device)
         self.loader = data.training_loader(options.accumulate, seed, strategy)
         self.metrics = MetricAccumulator(estimator, self._comm)
+        has_weight = overrides(estimator, Estimator, "batch_weight")
+        self.step_log = StepLog(self.metrics, self._comm, has_weight)
         self.callbacks = CallbackStates(callbacks)
         self.restore(snapshot)
         self.guard = NonFiniteGuard(
@@ -148,6 +152,8 @@ class TrainState:
             self.lr_in_force = lr_in_force(estimator, self.optimizers, self.settings, options)
         self.optimizers.refuse_unsupported(self.loss_scale.enabled)
         self.totals = self.limits.totals(self.progress, loader.steps_per_pass, loader.steps_left())
+        if options.totals is not None:
+            self.totals = Totals(*options.totals)
         self.schedulers = Schedulers(
             estimator, self.optimizers, self.totals, self.early_stopping, self.history.rows
         )
@@ -235,14 +241,14 @@ class TrainState:
 
     def advance(self, output: StepOutput) -> None:
         """Count a step, and do all that follows from its updates."""
-        output.add_to(self.metrics, self._comm.world_size)
+        rates = output.add_to(self.metrics, self._comm.world_size)
         if self.schedulers.per_step:
             for update in output.updates:
                 if update.applied:
                     self.schedulers.after_update(update.optimizer.optimizer)
         self._strategy.sync_buffers()
         if self.ema is not None:
-            self.ema.update()
+            self.ema.update(self.progress.step)
         for each in self.optimizers:  # Only now, because the above may raise.
             each.has_stepped = False
         progress, limits = self.progress, self.limits
@@ -256,8 +262,16 @@ class TrainState:
         if is_complete or progress.step == limits.max_steps:
             self._end_steps(is_complete)
         assert self.step_started is not None
-        progress.seconds += perf_counter() - self.step_started
-        self.step_started = None
+        seconds, self.step_started = perf_counter() - self.step_started, None
+        progress.seconds += seconds
+        self.step_log.add(output.microbatches, rates, seconds)
+
+    def is_step_log_due(self) -> bool:
+        every = self.options.log_every_steps
+        return every is not None and self.progress.step % every == 0
+
+    def step_log_point(self) -> Row:
+        return self.step_log.point(self.progress.step, self.optimizers, self.check_finite)
 
     def _end_steps(self, is_complete: bool) -> None:
         self.progress.phase = Phase.STEPS_DONE
@@ -356,7 +370,7 @@ def _own_rank_state(snapshot: Snapshot, comm: Communicator) -> RankState:
     own = cast(RankState, dict(ranks.get(comm.rank, {})))  # A rank that is new starts afresh.
     if loader := ranks[0].get("loader"):
         own["loader"] = {"passes": loader["passes"], "offset": loader["offset"]}
-    # The main rank takes over the sums of all.
+    # The main rank takes over the epoch's sums of all.
     sums = [each["metrics"] for each in ranks.values() if "metrics" in each and comm.is_main]
     own["metrics"] = merged(sums)
     return own

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
-from trainlib import torch_compat
 from trainlib.distributed.strategy import GradientReducer, Strategy
 from trainlib.torch_compat import profiled
 from trainlib.training.batches import MicroBatch
@@ -16,7 +15,6 @@ from trainlib.training.nonfinite import NonFiniteGuard
 from trainlib.training.optimizers import NamedOptimizer, OptimizerList
 from trainlib.training.output import Recorded, StepOutput, Update
 from trainlib.training.precision import LossScale
-from trainlib.tree import private_copy
 
 
 class StepParts(NamedTuple):
@@ -81,7 +79,7 @@ class Step:
             reducer.close()
 
     def _run(self, microbatches: Sequence[MicroBatch], total_weight: float) -> StepOutput:
-        output = StepOutput(self._optimizers, total_weight)
+        output = StepOutput(self._optimizers, microbatches, total_weight)
         suspended: list[Suspended] = []
         for optimizer in self._optimizers:
             optimizer.zero_grad()
@@ -129,7 +127,7 @@ class Step:
 
     @profiled("trainlib.forward")
     def _forward(self, microbatch: MicroBatch) -> tuple[list[IndexedLoss], LossGenerator | None]:
-        caller = self._caller.for_dummy_batch() if microbatch.is_dummy else self._caller
+        caller = self._caller.without_records() if microbatch.is_dummy else self._caller
         return caller.losses(microbatch.kwargs, lambda: len(self._optimizers))
 
     @profiled("trainlib.backward")
@@ -244,47 +242,6 @@ class Step:
         # Skip an optimizer that stepped before an exception interrupted this same step.
         if not optimizer.has_stepped:
             optimizer.step(self._guard.skip_flag(optimizer))
-
-
-class ClosureStep(Step):
-    """The step for an optimizer such as LBFGS, which evaluates the loss as often as it likes.
-
-    Each evaluation is an eager step that stops short of `optimizer.step`. The first is reported.
-    """
-
-    def _run(self, microbatches: Sequence[MicroBatch], total_weight: float) -> StepOutput:
-        (optimizer,) = self._optimizers
-        evaluate_once = super()._run
-        outputs: list[StepOutput] = []
-
-        def closure() -> Tensor:
-            outputs.append(evaluate_once(microbatches, total_weight))
-            (update,) = outputs[-1].updates
-            if not update.applied:
-                raise _NoUsableLoss
-            return update.mean_loss()
-
-        # The optimizer moves the weights before it knows whether the step will be sound.
-        weights = [parameter.detach().clone() for parameter in optimizer.parameters()]
-        state = {key: private_copy(value) for key, value in optimizer.optimizer.state.items()}
-        try:
-            optimizer.optimizer.step(closure)  # type: ignore[arg-type]
-        except BaseException as error:
-            with torch.no_grad():
-                torch_compat.foreach_copy_(optimizer.parameters(), weights)
-            optimizer.optimizer.state.clear()
-            optimizer.optimizer.state.update(state)
-            if not isinstance(error, _NoUsableLoss):
-                raise
-            return outputs[-1]
-        return outputs[0]
-
-    def _step_optimizer(self, optimizer: NamedOptimizer) -> None:
-        """Nothing: this runs inside the optimizer's own `step`."""
-
-
-class _NoUsableLoss(Exception):
-    """Leaves an optimizer's closure after a loss that was None or not finite."""
 
 
 def clip_factor(norm: Tensor, limit: float | Tensor) -> Tensor:

@@ -1,0 +1,252 @@
+"""`Trainer.check`: a rehearsal that finds the faults which would otherwise cost a night."""
+
+from __future__ import annotations
+
+import tempfile
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.optim import Optimizer
+
+from trainlib.callback import Callback
+from trainlib.checkpoint.history import brief
+from trainlib.diagnostics.layers import layer_rows, output_shapes, shown_layers
+from trainlib.diagnostics.lost_state import Comparison, Moment
+from trainlib.diagnostics.probes import Probes
+from trainlib.diagnostics.rehearsal import Rehearsal
+from trainlib.diagnostics.samples import sample
+from trainlib.errors import first_line, listed, logger
+from trainlib.estimator import modules_in_eval_mode
+from trainlib.report import Report
+from trainlib.training.splits import DataSplits
+
+if TYPE_CHECKING:
+    from trainlib.trainer import Trainer
+
+_STEPS_PER_EPOCH, _EVAL_BATCHES = 4, 2
+
+
+class CheckReport(Report):
+    """What `Trainer.check` has found. It prints as a table of the layers, and then its findings.
+
+    Attributes:
+        problems: A sentence for each fault. It is empty for a sound set-up.
+    """
+
+    def __init__(self) -> None:
+        self.problems: list[str] = []
+        self._layers: list[list[str]] = []
+        self._notes: list[str] = []
+
+    def _rows(self) -> Sequence[Sequence[object]]:
+        return self._layers
+
+    def _remarks(self) -> Sequence[str]:
+        problems = [f"Problem: {each}" for each in self.problems]
+        return [*self._notes, *(problems or ["No problems found."])]
+
+    @contextmanager
+    def _checking(self, what: str) -> Iterator[None]:
+        """A probe's batches are not the user's, so it is no fault if the model refuses them."""
+        try:
+            with warnings.catch_warnings(action="ignore"):
+                yield
+        except Exception as error:
+            self._notes.append(f"Not checked: {what} ({first_line(error)}).")
+
+
+class _Watcher(Callback):
+    """Notes what a rehearsal holds at its start and after each epoch, and what gets gradients."""
+
+    def __init__(self, stop_after: int | None = None) -> None:
+        self.moments: list[Moment] = []
+        self.in_eval_mode: list[str] = []
+        self.with_gradient: set[Tensor] = set()
+        self.stepped: list[Optimizer] = []
+        self._stop_after = stop_after
+
+    def on_train_start(self, trainer: Trainer[Any, Any]) -> None:
+        self.in_eval_mode = modules_in_eval_mode(trainer.estimator)
+        self.moments.append(Moment.of(trainer, trainer._callbacks[:-1]))
+
+    def on_gradients(self, trainer: Trainer[Any, Any], optimizer: Optimizer) -> None:
+        self.stepped.append(optimizer)
+        self.with_gradient.update(p for p in _parameters_of(optimizer) if p.grad is not None)
+
+    def on_epoch_end(self, trainer: Trainer[Any, Any], row: Mapping[str, float]) -> None:
+        if row["epoch"]:
+            self.moments.append(Moment.of(trainer, trainer._callbacks[:-1]))
+        if row["epoch"] == self._stop_after:
+            trainer.stop()
+
+
+def check(rehearsal: Rehearsal, writes_logs: bool, saves: bool) -> CheckReport:
+    """`writes_logs` and `saves` tell whether the real run has those directories."""
+    report, comm = CheckReport(), rehearsal.setup.strategy.comm
+    with rehearsal(), ExitStack() as stack:
+        scratch = comm.on_main(lambda: stack.enter_context(tempfile.TemporaryDirectory()))
+        data, options = _shortened(rehearsal)
+        logs = f"{scratch}/tblog" if writes_logs or rehearsal.options.summary_writer else None
+        trainer = rehearsal.trainer(watcher := _Watcher(), tblog_dir=logs)
+        rehearsal.train(trainer, data, **options)
+        report._notes.append(_what_ran(trainer, data))
+        _inspect(report, trainer, watcher, rehearsal, data)
+        at_break, at_end = watcher.moments[1], watcher.moments[-1]
+        del trainer, watcher  # The next runs need their memory.
+        with ExitStack() as tolerance:
+            if not saves:
+                tolerance.enter_context(report._checking("a save and a resume"))
+            moments = _stopped_and_resumed(rehearsal, data, options, scratch, bool(logs))
+            is_exact = rehearsal.setup.strategy.device.type == "cpu"
+            _compare(report, Comparison(at_break, at_end, *moments, 0 if is_exact else 1e-4))
+    if report.problems:
+        more = f" (and {len(report.problems) - 1} more; print its result)"
+        logger.warning("check: %s%s", report.problems[0], more * (len(report.problems) > 1))
+    return report
+
+
+def _shortened(rehearsal: Rehearsal) -> tuple[DataSplits, dict[str, Any]]:
+    """Data and options for two short epochs. Schedulers are built as for the real run."""
+    data, (steps, epochs) = rehearsal.data, rehearsal.totals
+    train = sample(data.train, _STEPS_PER_EPOCH * rehearsal.options.accumulate)
+    eval_sets = {label: sample(each, _EVAL_BATCHES) for label, each in data.eval_sets.items()}
+    totals = steps and max(steps, 2 * _STEPS_PER_EPOCH + 2), epochs and max(epochs, 2)
+    options = {"max_epochs": 2, "val_every": 1, "log_every_steps": 2, "totals": totals}
+    return data._replace(train=train, eval_sets=eval_sets), options
+
+
+def _what_ran(trainer: Trainer[Any, Any], data: DataSplits) -> str:
+    groups = f", and evaluated {', '.join(data.eval_sets)}" if data.eval_sets else ""
+    return f"Trained a copy for {trainer.step} steps on {trainer.device}{groups}."
+
+
+def _inspect(
+    report: CheckReport,
+    trainer: Trainer[Any, Any],
+    watcher: _Watcher,
+    rehearsal: Rehearsal,
+    data: DataSplits,
+) -> None:
+    assert trainer._state is not None
+    estimator, optimizers = trainer.estimator, trainer._state.optimizers
+    labels = {
+        each.optimizer: f"{each.name} ({each.kind})" if each.suffix else each.kind
+        for each in optimizers
+    }
+    holders = {p: label for each, label in labels.items() for p in _parameters_of(each)}
+    if watcher.in_eval_mode:
+        report._notes.append(f"Kept in eval mode, being frozen: {listed(watcher.in_eval_mode, 6)}.")
+    _check_parameters(report, trainer, watcher, labels)
+    suffixes = [each.suffix for each in optimizers]
+    probes = Probes(estimator, trainer.device, trainer._bound(rehearsal.batch_map), suffixes)
+    with output_shapes(shown_layers(estimator)) as shapes, report._checking("broadcasting"):
+        if where := probes.watch_loss(data.train).broadcast:
+            report.problems.append(
+                f"loss broadcasts the shapes {where}, which pairs every item with every other; "
+                "give both one shape, with squeeze(1) say."
+            )
+    report._layers = layer_rows(estimator, shapes, holders)
+    _check_independence(report, probes, data)
+
+
+def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
+    return [parameter for group in optimizer.param_groups for parameter in group["params"]]
+
+
+def _check_parameters(
+    report: CheckReport,
+    trainer: Trainer[Any, Any],
+    watcher: _Watcher,
+    labels: Mapping[Optimizer, str],
+) -> None:
+    trainable = {p: name for name, p in trainer.estimator.named_parameters() if p.requires_grad}
+    held = {parameter for each in labels for parameter in _parameters_of(each)}
+    if unheld := [name for parameter, name in trainable.items() if parameter not in held]:
+        report.problems.append(
+            f"No optimizer holds {listed(unheld, 6)}, so they never change; give them to one in "
+            "optimizers, or freeze them with requires_grad_(False)."
+        )
+    stepping = {p for each in set(watcher.stepped) for p in _parameters_of(each)}
+    if unreached := [
+        n for p, n in trainable.items() if p in stepping and p not in watcher.with_gradient
+    ]:
+        report.problems.append(
+            f"No gradient reached {listed(unreached, 6)} in {trainer.step} steps; look for a "
+            "detach or an unused layer, or freeze them with requires_grad_(False)."
+        )
+    if not watcher.stepped:
+        report.problems.append(f"No optimizer got a gradient in {trainer.step} steps.")
+    for optimizer in labels.keys() - set(watcher.stepped) if watcher.stepped else []:
+        report._notes.append(f"Not checked: optimizer {labels[optimizer]}, which did not step.")
+
+
+def _check_independence(report: CheckReport, probes: Probes, data: DataSplits) -> None:
+    scored = data.eval_sets.get("val") or data.eval_sets.get("train_eval") or data.train
+    with report._checking("whether an item's output depends on other items"):
+        if probes.mixes_items(scored):
+            report.problems.append(
+                "In eval mode, an item's output depends on the other items in its batch; look for "
+                "a mean or softmax over axis 0, a view that should be a transpose, or an RNN or "
+                "attention layer without batch_first=True."
+            )
+            return  # Every score would depend on the batches too.
+    compares_items = False
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        watch = probes.watch_loss(data.train, few_items=True)
+        compares_items = watch.compares_items or watch.broadcast is not None
+    with report._checking("whether the scores depend on the batch size"):
+        for name, large, small, size in probes.scores_by_batching(scored):
+            is_loss = name == "loss" or name.startswith("loss_")
+            if is_loss and compares_items:
+                report._notes.append(
+                    f"{name} compares the items of a batch, so it varies with its size."
+                )
+                continue
+            advice = "return a torchmetrics object or Pooled, which are computed over all items"
+            if is_loss:
+                advice = "make it a mean, and if that is not over items, define batch_weight"
+            report.problems.append(
+                f"{name} depends on how items fall into batches: the same items give "
+                f"{_distinct(large, small)} in one batch and {_distinct(small, large)} in batches "
+                f"of {size}; {advice}."
+            )
+
+
+def _distinct(value: float, other: float) -> str:
+    return brief(value) if brief(value) != brief(other) else f"{value:.7g}"
+
+
+def _stopped_and_resumed(
+    rehearsal: Rehearsal, data: DataSplits, options: dict[str, Any], scratch: str, logs: bool
+) -> tuple[Moment, Moment, Moment]:
+    """One copy when it has stopped; another when it has resumed from there, and at its end."""
+    directories: dict[str, Any] = {
+        "chkpt_dir": f"{scratch}/chkpt",
+        "tblog_dir": f"{scratch}/resumed" if logs else None,
+    }
+    first, second = _Watcher(stop_after=1), _Watcher()
+    rehearsal.train(rehearsal.trainer(first, **directories), data, **options)
+    stopped = first.moments[-1]
+    del first
+    rehearsal.train(rehearsal.trainer(second, **directories), data, **options, resume_latest=True)
+    return stopped, second.moments[0], second.moments[-1]
+
+
+def _compare(report: CheckReport, runs: Comparison) -> None:
+    if lost := runs.lost_attributes():
+        report.problems.append(
+            f"A resume would lose {listed(lost, 6)}, which training changes. Keep such state in a "
+            "buffer or in get_extra_state, or for a callback or an optimizer in state_dict."
+        )
+    elif runs.weights_differ():
+        report.problems.append(
+            "A resumed run ends with other weights than an unbroken one; look for state outside "
+            "the estimator and the callbacks, as in a global variable, a closure or a scheduler."
+        )
+    if runs.is_repeatable():
+        report._notes.append("Saved another copy, resumed it, and compared the two runs.")
+    else:
+        report._notes.append("Saved and resumed, but not compared: two runs from one seed differ.")

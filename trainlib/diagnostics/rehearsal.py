@@ -1,0 +1,155 @@
+"""Train copies of a trainer's estimator and callbacks, so that the originals stay as they are."""
+
+from __future__ import annotations
+
+import copy
+import logging
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from trainlib.callback import Callback
+from trainlib.callbacks.profiler import Profiler
+from trainlib.callbacks.time_limit import TimeLimit
+from trainlib.callbacks.tracker import Tracker
+from trainlib.copying import copy_module
+from trainlib.diagnostics.samples import GeneratorBackup
+from trainlib.errors import logger
+from trainlib.estimator import Estimator
+from trainlib.options import Options
+from trainlib.rng import draw_seed, get_rng_state, reseed, set_rng_state
+from trainlib.training.progress import Limits, Totals, TrainProgress
+from trainlib.training.session import TrainerSetup
+from trainlib.training.splits import DataSplits, split_data
+from trainlib.tree import leaves
+
+if TYPE_CHECKING:
+    from trainlib.trainer import Trainer
+
+_LEFT_OUT = (Profiler, TimeLimit, Tracker)  # They act outside the run.
+_STEP_HOOKS = ("on_train_start", "on_gradients", "on_step_end")
+
+
+class Rehearsal:
+    """What `check`, `find_lr` and `benchmark` share: `train`'s arguments, and trainers to try them.
+
+    Attributes:
+        data: As `train` would split it.
+        totals: The steps and epochs of the real run.
+    """
+
+    def __init__(
+        self,
+        setup: TrainerSetup,
+        make_trainer: Callable[..., Trainer[Any, Any]],
+        dataset: Any,
+        batch_map: Any,
+        options: Mapping[str, Any],
+    ) -> None:
+        setup.strategy.require("rehearsal")
+        self.setup, self.batch_map = setup, batch_map
+        self.options = Options.parse(options).with_default_lr(setup.estimator._default_lr())
+        self._make_trainer = make_trainer
+        self._dataset = dataset
+        self._generators = GeneratorBackup([dataset, batch_map, options, *setup.callbacks])
+
+    @contextmanager
+    def __call__(self) -> Iterator[None]:
+        """The block in which it may be used. Afterwards every generator is where it was."""
+        setup, options = self.setup, self.options
+        device, comm = setup.strategy.device, setup.strategy.comm
+        before = get_rng_state(device)
+        try:
+            with _warnings_once():
+                self.seed = comm.all_gather(draw_seed())[0] if setup.seed is None else setup.seed
+                self.data = split_data(self._dataset, options, comm, setup.estimator._measures())
+                self.totals = self._real_totals()
+                yield
+        finally:
+            set_rng_state(before, device)
+            self._generators.restore()
+
+    def _real_totals(self) -> Totals:
+        options = self.options
+        loader = self.data.training_loader(options.accumulate, 0, self.setup.strategy)
+        limits = Limits(options.max_epochs, options.max_steps, options.steps_per_epoch)
+        return limits.totals(TrainProgress(), loader.steps_per_pass, loader.steps_left())
+
+    def trainer(
+        self, *watchers: Callback, steps_only: bool = False, **settings: Any
+    ) -> Trainer[Any, Any]:
+        """A quiet trainer of fresh copies, whose last callbacks are the `watchers`.
+
+        With `steps_only`, the user's callbacks see only the start and the steps.
+        """
+        estimator, callbacks = _copies(self.setup.estimator, self.setup.callbacks)
+        for callback in callbacks if steps_only else []:
+            for name in vars(Callback):
+                if name.startswith("on_") and name not in _STEP_HOOKS:
+                    setattr(callback, name, getattr(Callback, name).__get__(callback))
+        described = self.setup.described
+        own = {"precision": described["precision"], "channels_last": described["channels_last"]}
+        return self._make_trainer(
+            estimator,
+            self.setup.strategy.device,
+            **{"chkpt_dir": None, "tblog_dir": None, **own, **settings},
+            seed=self.seed,
+            callbacks=[*callbacks, *watchers],
+            verbose=False,
+            config=self.setup.config,
+        )
+
+    def train(self, trainer: Trainer[Any, Any], data: DataSplits, **changes: Any) -> None:
+        """`train` on `data`, with no early stop and with `changes` to the user's options."""
+        if not changes.get("resume_latest"):
+            self._generators.restore()
+            reseed(self.seed, trainer.device)
+        defaults: dict[str, Any] = dict.fromkeys(
+            ("max_epochs", "max_steps", "steps_per_epoch", "stop_after_epochs")
+        )
+        defaults |= {"summary_writer": None, "chkpt_every_steps": None, "chkpt_every": 1}
+        defaults |= {"session_name": "rehearsal", "resume_latest": False, "restore_best": "never"}
+        trainer._train(lambda: data, self.batch_map, replace(self.options, **defaults | changes))
+
+
+def _copies(
+    estimator: Estimator[Any], callbacks: Sequence[Callback]
+) -> tuple[Estimator[Any], list[Callback]]:
+    """They refer to one another as the originals do. Data and trainers are shared."""
+    originals = [each for each in callbacks if not isinstance(each, _LEFT_OUT)]
+    shells = [copy.copy(each) for each in originals]
+    holder: Any = nn.Module()
+    holder.estimator, holder.attributes = estimator, [vars(each) for each in originals]
+    replaced: dict[int, Any] = dict(zip(map(id, originals), shells, strict=True))
+    for module in holder.modules():
+        for value in leaves(vars(module)):
+            if isinstance(value, Dataset | DataLoader) or hasattr(type(value), "find_lr"):
+                replaced[id(value)] = value
+    copied = copy_module(holder, replaced)
+    for shell, attributes in zip(shells, copied.attributes, strict=True):
+        vars(shell).update(attributes)
+    return copied.estimator, shells
+
+
+@contextmanager
+def _warnings_once() -> Iterator[None]:
+    """Of what this thread's runs log, let through each warning once."""
+    said, thread = set(), threading.get_ident()
+
+    def is_new(record: logging.LogRecord) -> bool:
+        if record.thread != thread:
+            return True
+        is_wanted = record.levelno >= logging.WARNING and record.getMessage() not in said
+        said.add(record.getMessage())
+        return is_wanted
+
+    logger.addFilter(is_new)
+    try:
+        yield
+    finally:
+        logger.removeFilter(is_new)
