@@ -1,6 +1,6 @@
 """One epoch at `find_lr`'s suggestion, against the best of a grid of rates.
 
-    python benchmarks/find_lr.py [--seeds 5]
+python benchmarks/find_lr.py [--seeds 5]
 """
 
 import argparse

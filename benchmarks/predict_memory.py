@@ -1,6 +1,6 @@
 """How far resident memory rises in `predict` and `predict_batches`, on Linux.
 
-    python benchmarks/predict_memory.py
+python benchmarks/predict_memory.py
 """
 
 from collections import deque
