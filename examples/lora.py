@@ -115,7 +115,7 @@ class Interrupt(Callback):
         self.step = step
 
     def on_step_end(self, trainer: Trainer[Any, Any], values: Mapping[str, Tensor]) -> None:
-        if trainer.step == self.step:
+        if (trainer.session.name, trainer.step) == ("lora", self.step):
             signal.raise_signal(signal.SIGINT)
 
 

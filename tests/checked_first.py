@@ -14,7 +14,8 @@ def checked_first():
     def check_and_train(trainer, *arguments, **options):
         if type(trainer.estimator) not in checked:
             checked.add(type(trainer.estimator))
-            assert trainer.check(*arguments, **options).problems == []
+            problems = trainer.check(*arguments, **options).problems
+            assert not problems, problems
         return train(trainer, *arguments, **options)
 
     with mock.patch.object(Trainer, "train", check_and_train):

@@ -155,7 +155,7 @@ def test_lora_resumes_exactly_keeps_two_bests_and_leaves_an_adapter_for_peft(run
 
     base = AutoModelForCausalLM.from_pretrained(done.MODEL, n_layer=1)
     adapted, test = PeftModel.from_pretrained(base, "adapter"), whole(done.test)
-    logits = adapted(test["tokens"]).logits.transpose(1, 2)
+    logits = adapted(test["tokens"]).logits.double().transpose(1, 2)
     perplexity = torch.nn.functional.cross_entropy(logits, test["labels"]).exp().item()
     assert perplexity == pytest.approx(done.after, rel=1e-4)
     assert done.after < done.before

@@ -44,7 +44,7 @@ def test_ls_gives_state_epochs_and_best(runs, command):
     ]
     best = min(runs["a"].history["val/loss"][1:])
     assert listed[0]["best"]["val/loss"]["value"] == best
-    assert command("ls").splitlines()[1].split()[:6] == (
+    assert command("ls", "--sort", "name").splitlines()[1].split()[:6] == (
         ["a", "finished", "3", "12", "val/loss", f"{best:.4g}"]
     )
     assert command("ls", "chkpt") == command("ls", "-d", "chkpt") == command("ls")

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+import toys
 from rank_models import Gan, items, trainer_of
 from ranks import launch
 from sessions import session_kit
@@ -21,7 +22,8 @@ from trainlib import Callback, Pooled, Supervised, Trainer, per_step
 
 def problems(estimator, data=None, callbacks=(), **options):
     data = labelled(200) if data is None else data
-    return quiet(estimator, callbacks=callbacks).check(data, **options).problems
+    trainer = Trainer(estimator, toys.DEVICE, callbacks=callbacks, seed=0, verbose=False)
+    return trainer.check(data, **options).problems
 
 
 def with_attributes(estimator, **attributes):
@@ -115,6 +117,8 @@ def annealed(**methods):
 def test_an_attribute_that_a_resume_would_lose():
     (problem,) = problems(annealed())
     assert problem.startswith("A resume would lose 'Classifier.beta'")
+    unsaved = Trainer(annealed(), chkpt_dir=None, verbose=False).check(labelled(200))
+    assert unsaved.problems == [] and "A resume would lose" in str(unsaved)
 
 
 class Counting(Callback):

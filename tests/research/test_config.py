@@ -196,6 +196,9 @@ def test_the_console_gives_what_trains_and_what_stays_in_eval_mode(capsys):
     printed = capsys.readouterr().out
     assert "74 parameters  58 trainable (78.38%)" in printed
     assert "in eval mode  model.2\n" in printed
+    layers = [nn.Linear(8, 8).requires_grad_(False).eval() for _ in range(9)]
+    train(make(estimator=classifier(nn.Sequential(*layers)), verbose=True), max_epochs=1)
+    assert "mode  0  1  2  3  4  5  and 3 more, all in model.2\n" in capsys.readouterr().out
 
 
 def test_long_evaluations_predictions_and_saves_show_their_progress(capsys, monkeypatch):

@@ -102,8 +102,7 @@ class Lines(Callback):
         parts += [f"from step {trainer.step}"] if trainer.step else []
         self._say(parts)
         if in_eval := modules_in_eval_mode(trainer.estimator):
-            more = [f"and {len(in_eval) - 6} more"] if len(in_eval) > 6 else []
-            self._say(["in eval mode", *in_eval[:6], *more])
+            self._say(["in eval mode", *_first_modules(in_eval)])
         sizes = facts["sizes"].items()
         self._say(["items", *(f"{k} {'unknown' if n is None else f'{n:,}'}" for k, n in sizes)])
         self._say_directories(trainer)
@@ -316,3 +315,12 @@ _messages = _SharedMessages()
 def messages_shown() -> AbstractContextManager[None]:
     """Show the logger's INFO and above, unless the user has given it a level."""
     return _messages
+
+
+def _first_modules(names: list[str]) -> list[str]:
+    """Of many modules the first six, with the parent that all share said once."""
+    if len(names) <= 6:
+        return names
+    parent = os.path.commonprefix(names).rpartition(".")[0]
+    shown = [name.removeprefix(f"{parent}.") for name in names[:6]]
+    return [*shown, f"and {len(names) - 6} more" + (f", all in {parent}" if parent else "")]

@@ -101,7 +101,8 @@ def check(rehearsal: Rehearsal, writes_logs: bool, saves: bool) -> CheckReport:
                 tolerance.enter_context(report._checking("a save and a resume"))
             moments = _stopped_and_resumed(rehearsal, data, options, scratch, bool(logs))
             is_exact = rehearsal.setup.strategy.device.type == "cpu"
-            _compare(report, Comparison(at_break, at_end, *moments, 0 if is_exact else 1e-4))
+            runs = Comparison(at_break, at_end, *moments, 0 if is_exact else 1e-4)
+            _compare(report, runs, saves)
     if report.problems:
         more = f" (and {len(report.problems) - 1} more; print its result)"
         logger.warning("check: %s%s", report.problems[0], more * (len(report.problems) > 1))
@@ -235,14 +236,15 @@ def _stopped_and_resumed(
     return stopped, second.moments[0], second.moments[-1]
 
 
-def _compare(report: CheckReport, runs: Comparison) -> None:
+def _compare(report: CheckReport, runs: Comparison, saves: bool) -> None:
+    findings = report.problems if saves else report._notes  # No checkpoints, so no resume.
     if lost := runs.lost_attributes():
-        report.problems.append(
+        findings.append(
             f"A resume would lose {listed(lost, 6)}, which training changes. Keep such state in a "
             "buffer or in get_extra_state, or for a callback or an optimizer in state_dict."
         )
     elif runs.weights_differ():
-        report.problems.append(
+        findings.append(
             "A resumed run ends with other weights than an unbroken one; look for state outside "
             "the estimator and the callbacks, as in a global variable, a closure or a scheduler."
         )
