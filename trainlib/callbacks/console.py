@@ -321,6 +321,6 @@ def _first_modules(names: list[str]) -> list[str]:
     """Of many modules the first six, with the parent that all share said once."""
     if len(names) <= 6:
         return names
-    parent = os.path.commonprefix(names).rpartition(".")[0]
+    parent = os.path.commonprefix(names).rpartition(".")[0]  # noqa: RUF071 (They are no paths.)
     shown = [name.removeprefix(f"{parent}.") for name in names[:6]]
     return [*shown, f"and {len(names) - 6} more" + (f", all in {parent}" if parent else "")]
