@@ -137,12 +137,13 @@ def skip_without(model):
         pytest.skip(f"{model} cannot be downloaded: {error}")
 
 
-def test_lora_resumes_exactly_keeps_two_bests_and_leaves_an_adapter_for_peft(run):
+def test_lora_resumes_exactly_keeps_two_bests_and_leaves_an_adapter_for_peft(run, capsys):
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
     skip_without("distilbert/distilgpt2")
     done = run("lora.py", "--quick")
+    assert re.search(r"resuming session 'lora' from \d+-step-3", "".join(capsys.readouterr()))
     trainer, history = done.trainer, done.trainer.history
     unbroken = done.new_trainer(done.settings)
     unbroken.train(done.train, **done.options | {"session_name": "unbroken"})

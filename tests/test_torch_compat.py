@@ -206,7 +206,8 @@ def test_the_timeout_that_the_script_has_chosen():
     timeout = timedelta(hours=5)
     dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1, timeout=timeout)
     try:
-        assert torch_compat.chosen_timeout() == timeout
+        # torch 2.14 reports a few milliseconds less than it was given.
+        assert abs(torch_compat.chosen_timeout() - timeout) < timedelta(seconds=5)
     finally:
         dist.destroy_process_group()
 

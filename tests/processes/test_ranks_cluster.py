@@ -83,7 +83,8 @@ def with_timeout():
 
 
 def test_the_timeout_of_the_scripts_group_is_inherited():
-    assert launch(2, with_timeout) == [[timedelta(hours=5)] * 2] * 2
+    hours = [[each / timedelta(hours=1) for each in rank] for rank in launch(2, with_timeout)]
+    assert hours == [pytest.approx([5, 5], abs=0.01)] * 2
 
 
 def test_tasks_that_srun_has_not_joined_are_said_to_be_separate(monkeypatch, caplog):
