@@ -223,6 +223,7 @@ _BELONGS_ELSEWHERE = {
         ("device", "seed", "precision", "compile", "callbacks", "config", "chkpt_dir", "verbose"),
         "it is an argument of Trainer({}=...)",
     ),
+    "chkpt_kwargs": "it is an argument of Trainer(chkpt_kwargs=...)",
     **dict.fromkeys(
         ("num_workers", "shuffle", "drop_last", "collate_fn", "pin_memory"),
         "it goes in dataloader_kwargs={{{!r}: ...}}",

@@ -27,25 +27,35 @@ class InMemory(Generic[T]):
 
 
 class HostCopies:
-    """A `store` that gives each tensor on the CPU, so that its file loads on any machine."""
+    """A `store` that gives each tensor on the CPU, so that its file loads on any machine.
 
-    def __init__(self) -> None:
+    A tensor that is there already is shared, unless a function to `copy` dense tensors is given.
+    """
+
+    def __init__(self, copy: Callable[[Tensor], Tensor] | None = None) -> None:
+        self._copy = copy
         self._copies: dict[object, tuple[Tensor, Tensor]] = {}
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        if tensor.is_cpu or tensor.is_meta:
+        if (tensor.is_cpu and self._copy is None) or tensor.is_meta:
             return tensor.detach()
-        if type(tensor) not in (Tensor, nn.Parameter) or tensor.layout is not torch.strided:
-            return tensor.detach().cpu()
+        if not is_dense(tensor):
+            return tensor.detach().to("cpu", copy=True)
         # Tied weights share one copy. The original is held so that its address is not used again.
         key = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
         if key not in self._copies:
-            self._copies[key] = tensor, tensor.detach().cpu()
+            self._copies[key] = tensor, (self._copy or Tensor.cpu)(tensor.detach())
         return self._copies[key][1]
 
 
+def is_dense(tensor: Tensor) -> bool:
+    """Whether it is an ordinary tensor, which its shape, dtype and bytes describe in full."""
+    is_ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return is_ordinary and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+
+
 def to_plain(
-    value: Any, path: str = "state", store: Callable[[Tensor], Tensor] = Tensor.detach
+    value: Any, path: str = "state", store: Callable[[Tensor], Any] = Tensor.detach
 ) -> Any:
     """A copy of the containers, with each tensor as `store` gives it. `path` is for errors."""
     if type(value) in _AS_IS:

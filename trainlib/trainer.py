@@ -22,6 +22,7 @@ from trainlib.callbacks.console_meter import ConsoleMeter
 from trainlib.callbacks.tensorboard import TensorBoard
 from trainlib.checkpoint.history import History, brief
 from trainlib.checkpoint.sessions import Session
+from trainlib.checkpoint.settings import CheckpointKwargs, CheckpointSettings
 from trainlib.config import plain_config
 from trainlib.data.dataset import BatchedDataset, I
 from trainlib.data.loader import plain_dataloaders
@@ -85,6 +86,7 @@ class Trainer(Generic[I, K]):
         verbose: Show progress on the console.
         config: Your own settings, such as dropout and width: a mapping, a dataclass, a `Namespace`
             or an OmegaConf object. They are stored and logged with each session.
+        chkpt_kwargs: How checkpoints are written; each key is explained in `CheckpointKwargs`.
     """
 
     def __init__(
@@ -102,6 +104,7 @@ class Trainer(Generic[I, K]):
         callbacks: Iterable[Callback] = (),
         verbose: bool = True,
         config: object = None,
+        chkpt_kwargs: CheckpointKwargs | None = None,
     ) -> None:
         if not isinstance(estimator, Estimator):
             raise TypeError(
@@ -115,6 +118,7 @@ class Trainer(Generic[I, K]):
         warn_of_foreign_names(estimator, self._callbacks)
         seed = None if seed is None else check_count("seed", seed, 0)
         config = {} if config is None else plain_config(config)
+        chkpt_settings = CheckpointSettings.parse(chkpt_kwargs)
         device = resolve_device(device)
         self._estimator = estimator
         self._precision = Precision(precision, device)
@@ -134,6 +138,7 @@ class Trainer(Generic[I, K]):
             {**settings, "strategy": strategy},
             config,
             ConsoleMeter() if verbose and self.is_main else Meter(),
+            chkpt_settings,
         )
         self._selector = SessionSelector(setup, _absolute(chkpt_dir), _absolute(tblog_dir))
         self._stop: StopRequest | None = None  # Set for as long as `train` runs.

@@ -117,6 +117,7 @@ class AtEpoch(Callback):
 
     def on_epoch_end(self, trainer, row):
         if row["epoch"] == self.epoch:
+            trainer.checkpoint_path("latest")  # It waits for the save of the epoch before.
             self.action(trainer)
 
 
@@ -138,7 +139,7 @@ def crash(trainer):
     raise Crash
 
 
-def make(*callbacks, model=Net, root="chkpt", logs=None, init=0):
+def make(*callbacks, model=Net, root="chkpt", logs=None, init=0, **chkpt_kwargs):
     """`init` seeds the starting weights, which a resume must replace."""
     torch.manual_seed(init)
     return Trainer(
@@ -149,6 +150,7 @@ def make(*callbacks, model=Net, root="chkpt", logs=None, init=0):
         seed=7,
         callbacks=[Shrink(), *callbacks],
         verbose=False,
+        chkpt_kwargs=chkpt_kwargs,
     )
 
 

@@ -26,7 +26,7 @@ class ModuleWeights:
 
     def state_dict(self) -> dict[str, Any]:
         state = self._module.state_dict()
-        return _renamed(self._strategy.gather_state(state), uncompiled_name, module_versions(state))
+        return _renamed(state, uncompiled_name, module_versions(state))
 
     def load_state_dict(self, weights: Any) -> None:
         """Loads all of `weights` or none. A `LoneFile` may name them as another program does."""

@@ -21,6 +21,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainlib import torch_compat
+from trainlib.distributed.mailbox import CLOSED, Mailbox, StoreMailbox
 from trainlib.errors import logger
 
 T = TypeVar("T")
@@ -53,6 +54,13 @@ class Communicator:
 
     def all_gather(self, value: T) -> list[T]:
         return [value]
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value on the main rank, and an empty list on the others."""
+        return [value]
+
+    def mailbox(self, name: str) -> Mailbox:
+        return Mailbox()
 
     def on_main(self, action: Callable[[], T]) -> T:
         """Run `action` on the main rank. Every rank gets its result, or its exception."""
@@ -134,6 +142,14 @@ class GroupCommunicator(Communicator):
         dist.all_gather_object(values, value, group=process_group("host"))
         return values
 
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.world_size if self.is_main else None
+        dist.gather_object(value, values, dst=0, group=process_group("host"))
+        return values or []
+
+    def mailbox(self, name: str) -> Mailbox:
+        return StoreMailbox(process_group("host").get_group_store(), name, self.rank)
+
     def on_main(self, action: Callable[[], T]) -> T:
         message: list[Any] = [None, None]
         if self.is_main:
@@ -176,16 +192,16 @@ class GroupCommunicator(Communicator):
         with suppress(RuntimeError):  # The store may have died with its host.
             cause = f"Process {self.rank} failed first, with {type(error).__name__}: {error}"
             first = store.compare_set("cause", "", cause.encode(errors="replace")).decode()
-            if store.check(["closed"]):
+            if store.check([CLOSED]):
                 error.add_note(first)
             # If all are about to raise this same error, closing now would give them another.
             store.add("failed", 1)
             deadline = time.monotonic() + _GRACE_SECONDS
             while store.add("failed", 0) < self.world_size and time.monotonic() < deadline:
-                if store.check(["closed"]):
+                if store.check([CLOSED]):
                     break
                 time.sleep(0.005)
-            store.set("closed", "")
+            store.set(CLOSED, "")
         _close_groups()
         # A socket closes with the last reference to its group, and frames hold some.
         link: BaseException | None = error

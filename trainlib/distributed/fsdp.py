@@ -199,18 +199,29 @@ class FSDPStrategy(DataParallelStrategy):
     def scale_gradients(self, gradients: list[Tensor], factor: float | Tensor) -> None:
         super().scale_gradients(_local_shards(gradients), factor)
 
-    def gather_state(self, state: T) -> T:
-        def gather(tensor: Tensor) -> Tensor:
-            return tensor.full_tensor().cpu() if isinstance(tensor, DTensor) else tensor
+    def is_sharded(self, tensor: Tensor) -> bool:
+        return isinstance(tensor, DTensor)
 
-        gathered: T = map_tensors(gather, state)
-        return gathered
+    def gather(self, tensor: Tensor) -> Tensor | None:
+        assert isinstance(tensor, DTensor)
+        whole = tensor.full_tensor().detach()  # The other ranks hold this one tensor for a moment.
+        return (
+            whole.to("cpu", copy=whole.is_cpu and _is_replicated(tensor))
+            if self.comm.is_main
+            else None
+        )
 
     def scatter_like(self, value: Any, target: Any) -> Any:
-        if isinstance(target, DTensor) and getattr(value, "shape", None) == target.shape:
+        def scatter(tensor: Tensor) -> Tensor:
+            fits = isinstance(target, DTensor) and tensor.shape == target.shape
+            if isinstance(tensor, DTensor):
+                return tensor if fits else tensor.full_tensor()
+            if not fits:
+                return tensor
             mesh, placements = target.device_mesh, target.placements
-            return distribute_tensor(value, mesh, placements, src_data_rank=None)
-        return value
+            return distribute_tensor(tensor, mesh, placements, src_data_rank=None)
+
+        return map_tensors(scatter, value)
 
 
 class _FSDPReducer(GradientReducer):
@@ -274,6 +285,10 @@ class _FSDPReducer(GradientReducer):
 
 def _local_shards(tensors: list[Tensor]) -> list[Tensor]:
     return [each.to_local() if isinstance(each, DTensor) else each for each in tensors]
+
+
+def _is_replicated(tensor: DTensor) -> bool:
+    return all(placement.is_replicate() for placement in tensor.placements)
 
 
 def _keep_gathered(block: Any, keep: bool) -> None:

@@ -104,12 +104,16 @@ class Strategy:
             gradients = [each for each in gradients if not each.is_cpu]
         torch_compat.foreach_mul_(gradients, factor)
 
-    def gather_state(self, state: T) -> T:
-        """`state` with every tensor in one piece, to be saved."""
-        return state
+    def is_sharded(self, tensor: Tensor) -> bool:
+        """Whether each rank holds a part of it."""
+        return False
+
+    def gather(self, tensor: Tensor) -> Tensor | None:
+        """A copy of a sharded tensor in one piece, on the main rank's CPU. The others get None."""
+        raise NotImplementedError
 
     def scatter_like(self, value: Any, target: Any) -> Any:
-        """A tensor in one piece, spread over the ranks as `target` is."""
+        """A saved value, spread over the ranks as `target` is."""
         return value
 
 

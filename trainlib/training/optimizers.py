@@ -205,21 +205,19 @@ class OptimizerList(list[NamedOptimizer]):
             "kind": named.kind,
             "keys": self._keys(named),
             "initial_groups": named.initial_groups,
-            "state_dict": self._strategy.gather_state(named.optimizer.state_dict()),
+            "state_dict": named.optimizer.state_dict(),
             "has_stepped": named.has_stepped,
             "dtypes": {key: str(p.dtype) for key, p in self._by_key(named).items()},
         }
         if wrapped := named.wrapped():
             by_key = self._by_key(named).items()
             state["wrapped"] = {
-                name: self._strategy.gather_state(
-                    {key: each.state[p] for key, p in by_key if p in each.state}
-                )
+                name: {key: each.state[p] for key, p in by_key if p in each.state}
                 for name, each in wrapped.items()
             }
         if named.points is not None and (point := named.points.training_point):
             values = {key: point[p] for key, p in self._by_key(named).items() if p in point}
-            state["training_point"] = self._strategy.gather_state(values)
+            state["training_point"] = values
         return state
 
     def load_state_dict(self, states: Sequence[OptimizerState]) -> None:

@@ -59,8 +59,10 @@ class SessionSelector:
         if options.resume_latest and self._chkpt_dir is None:
             raise ValueError("resume_latest needs checkpoints, but chkpt_dir is None")
         previous, left, identity = self.current, self._left, self._identity(data)
-        if previous is not None and (state := previous.state_worth_saving()):
-            previous.checkpoints.save_if_unsaved(state)  # Before training moves its weights on.
+        if previous is not None:
+            previous.checkpoints.wait()
+            if state := previous.state_worth_saving():
+                previous.checkpoints.save_if_unsaved(state)  # Before training moves its weights on.
         session = self._session_for(options, identity)
         with session.checkpoints.opened():
             try:
@@ -123,8 +125,10 @@ class SessionSelector:
         chosen = name or self._comm.on_main(new_session_name)
         roots = self.directories
         session = Session(chosen, *(None if root is None else str(root / chosen) for root in roots))
-        config, meter = self.setup.config, self.setup.meter
-        checkpoints = CheckpointManager(session, config, self._comm, meter, may_exist)
+        setup = self.setup
+        checkpoints = CheckpointManager(
+            session, setup.config, setup.chkpt_settings, setup.strategy, setup.meter, may_exist
+        )
         return TrainingSession(self.setup, checkpoints)
 
     def _publish_progress(self) -> None:
@@ -146,8 +150,10 @@ class SessionSelector:
         if monitor is not None and epoch != "best":
             raise ValueError(f"monitor={monitor!r} goes with 'best', not with {epoch!r}")
         current, file = self.current, EMA_WEIGHTS if ema else WEIGHTS
-        if current and not current.checkpoints.is_open and (state := current.state_worth_saving()):
-            current.checkpoints.rescue(state)
+        if current is not None and current.checkpoints.is_open:
+            current.checkpoints.wait()
+        elif current is not None:
+            current.checkpoints.rescue(current.state_worth_saving())
         files = self._read(epoch, session, monitor, file)
         if file not in files:
             raise CheckpointError(

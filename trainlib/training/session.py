@@ -11,8 +11,10 @@ import torch
 
 from trainlib.callback import Callback
 from trainlib.checkpoint.format import EMA_WEIGHTS, WEIGHTS, CheckpointName, name_of_epoch
-from trainlib.checkpoint.manager import CheckpointManager, SavePoint, SavePolicy
+from trainlib.checkpoint.manager import CheckpointManager
+from trainlib.checkpoint.policy import SavePoint, SavePolicy
 from trainlib.checkpoint.schema import CallEnd, CallState, Snapshot, WeightsFile, from_files
+from trainlib.checkpoint.settings import CheckpointSettings
 from trainlib.checkpoint.weights import ModuleWeights
 from trainlib.config import Config
 from trainlib.devices import described
@@ -46,6 +48,7 @@ class TrainerSetup(NamedTuple):
     described: Mapping[str, Any]  # The arguments that session.json lists among the options.
     config: Config
     meter: Meter
+    chkpt_settings: CheckpointSettings
 
     def batch_preparer(
         self, batch_map: Callable[[Any], Any] | None, options: Options | None = None
@@ -250,7 +253,7 @@ class TrainingSession:
         """The block in which the loop runs. Afterwards the call is saved, recorded and ended."""
         checkpoints, options = self.checkpoints, state.options
         policy = SavePolicy(options.chkpt_every, options.chkpt_every_steps, options.keep_last)
-        checkpoints.before_training(state, policy)
+        checkpoints.before_training(state, policy, stop.request)
         checkpoints.session_files.write_history(state.history.rows, append=False)
         self._write_session_json(**self.facts | fields.to_record() | _status(state, "running"))
         start_seed = fold_in(state.settings.seed, "start", self._comm.rank)
@@ -272,6 +275,7 @@ class TrainingSession:
             failure = error
             raise
         finally:
+            checkpoints.join()
             failure = failure or stop.exception()
             self._write_session_json(**_status(state, _reason(state, failure)))
             try:

@@ -11,7 +11,7 @@ from torch import Tensor
 from trainlib.arguments import overrides
 from trainlib.callback import Callback
 from trainlib.checkpoint.history import HistoryRecorder
-from trainlib.checkpoint.manager import SavePoint
+from trainlib.checkpoint.policy import SavePoint
 from trainlib.checkpoint.schema import RankState, Row, Snapshot
 from trainlib.checkpoint.weights import ModuleWeights
 from trainlib.devices import peak_memory_mib

@@ -1,0 +1,45 @@
+"""Where a session stands when it is saved, and the options that say when that is."""
+
+from collections.abc import Collection, Mapping
+from typing import NamedTuple
+
+from trainlib.checkpoint.schema import Best
+
+
+class SavePolicy(NamedTuple):
+    """The options `chkpt_every`, `chkpt_every_steps` and `keep_last`."""
+
+    every_epochs: int | None = None
+    every_steps: int | None = None
+    keep_last: int | None = None
+
+    def is_due_after_step(self, step: int) -> bool:
+        return self.every_steps is not None and step % self.every_steps == 0
+
+    def is_due_after_epoch(self, point: "SavePoint") -> bool:
+        by_epochs = self.every_epochs is not None and point.epoch % self.every_epochs == 0
+        return point.is_best or by_epochs or self.is_due_after_step(point.step)
+
+
+class SavePoint(NamedTuple):
+    """Where a session stands, as far as that decides whether and under what name it is saved.
+
+    Attributes:
+        kind: "step" within an epoch, "epoch" after one, "partial" after one that was cut short.
+        best_epochs: Those that are, or may again become, some monitor's best.
+    """
+
+    kind: str
+    epoch: int
+    step: int
+    bests: Mapping[str, Best]
+    best_epochs: Collection[int]
+
+    @property
+    def moment(self) -> tuple[int, bool]:
+        """The step, and whether its epoch has been recorded. Each moment is saved only once."""
+        return self.step, self.kind != "step"
+
+    @property
+    def is_best(self) -> bool:
+        return self.kind != "step" and self.epoch in self.best_epochs
