@@ -3,7 +3,6 @@
 import argparse
 import sys
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainlib.callbacks.columns import scalars, select
@@ -13,7 +12,8 @@ from trainlib.callbacks.matrices import Matrix, cell_text, separate
 from trainlib.callbacks.text import printable, table
 from trainlib.checkpoint.history import History, brief
 from trainlib.checkpoint.inspection import SessionReport
-from trainlib.checkpoint.sessions import find_session, is_session, sessions_in, to_json
+from trainlib.checkpoint.paths import AnyPath, to_path
+from trainlib.checkpoint.sessions import find_session, sessions_in, to_json
 from trainlib.errors import SessionError, TrainlibError
 from trainlib.plot import plot_history
 from trainlib.version import VERSION
@@ -40,7 +40,7 @@ class _Result(NamedTuple):
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        result: _Result = options.run(_sessions(options.dir, options.sessions), options)
+        result: _Result = options.run(_sessions(to_path(options.dir), options.sessions), options)
     except (TrainlibError, ValueError, ImportError, OSError) as error:
         say(printable(f"trainlib {options.command}: {error}"), sys.stderr)
         return 2
@@ -73,7 +73,7 @@ def _parser() -> argparse.ArgumentParser:
             help="a session's name or directory, or a directory of sessions (default: all in DIR)",
         )
         command.add_argument(
-            "-d", "--dir", type=Path, default="chkpt", help="where names are found (default: chkpt)"
+            "-d", "--dir", default="chkpt", help="a directory or URL of sessions (default: chkpt)"
         )
         command.add_argument("--json", action="store_true", help="print JSON, for scripts")
         if run in (_show, _plot):
@@ -88,16 +88,17 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _sessions(root: Path, names: Sequence[str]) -> list[SessionReport]:
+def _sessions(root: AnyPath, names: Sequence[str]) -> list[SessionReport]:
     if not names and not root.is_dir():
         raise SessionError(f"there is no directory {root}; pass your trainer's chkpt_dir")
     paths = [] if names else sessions_in(root)
-    for name in names:
-        is_one = is_session(root / name) or is_session(Path(name))
-        if not is_one and Path(name).is_dir():
-            paths += sessions_in(Path(name))
-        else:
-            paths.append(find_session(root, name))
+    for path in map(to_path, names):
+        try:
+            paths.append(find_session(root, path))
+        except SessionError:
+            if not path.is_dir():
+                raise
+            paths += sessions_in(path)
     reports = [SessionReport(path) for path in dict.fromkeys(paths)]
     if len({report.name for report in reports}) < len(reports):
         for report in reports:

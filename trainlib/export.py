@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 from trainlib.arguments import arguments_of
-from trainlib.checkpoint.storage import patiently
+from trainlib.checkpoint.local import patiently
 from trainlib.copying import copy_module
 from trainlib.errors import TrainlibError, check_choice, listed, logger, optional_import
 from trainlib.rng import seeded

@@ -26,6 +26,20 @@ class InMemory(Generic[T]):
     value: T
 
 
+class Shards:
+    """Stands in a file for a tensor whose parts the ranks have written to files of their own.
+
+    Attributes:
+        parts: For each, its "file" and "offset" in bytes, and its "start" and "shape" in the tensor.
+    """
+
+    def __init__(self, shape: Sequence[int], dtype: torch.dtype, parts: list[Any]) -> None:
+        self.shape, self.dtype, self.parts = torch.Size(shape), dtype, parts
+
+    def to_plain(self) -> dict[str, Any]:
+        return {_TAG: "shards", "shape": [*self.shape], "dtype": self.dtype, "parts": self.parts}
+
+
 class HostCopies:
     """A `store` that gives each tensor on the CPU, so that its file loads on any machine.
 
@@ -48,7 +62,7 @@ class HostCopies:
         return self._copies[key][1]
 
 
-def is_dense(tensor: Tensor) -> bool:
+def is_dense(tensor: Any) -> bool:
     """Whether it is an ordinary tensor, which its shape, dtype and bytes describe in full."""
     is_ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
     return is_ordinary and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
@@ -100,6 +114,8 @@ def from_plain(value: Any) -> Any:
             return value["data"].numpy().view(value["dtype"]).reshape(value["shape"])
         case "unbuilt":  # Of a lazy layer that had not run yet.
             return nn.UninitializedParameter()
+        case "shards":
+            return Shards(value["shape"], value["dtype"], value["parts"])
         case "no bytes":
             return b""
         case "deque":

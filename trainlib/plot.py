@@ -7,7 +7,6 @@ import math
 import os
 from collections.abc import Sequence
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from trainlib.callbacks.columns import select, split
@@ -15,6 +14,7 @@ from trainlib.callbacks.matrices import Matrix, cell_text, separate
 from trainlib.callbacks.text import printable
 from trainlib.checkpoint import sessions
 from trainlib.checkpoint.history import History
+from trainlib.checkpoint.paths import local_path, to_path
 from trainlib.errors import check_choice, optional_import
 
 if TYPE_CHECKING:
@@ -75,14 +75,14 @@ def finished(figure: Figure, path: str | os.PathLike[str] | None) -> Figure:
     """Ready for a notebook to show, and saved if there is a `path`."""
     vars(figure)["_repr_png_"] = partial(_png, figure)  # Needs no `%matplotlib inline`.
     if path is not None:
-        Path(path).parent.mkdir(parents=True, exist_ok=True)
+        local_path(path, "a picture").parent.mkdir(parents=True, exist_ok=True)
         figure.savefig(path, dpi=120)
     return figure
 
 
 def _history(given: object) -> History:
     if isinstance(given, str | os.PathLike):
-        return sessions.read_history(sessions.session_at(given))
+        return sessions.read_history(sessions.session_at(to_path(given)))
     if not isinstance(given, History):
         raise TypeError(
             f"plot_history takes histories or sessions' directories, not a {type(given).__name__}; "

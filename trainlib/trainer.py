@@ -6,7 +6,6 @@ import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
-from pathlib import Path
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias, TypeVar, overload
 
 import torch
@@ -21,6 +20,7 @@ from trainlib.callbacks.console import console, messages_shown
 from trainlib.callbacks.console_meter import ConsoleMeter
 from trainlib.callbacks.tensorboard import TensorBoard
 from trainlib.checkpoint.history import History, brief
+from trainlib.checkpoint.paths import AnyPath, absolute, local_path, to_path
 from trainlib.checkpoint.sessions import Session
 from trainlib.checkpoint.settings import CheckpointKwargs, CheckpointSettings
 from trainlib.config import plain_config
@@ -74,7 +74,8 @@ class Trainer(Generic[I, K]):
     Args:
         estimator: It is moved to the device and trained in place.
         device: None takes the best one present.
-        chkpt_dir: Holds a directory of checkpoints per session; None turns them off.
+        chkpt_dir: Holds a directory of checkpoints per session; None turns them off. It may be a
+            URL, such as "s3://bucket/runs".
         tblog_dir: The same for TensorBoard logs.
         seed: Fixes the order of the data and all randomness in training. None draws a seed from
             torch's generator, so `torch.manual_seed` fixes a run.
@@ -119,6 +120,8 @@ class Trainer(Generic[I, K]):
         seed = None if seed is None else check_count("seed", seed, 0)
         config = {} if config is None else plain_config(config)
         chkpt_settings = CheckpointSettings.parse(chkpt_kwargs)
+        chkpt_settings.check_against(strategy, has_directory=chkpt_dir is not None)
+        directories = [_directory(each, chkpt_settings) for each in (chkpt_dir, tblog_dir)]
         device = resolve_device(device)
         self._estimator = estimator
         self._precision = Precision(precision, device)
@@ -140,7 +143,7 @@ class Trainer(Generic[I, K]):
             ConsoleMeter() if verbose and self.is_main else Meter(),
             chkpt_settings,
         )
-        self._selector = SessionSelector(setup, _absolute(chkpt_dir), _absolute(tblog_dir))
+        self._selector = SessionSelector(setup, *directories)
         self._stop: StopRequest | None = None  # Set for as long as `train` runs.
         self._tensorboard: TensorBoard | None = None
         with self._comm.failing_together():
@@ -481,6 +484,7 @@ class Trainer(Generic[I, K]):
         estimator before it is put in place. Only the main rank writes.
         """
         self._strategy.require("export")
+        file = local_path(path, "an export")
         if self._state is not None:
             self._state.check_finite()
             self._state.optimizers.to_evaluation_point()
@@ -488,7 +492,7 @@ class Trainer(Generic[I, K]):
             kwargs = self._selector.setup.batch_preparer(self._bound(batch_map)).kwargs(batch)
             fields = self._selector.fields
             about = {"classes": fields.classes, "columns": fields.columns} if fields else {}
-            export(self._estimator, Path(path), kwargs, about)
+            export(self._estimator, file, kwargs, about)
 
     def reset(self) -> None:
         """Make the next `train` start a new session. The weights are kept."""
@@ -638,5 +642,5 @@ def _strategy_named(
     return DDPStrategy(estimator, device, comm)
 
 
-def _absolute(directory: Location | None) -> Path | None:
-    return None if directory is None else Path(directory).expanduser().absolute()
+def _directory(location: Location | None, settings: CheckpointSettings) -> AnyPath | None:
+    return None if location is None else absolute(to_path(location, settings.storage_options))

@@ -37,7 +37,7 @@ from session_kit import (
 )
 
 from trainlib import CheckpointError, SessionError
-from trainlib.checkpoint import storage
+from trainlib.checkpoint import local
 
 
 @cache
@@ -192,7 +192,7 @@ def test_a_rename_that_is_refused_once_is_tried_again(monkeypatch, caplog):
 
 @pytest.mark.parametrize("remedy", ["rename", "save again"])
 def test_a_checkpoint_that_cannot_be_renamed_at_all_is_kept(monkeypatch, remedy):
-    monkeypatch.setattr(storage, "_RENAME_PAUSES", [0])
+    monkeypatch.setattr(local, "_RENAME_PAUSES", [0])
     with monkeypatch.context() as patch:
         patch.setattr(os, "rename", refusing(os.rename, 99))
         with pytest.raises(CheckpointError, match="draft-000001-epoch-1 to 000001-epoch-1"):
@@ -359,8 +359,8 @@ def test_a_manifest_nested_too_deep_or_a_link_outside_is_refused():
 
 def test_a_newer_format_is_refused_and_not_passed_over():
     run()
-    rewrite(saved()[-1], lambda manifest: manifest.update(format=2))
-    with pytest.raises(CheckpointError, match="has format 2, and this trainlib reads up to 1"):
+    rewrite(saved()[-1], lambda manifest: manifest.update(format=3))
+    with pytest.raises(CheckpointError, match="has format 3, and this trainlib reads up to 2"):
         resume(model=Plain)
     assert len(saved()) == 3
 

@@ -60,10 +60,10 @@ def columns() -> int:
     return shutil.get_terminal_size((100, 24)).columns
 
 
-def _from_here(path: str) -> Path:
+def _from_here(path: str) -> str:
     with suppress(OSError, ValueError):
-        return Path(path).relative_to(Path.cwd())
-    return Path(path)
+        return str(Path(path).relative_to(Path.cwd()))
+    return path
 
 
 def clear_bars(record: object = None) -> bool:

@@ -1,18 +1,30 @@
-"""Writing TensorBoard's event files on a disk that may fill up or lose them."""
+"""Writing TensorBoard's event files to a disk that may fill up or lose them, or to a bucket."""
 
 from __future__ import annotations
 
+import io
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
-from functools import wraps
+from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
+from trainlib.checkpoint.paths import AnyPath, RemoteError, RemotePath
+from trainlib.checkpoint.uploader import Uploader
+
 _EVENTS = "events.out.tfevents"
+_LARGEST_UPLOAD = 2**20
 
 
-class EventFiles:
+def event_files(directory: AnyPath, purge_step: int | None) -> EventFiles:
+    if isinstance(directory, Path):
+        return LocalEventFiles(directory, purge_step)
+    return RemoteEventFiles(directory, purge_step)
+
+
+class EventFiles(ABC):
     """What a `SummaryWriter` needs of an event writer. After a failed write it starts a new file.
 
     Args:
@@ -20,59 +32,119 @@ class EventFiles:
         purge_step: Readers drop what earlier files hold at this step and after; None drops nothing.
     """
 
-    def __init__(self, directory: Path, purge_step: int | None) -> None:
+    def __init__(self, directory: AnyPath, purge_step: int | None) -> None:
         self._directory = directory
         self._purge_step = purge_step
-        self._path: Path | None = None
+        self._name: str | None = None
 
     def get_logdir(self) -> str:
         return str(self._directory)
 
     def add_event(self, event: Any) -> None:
         # Forgotten until the write has succeeded: readers stop at a record that was cut short.
-        path, self._path = self._path, None
-        if path is None:
-            path = self._new_file(event)
-        else:
-            _append(path, "r+b", [event])
-        self._path = path
+        name, self._name = self._name, None
+        if name is None or not self._append(name, _records([event])):
+            name = self._new_file(event)
+        self._name = name
         if self._purge_step is not None:  # The next file must not drop what this one holds.
             self._purge_step = max(self._purge_step, event.step + 1)
 
     def flush(self) -> None:
-        """Nothing: each event is written as it comes."""
+        """Nothing: each event is on its way as soon as it comes."""
 
     def close(self) -> None:
-        """Nothing: no file stays open."""
+        """No file stays open."""
 
-    def _new_file(self, event: Any) -> Path:
+    def _new_file(self, event: Any) -> str:
         from tensorboard.compat.proto.event_pb2 import Event, SessionLog
 
         # Files are read in the order of their names, which give the time only to the second.
         now, step = time.time(), self._purge_step
-        times = (path.name.split(".")[3] for path in self._directory.glob(f"{_EVENTS}.*"))
+        times = (name.split(".")[3] for name in self._names() if name.startswith(f"{_EVENTS}."))
         second = max([int(now), *(int(each) + 1 for each in times if each.isdecimal())])
-        path = self._directory / f"{_EVENTS}.{second:010d}.trainlib"
+        name = f"{_EVENTS}.{second:010d}.trainlib"
         header = [Event(wall_time=now, step=step, file_version="brain.Event:2")]
         if step is not None:
             start = SessionLog(status=SessionLog.START)
             header.append(Event(wall_time=now, step=step, session_log=start))
+        self._create(name, _records([*header, event]))
+        return name
+
+    @abstractmethod
+    def _names(self) -> list[str]:
+        """Of the files in the directory."""
+
+    @abstractmethod
+    def _create(self, name: str, content: bytes) -> None: ...
+
+    @abstractmethod
+    def _append(self, name: str, content: bytes) -> bool:
+        """False if it is time for a new file."""
+
+
+class LocalEventFiles(EventFiles):
+    """Writes each event as it comes."""
+
+    _directory: Path
+
+    def _names(self) -> list[str]:
+        return [path.name for path in self._directory.glob("*")]
+
+    def _create(self, name: str, content: bytes) -> None:
         self._directory.mkdir(parents=True, exist_ok=True)
         try:
-            _append(path, "ab", [*header, event])
-        except OSError:
-            path.unlink(missing_ok=True)  # Or a full disk would gain an empty file per event.
+            with (self._directory / name).open("ab") as file:
+                file.write(content)
+        except OSError:  # Or a full disk would gain an empty file per event.
+            (self._directory / name).unlink(missing_ok=True)
             raise
-        return path
+
+    def _append(self, name: str, content: bytes) -> bool:
+        with (self._directory / name).open("r+b") as file:
+            file.seek(0, 2)
+            file.write(content)
+        return True
 
 
-def _append(path: Path, mode: str, events: list[Any]) -> None:
+class RemoteEventFiles(EventFiles):
+    """Uploads the current file whole, again and again, and so keeps each file small."""
+
+    _directory: RemotePath
+
+    def __init__(self, directory: RemotePath, purge_step: int | None) -> None:
+        super().__init__(directory, purge_step)
+        self._uploader = Uploader()
+        self._content = bytearray()
+        self._known: list[str] = []
+        with suppress(RemoteError):
+            self._known = [path.name for path in directory.once().iterdir()]
+
+    def close(self) -> None:
+        self._uploader.close()
+
+    def _names(self) -> list[str]:
+        return self._known
+
+    def _create(self, name: str, content: bytes) -> None:
+        self._known.append(name)
+        self._content = bytearray()
+        self._append(name, content)
+
+    def _append(self, name: str, content: bytes) -> bool:
+        if len(self._content) > _LARGEST_UPLOAD:
+            return False
+        self._content += content
+        self._uploader.put(self._directory / name, partial(bytes, self._content))
+        return True
+
+
+def _records(events: list[Any]) -> bytes:
     from tensorboard.summary.writer.record_writer import RecordWriter
 
-    with path.open(mode) as file:
-        file.seek(0, 2)
-        for event in events:
-            RecordWriter(file).write(event.SerializeToString())
+    content = io.BytesIO()
+    for event in events:
+        RecordWriter(content).write(event.SerializeToString())
+    return content.getvalue()
 
 
 def retried(
@@ -122,4 +194,4 @@ def _replace_event_writers(writer: Any) -> None:
         if not isinstance(each.event_writer, EventFiles) and "://" not in directory:
             with suppress(OSError):
                 each.flush()
-            each.event_writer = EventFiles(Path(directory), None)
+            each.event_writer = LocalEventFiles(Path(directory), None)

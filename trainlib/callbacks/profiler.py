@@ -13,6 +13,8 @@ import torch
 from trainlib.callback import Callback
 from trainlib.callbacks.console import clear_bars
 from trainlib.callbacks.text import table
+from trainlib.checkpoint.paths import FILE_ERRORS, to_path, written_locally
+from trainlib.checkpoint.sessions import directories_of
 from trainlib.errors import check_count, logger
 
 if TYPE_CHECKING:
@@ -49,7 +51,7 @@ class Profiler(Callback):
         **options: Any,
     ) -> None:
         self._steps, self._skip = check_count("steps", steps), check_count("skip", skip)
-        self._directory, self._options = directory, options
+        self._directory, self._options = to_path(directory) if directory else None, options
         self._profile: torch.profiler.profile | None = None
         self._seen = 0
         self._began = 0.0
@@ -94,13 +96,15 @@ class Profiler(Callback):
         self.table = _table(self.seconds, {part: total / steps for part, total in device.items()})
         logger.info("time per step, over %d steps:\n%s", steps, self.table)
         session = trainer.session
-        directory = Path(self._directory or session.tblog_dir or session.chkpt_dir or ".")
+        checkpoints, logs = directories_of(session)
+        directory = self._directory or logs or checkpoints or Path()
         path = directory / f"{session.name}-step-{trainer.step}.pt.trace.json"
         try:
-            directory.mkdir(parents=True, exist_ok=True)
-            path.touch()  # torch only prints when it cannot write.
-            profile.export_chrome_trace(str(path))
-        except OSError as error:
+            with written_locally(path) as file:
+                file.parent.mkdir(parents=True, exist_ok=True)
+                file.touch()  # torch only prints when it cannot write.
+                profile.export_chrome_trace(str(file))
+        except FILE_ERRORS as error:
             logger.warning("cannot write the trace %s: %s", path, error)
         else:
             self.trace_path = str(path)

@@ -9,7 +9,6 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from functools import partial
 from importlib.util import find_spec
 from io import StringIO
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -20,10 +19,11 @@ from trainlib.arguments import arguments_of
 from trainlib.backup import leaving_no_mark
 from trainlib.callback import Callback
 from trainlib.callbacks.columns import scalars
-from trainlib.callbacks.event_files import EventFiles, disk_errors_reported, retried
+from trainlib.callbacks.event_files import disk_errors_reported, event_files, retried
 from trainlib.callbacks.facts import settings
 from trainlib.callbacks.heatmap import heatmap
 from trainlib.callbacks.matrices import separate
+from trainlib.checkpoint.sessions import directories_of
 from trainlib.errors import first_line, logger
 from trainlib.estimator import modes_kept
 from trainlib.rng import seeded
@@ -64,8 +64,8 @@ class TensorBoard(Callback):
         self._guard = ExitStack()
 
     def on_train_start(self, trainer: Trainer[Any, Any]) -> None:
-        if self._is_own and trainer.session.tblog_dir is not None:
-            files = EventFiles(Path(trainer.session.tblog_dir), self._purge_step)
+        if self._is_own and (directory := directories_of(trainer.session)[1]) is not None:
+            files = event_files(directory, self._purge_step)
             self.writer = torch_compat.summary_writer_over(files)
         if self.writer is None:
             return

@@ -7,7 +7,7 @@ import secrets
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from itertools import takewhile
 from pathlib import Path
@@ -18,7 +18,17 @@ from trainlib.callbacks import sender
 from trainlib.callbacks.columns import scalars
 from trainlib.callbacks.facts import settings
 from trainlib.callbacks.matrices import separate
-from trainlib.checkpoint.format import EMA_WEIGHTS, WEIGHTS
+from trainlib.checkpoint.format import (
+    EMA_WEIGHTS,
+    MANIFEST,
+    WEIGHTS,
+    is_own_file,
+    is_state_file,
+    name_of_epoch,
+)
+from trainlib.checkpoint.paths import FILE_ERRORS, AnyPath, local_copy
+from trainlib.checkpoint.sessions import directories_of, storage_at
+from trainlib.checkpoint.storage import Storage
 from trainlib.errors import logger
 
 if TYPE_CHECKING:
@@ -46,13 +56,13 @@ class _Delivery:
         self.run_id: str | None = None
         self.sent_step = self.sent_point_step = -1
         self.points: deque[Mapping[str, float]] = deque(maxlen=_MOST_WAITING_POINTS)
-        self._receipt: Path | None = None
+        self._receipt: AnyPath | None = None
 
-    def read_receipt(self, directory: str | None, last_step: int) -> None:
+    def read_receipt(self, directory: AnyPath | None, last_step: int) -> None:
         """Rows after `last_step` are from a run that was lost, and will be made and sent again."""
-        self._receipt = None if directory is None else Path(directory, f"tracker-{self.key}.json")
+        self._receipt = None if directory is None else directory / f"tracker-{self.key}.json"
         if self._receipt is not None:
-            with suppress(OSError, ValueError, KeyError, TypeError):
+            with suppress(*FILE_ERRORS, ValueError, KeyError, TypeError):
                 receipt = json.loads(self._receipt.read_bytes())
                 if self.run_id in (None, receipt["run_id"]):
                     self.run_id = receipt["run_id"]
@@ -61,10 +71,10 @@ class _Delivery:
 
     def write_receipt(self) -> None:
         if self._receipt is not None:
-            with suppress(OSError):
+            with suppress(*FILE_ERRORS):
                 names = ("run_id", "sent_step", "sent_point_step")
                 receipt = {name: getattr(self, name) for name in names}
-                self._receipt.write_text(json.dumps(receipt), encoding="utf-8")
+                self._receipt.write_bytes(json.dumps(receipt).encode())
 
 
 class Tracker(Callback, ABC):
@@ -109,7 +119,7 @@ class Tracker(Callback, ABC):
         if not trainer.is_main:
             return
         last_step = int(trainer.history[-1]["step"]) if len(trainer.history) else -1
-        self._delivery.read_receipt(trainer.session.chkpt_dir, last_step)
+        self._delivery.read_receipt(directories_of(trainer.session)[0], last_step)
         self._queued_step, self._is_open, self._is_in_call = self._delivery.sent_step, False, True
         self._sender = queue = sender.Sender(type(self).__name__, after=self._sender)
         queue.put(partial(self._begin, self._delivery, settings(trainer.facts), trainer.step))
@@ -131,11 +141,10 @@ class Tracker(Callback, ABC):
         if queue is None or not self._is_in_call:
             return
         self._is_in_call, self._upload_seconds = False, 0.0
-        best = None if trainer.best_epoch is None else trainer.checkpoint_path("best")
-        files = [Path(best, name) for name in (WEIGHTS, EMA_WEIGHTS)] if best else []
+        directory = directories_of(trainer.session)[0]
         queue.finish(
             partial(self._send_rest, delivery, _rows_after(trainer, delivery.sent_step)),
-            partial(self._send_weights, [f for f in files if f.exists()], trainer.best_epoch),
+            partial(self._send_weights, directory, trainer.best_epoch),
             partial(self._end, error),
         )
         is_interrupted = error is not None and not isinstance(error, Exception)
@@ -192,10 +201,13 @@ class Tracker(Callback, ABC):
                 self._send(delivery, row)
             self._send_points(delivery)
 
-    def _send_weights(self, files: list[Path], epoch: int | None) -> None:
-        if self._is_open and files:
-            self._upload_seconds = sum(file.stat().st_size for file in files) / _SLOWEST_UPLOAD
-            self._upload(files, epoch)
+    def _send_weights(self, directory: AnyPath | None, epoch: int | None) -> None:
+        if not self._is_open or directory is None or epoch is None:
+            return
+        if sizes := _files_of_weights(storage_at(directory), epoch):
+            self._upload_seconds = sum(sizes.values()) / _SLOWEST_UPLOAD
+            with ExitStack() as copies:
+                self._upload([copies.enter_context(local_copy(file)) for file in sizes], epoch)
 
     def _end(self, error: BaseException | None) -> None:
         if self._is_open:
@@ -216,6 +228,17 @@ class Tracker(Callback, ABC):
 
     @abstractmethod
     def _close(self, error: BaseException | None) -> None: ...
+
+
+def _files_of_weights(storage: Storage, epoch: int) -> dict[AnyPath, int]:
+    """What `load_model` needs of an epoch's checkpoint, with the size of each file."""
+    if (name := name_of_epoch(storage.names(), epoch)) is None:
+        return {}
+    sizes = storage.sizes(name)
+    files = [file for file in sorted(sizes) if is_own_file(file) and not is_state_file(file)]
+    if set(files) <= {MANIFEST, WEIGHTS, EMA_WEIGHTS}:  # Each of these state dicts is whole.
+        files = [file for file in (WEIGHTS, EMA_WEIGHTS) if file in sizes]
+    return {storage.path(name) / file: sizes[file] for file in files}
 
 
 def _rows_after(trainer: Trainer[Any, Any], step: int) -> list[Mapping[str, float]]:

@@ -13,13 +13,16 @@ from typing import Any, NamedTuple
 
 from trainlib.errors import CheckpointError
 
-FORMAT = 1
+FORMAT = 2  # The newest. A checkpoint that format 1 can hold is written in format 1.
+RECORD, HISTORY = "session.json", "history.jsonl"
 MANIFEST, WEIGHTS, EMA_WEIGHTS, STATE = "manifest.json", "weights.pt", "ema.pt", "state.pt"
+FROZEN = "frozen.pt"
 LARGEST_MANIFEST = 2**20
 
 _REQUIRED_FIELDS = {"epoch": int, "step": int, "time": str, "identities": list}
 _NAME = re.compile(r"(\d{6,})-(epoch|partial|step|manual)-(\d+)", re.ASCII)
 _FILE_NAME = re.compile(r"\w[\w.-]*", re.ASCII)
+_SHARD_FILE = re.compile(r"(weights|state)-\d+\.bin", re.ASCII)
 
 
 class DamagedError(CheckpointError):
@@ -56,9 +59,34 @@ def name_of_epoch(names: Iterable[CheckpointName], epoch: int) -> CheckpointName
     return max(found, key=lambda name: (kinds.index(name.kind), name.serial), default=None)
 
 
+def shard_file(file: str, rank: int) -> str:
+    """The file with one rank's shards of the tensors of `file`."""
+    return f"{file.removesuffix('.pt')}-{rank}.bin"
+
+
+def shard_files(file: str, names: Iterable[str]) -> list[str]:
+    """Those of `names` that hold shards of the tensors of `file`."""
+    prefix = f"{file.removesuffix('.pt')}-"
+    return [name for name in names if is_shard_file(name) and name.startswith(prefix)]
+
+
+def is_shard_file(name: str) -> bool:
+    return _SHARD_FILE.fullmatch(name) is not None
+
+
+def is_state_file(name: str) -> bool:
+    return name == STATE or bool(shard_files(STATE, [name]))
+
+
+def is_own_file(name: str) -> bool:
+    """Whether trainlib may have written it into a checkpoint's directory."""
+    return name in (MANIFEST, WEIGHTS, EMA_WEIGHTS, STATE, FROZEN) or is_shard_file(name)
+
+
 def manifest_text(about: Mapping[str, Any], files: Mapping[str, Mapping[str, int]]) -> str:
     """`files` gives each file's "bytes" and "crc32"."""
-    manifest = {"format": FORMAT, **about, "files": files}
+    version = 2 if FROZEN in files or any(map(is_shard_file, files)) else 1
+    manifest = {"format": version, **about, "files": files}
     return json.dumps({**manifest, "crc32": _checksum(manifest)}, indent=1)
 
 

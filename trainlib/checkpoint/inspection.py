@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from trainlib.checkpoint import sessions
-from trainlib.checkpoint.format import STATE, CheckpointName
+from trainlib.checkpoint.files import read_manifest, verify_file
+from trainlib.checkpoint.format import RECORD, STATE, CheckpointName, is_state_file
 from trainlib.checkpoint.history import History
-from trainlib.checkpoint.lock import is_locked
-from trainlib.checkpoint.storage import LocalStorage, read_manifest, verify_file
+from trainlib.checkpoint.paths import AnyPath, RemoteError
 from trainlib.errors import CheckpointError, SessionError
 
 T = TypeVar("T")
@@ -17,15 +17,17 @@ T = TypeVar("T")
 class SessionReport:
     """Whatever can be read of one session. `faults` says what cannot."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: AnyPath) -> None:
         self.path = path
-        self.name = path.resolve().name if path.name in ("", "..") else path.name
+        self.name = (
+            path.resolve().name if isinstance(path, Path) and path.name in ("", "..") else path.name
+        )
         self.faults: list[str] = []
-        self._storage = LocalStorage(path)
+        self._storage = sessions.storage_at(path)
         # Asked on both sides of the read, so that a run that starts or ends now is not "killed".
-        was_locked = is_locked(path)
+        was_locked = self._storage.is_locked()
         self.record: dict[str, Any] = self._tried(lambda: _record(path), {})
-        self._is_running = was_locked or is_locked(path)
+        self._is_running = was_locked or self._storage.is_locked()
         self.history = self._tried(lambda: sessions.read_history(path), History())
         self.history.name = self.name
         self.bests: dict[str, Any] = self._tried(lambda: _bests(path), {})
@@ -78,7 +80,7 @@ class SessionReport:
         found = []
         for name in self._names():
             try:
-                sizes = {f.name: f.stat().st_size for f in self._storage.path(name).iterdir()}
+                sizes = self._storage.sizes(name)
             except OSError:  # It is being pruned.
                 continue
             found.append(
@@ -101,29 +103,33 @@ class SessionReport:
         path, faults = self._storage.path(name), []
         try:
             manifest = read_manifest(path)
+        except RemoteError:
+            raise
         except CheckpointError as error:
-            return [str(error)] if path.exists() else []
+            return [str(error)] if name in self._names() else []
         for file, expected in manifest["files"].items():
             try:
                 verify_file(path / file, expected)
+            except RemoteError:
+                raise
             except CheckpointError as error:
                 # Looked at only now, because a running trainer may have pruned it meanwhile.
-                is_pruned = not path.exists()
-                if file == STATE and not (path / file).exists():  # Only the newest must have it.
+                is_pruned = name not in self._names()
+                if is_state_file(file) and not (path / STATE).exists():  # The newest must have it.
                     is_pruned = is_pruned or not was_newest or self._names()[-1:] != [name]
                 if not is_pruned:
                     faults.append(str(error))
         return faults
 
 
-def _record(path: Path) -> dict[str, Any]:
+def _record(path: AnyPath) -> dict[str, Any]:
     record = sessions.read_record(path)
     for key in ("config", "options", "sizes", "versions"):
         if not isinstance(record.get(key, {}), dict):
-            raise SessionError(f"cannot read {path / sessions.RECORD}: {key!r} is not an object")
+            raise SessionError(f"cannot read {path / RECORD}: {key!r} is not an object")
     return record
 
 
-def _bests(path: Path) -> dict[str, Any]:
+def _bests(path: AnyPath) -> dict[str, Any]:
     bests = sessions.read_bests(path).items()
     return {name: {"epoch": int(b["epoch"]), "value": float(b["value"])} for name, b in bests}

@@ -33,7 +33,7 @@ def _is_refusal(error: OSError) -> bool:
     return error.errno in (errno.EACCES, errno.EAGAIN)
 
 
-def _busy(directory: Path) -> SessionError:
+def busy(directory: object) -> SessionError:
     return SessionError(
         f"{directory} is being written by another trainer; wait for it to end, "
         "or use another session_name"
@@ -46,14 +46,14 @@ class Lock:
     def __init__(self, directory: Path) -> None:
         self._path = directory.resolve() / LOCK
         if self._path in _held:
-            raise _busy(directory)
+            raise busy(directory)
         self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
             _take(self._descriptor)
         except OSError as error:
             if _is_refusal(error):
                 os.close(self._descriptor)
-                raise _busy(directory) from None
+                raise busy(directory) from None
             logger.warning(
                 "%s cannot be locked (%s); run one job on it at a time", directory, error
             )
@@ -66,7 +66,7 @@ class Lock:
                 _take(self._descriptor)
         except OSError as error:
             if _is_refusal(error):
-                raise _busy(self._path.parent) from None
+                raise busy(self._path.parent) from None
 
     def release(self) -> None:
         _held.discard(self._path)

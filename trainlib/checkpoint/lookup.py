@@ -1,4 +1,7 @@
-"""Find and read the checkpoint that an epoch, "best", "latest" or a path stands for."""
+"""Find and read the checkpoint that an epoch, "best", "latest" or a path stands for.
+
+Every rank must call the functions that take a reader.
+"""
 
 import os
 from collections.abc import Mapping
@@ -7,23 +10,23 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainlib.checkpoint import sessions
+from trainlib.checkpoint.files import load_file, read_manifest, verified
 from trainlib.checkpoint.foreign import LoneFile
 from trainlib.checkpoint.format import (
     EMA_WEIGHTS,
     MANIFEST,
     STATE,
+    WEIGHTS,
     CheckpointName,
     DamagedError,
     name_of_epoch,
 )
-from trainlib.checkpoint.storage import (
-    LocalStorage,
-    load_file,
-    read_checkpoint,
-    read_manifest,
-    verify_file,
-)
+from trainlib.checkpoint.paths import AnyPath, local_copy
+from trainlib.checkpoint.reader import CheckpointReader
+from trainlib.checkpoint.storage import Storage
 from trainlib.errors import CheckpointError, listed, logger, nearest, optional_import
+from trainlib.plain import Shards
+from trainlib.tree import leaves
 
 
 class Latest(NamedTuple):
@@ -34,12 +37,12 @@ class Latest(NamedTuple):
     damaged: list[CheckpointName]
 
 
-def read_latest(storage: LocalStorage, *files: str) -> Latest:
+def read_latest(reader: CheckpointReader, storage: Storage, *files: str) -> Latest:
     """Fall back, with a warning, from checkpoints in which one of `files` is damaged."""
     faults: dict[CheckpointName, str] = {}
-    for name in sessions.newest_first(storage):
+    for name in reader.comm.on_main(lambda: sessions.newest_first(storage)):
         try:
-            contents = storage.read(name, *files)
+            contents = reader.read(storage.path(name), *files)
         except DamagedError as error:
             faults[name] = str(error)
             continue
@@ -57,7 +60,7 @@ def read_latest(storage: LocalStorage, *files: str) -> Latest:
     )
 
 
-def saved_epoch(storage: LocalStorage, epoch: int) -> CheckpointName:
+def saved_epoch(storage: Storage, epoch: int) -> CheckpointName:
     names = storage.names()
     if found := name_of_epoch(names, epoch):
         return found
@@ -78,47 +81,93 @@ def best_epoch(bests: Mapping[str, Any], monitor: str | None) -> int:
     return int(bests[monitor or next(iter(bests))]["epoch"])
 
 
+def is_path(epoch: object) -> bool:
+    """Whether `load_model`'s first argument names a file or a directory."""
+    return isinstance(epoch, str | os.PathLike) and epoch not in ("best", "latest")
+
+
 def read_from_disk(
-    root: Path | None, session: str | None, epoch: object, monitor: str | None, file: str
+    reader: CheckpointReader,
+    root: AnyPath | None,
+    session: str | None,
+    epoch: object,
+    monitor: str | None,
+    file: str,
 ) -> dict[str, Any]:
     """`file` of the checkpoint that these arguments of `load_model` name, if it has that file."""
-    if isinstance(epoch, str | os.PathLike) and epoch not in ("best", "latest"):
-        return _read_path(Path(epoch), file)
+    if is_path(epoch):
+        return _read_path(reader, reader.path(epoch), file)
     if root is None and session is None:
         raise CheckpointError(
             f"cannot load {epoch!r}: with chkpt_dir=None only a run's best epochs are kept; "
             "load 'best' after training, or name a session's directory"
         )
-    storage = LocalStorage(sessions.find_session(root, session))
+    named = None if session is None else reader.path(session)
+    storage = sessions.storage_at(reader.locate(lambda: sessions.find_session(root, named)))
     if epoch == "latest":
-        return read_latest(storage, file).files
+        return read_latest(reader, storage, file).files
     if epoch == "best":
-        epoch = best_epoch(sessions.read_bests(storage.directory), monitor)
+        bests = reader.comm.on_main(lambda: sessions.read_bests(storage.directory))
+        epoch = best_epoch(bests, monitor)
     if isinstance(epoch, bool) or not isinstance(epoch, Integral):
         raise TypeError(f"epoch must be a number, 'best', 'latest' or a path, not {epoch!r}")
-    return storage.read(saved_epoch(storage, int(epoch)), file)
+    return read_epoch(reader, storage, int(epoch), file)
 
 
-def _read_path(path: Path, file: str) -> dict[str, Any]:
+def read_epoch(
+    reader: CheckpointReader, storage: Storage, epoch: int, *files: str
+) -> dict[str, Any]:
+    name = reader.comm.on_main(lambda: saved_epoch(storage, epoch))
+    return reader.read(storage.path(name), *files)
+
+
+def _read_path(reader: CheckpointReader, path: AnyPath, file: str) -> dict[str, Any]:
     """`file` of a checkpoint's directory, or a lone state dict under that name."""
-    if path.is_dir():
-        if sessions.is_session(path):
-            raise CheckpointError(f"{path} is a session; use load_model('best', session=...)")
-        if not (path / MANIFEST).exists() and not CheckpointName.parse(path.name):
-            raise CheckpointError(
-                f"{path} has no {MANIFEST}, so it is no checkpoint; name the file of weights in it"
-            )
-        return read_checkpoint(path, file)
-    if not path.is_file():
+    if reader.comm.on_main(lambda: _is_checkpoint(path)):
+        return reader.read(path, file)
+    manifest = reader.comm.on_main(lambda: _manifest_that_lists(path))
+    if manifest and manifest["format"] > 1 and path.name in (WEIGHTS, EMA_WEIGHTS):
+        contents = reader.read(path.parent, path.name)[path.name]  # It needs the files beside it.
+    else:
+        expected = manifest and manifest["files"][path.name]
+        contents = reader.from_main(lambda: {WEIGHTS: _load_lone(path, expected)})[WEIGHTS]
+    return {file: LoneFile(contents, wants_ema=file == EMA_WEIGHTS)}
+
+
+def _is_checkpoint(path: AnyPath) -> bool:
+    """False for a file. Anything else is an error."""
+    if path.is_file():
+        return False
+    if not path.is_dir():
         raise CheckpointError(
             f"there is no file {path}; pass an epoch's number, 'best', 'latest' or a path"
         )
-    if (path.parent / MANIFEST).is_file() and CheckpointName.parse(path.parent.name):
-        listed_files = read_manifest(path.parent)["files"]
-        if path.name in listed_files:
-            verify_file(path, listed_files[path.name])
-    contents = _load_safetensors(path) if path.suffix == ".safetensors" else load_file(path)
-    return {file: LoneFile(contents, wants_ema=file == EMA_WEIGHTS)}
+    if sessions.is_session(path):
+        raise CheckpointError(f"{path} is a session; use load_model('best', session=...)")
+    if not (path / MANIFEST).exists() and not CheckpointName.parse(path.name):
+        raise CheckpointError(
+            f"{path} has no {MANIFEST}, so it is no checkpoint; name the file of weights in it"
+        )
+    return True
+
+
+def _manifest_that_lists(path: AnyPath) -> dict[str, Any] | None:
+    if CheckpointName.parse(path.parent.name) and (path.parent / MANIFEST).is_file():
+        manifest = read_manifest(path.parent)
+        return manifest if path.name in manifest["files"] else None
+    return None
+
+
+def _load_lone(file: AnyPath, expected: Mapping[str, int] | None) -> Any:
+    with verified(file, expected) if expected else local_copy(file) as path:
+        contents = (
+            _load_safetensors(path) if path.suffix == ".safetensors" else load_file(path, file)
+        )
+    if any(isinstance(leaf, Shards) for leaf in leaves(contents)):
+        raise CheckpointError(
+            f"{file} is part of a sharded checkpoint; give the directory with all of its files"
+        )
+    return contents
 
 
 def _load_safetensors(path: Path) -> Any:

@@ -3,18 +3,27 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from numbers import Integral
-from pathlib import Path
 from typing import Any, Protocol
 
 from trainlib.checkpoint import lookup
+from trainlib.checkpoint.files import read_manifest
 from trainlib.checkpoint.format import EMA_WEIGHTS, STATE, WEIGHTS, CheckpointName, name_of_epoch
+from trainlib.checkpoint.frozen import FrozenWeights
+from trainlib.checkpoint.memory import WeightsInMemory
 from trainlib.checkpoint.policy import SavePoint, SavePolicy
+from trainlib.checkpoint.reader import CheckpointReader
 from trainlib.checkpoint.saver import Saver
 from trainlib.checkpoint.schema import Snapshot, from_files, to_files
 from trainlib.checkpoint.session_files import SessionFiles
-from trainlib.checkpoint.sessions import Session, newest_first, timestamp
+from trainlib.checkpoint.sessions import (
+    Session,
+    directories_of,
+    newest_first,
+    storage_at,
+    timestamp,
+)
 from trainlib.checkpoint.settings import CheckpointSettings
-from trainlib.checkpoint.storage import LocalStorage, MemoryStorage, Storage, read_manifest
+from trainlib.checkpoint.shards import check_shared
 from trainlib.config import Config, differences
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError, SessionError, logger
@@ -36,7 +45,7 @@ class Savable(Protocol):
 class CheckpointManager:
     """Saves and reads one session's checkpoints.
 
-    Every rank calls its methods, and only the main rank touches a storage.
+    Every rank calls its methods, and only the main rank touches a storage, but for shards.
 
     Attributes:
         session_files: The directories, session.json and history.jsonl. They are written on the
@@ -57,13 +66,16 @@ class CheckpointManager:
         self.session = session
         self.config = config
         self._strategy, self._comm = strategy, strategy.comm
-        self._disk = None if session.chkpt_dir is None else LocalStorage(Path(session.chkpt_dir))
+        directory, logs = directories_of(session)
+        self._disk = None if directory is None else storage_at(directory)
         self._saver = Saver(self._disk, settings, strategy, meter) if self._disk else None
-        self._memory: Storage = MemoryStorage()  # For best weights that cannot go to disk.
-        if self._comm.is_main:
-            self.session_files = SessionFiles(session, self._disk, may_exist)
-        else:
-            self.session_files = SessionFiles(Session(session.name, None, None), None, may_exist)
+        self._reader = CheckpointReader(strategy, settings.storage_options)
+        self._memory = WeightsInMemory()
+        self._needs_shared_storage = settings.sharded and self._comm.world_size > 1
+        leaves_out = not settings.frozen and self._disk is not None
+        self.frozen = FrozenWeights(strategy.estimator, strategy, leaves_out)
+        places = (self._disk, logs) if self._comm.is_main else (None, None)
+        self.session_files = SessionFiles(*places, may_exist)
         self.identities: list[str] = []
         self.is_open = False
         self._policy = SavePolicy()
@@ -84,6 +96,9 @@ class CheckpointManager:
         self._comm.on_main(self._open)
         self.is_open = True
         try:
+            if self._needs_shared_storage and self._disk is not None:
+                check_shared(self._disk.directory, self._comm)
+                self._needs_shared_storage = False
             if self._saver is not None and (point := self._saver.finish_or_repeat()):
                 self._saved_at = point.moment
             yield
@@ -122,6 +137,7 @@ class CheckpointManager:
             state.check_savable()
 
     def after_step(self, state: Savable, step: int, is_last_of_epoch: bool) -> None:
+        self.frozen.keep_unfrozen()
         if self._checks_next_step:  # An optimizer has no state until it has stepped.
             state.check_savable()
             self._checks_next_step = False
@@ -129,6 +145,7 @@ class CheckpointManager:
             self._save_if_unsaved(state, may_defer=True)
 
     def after_epoch(self, state: Savable) -> None:
+        self.frozen.keep_unfrozen()
         if self._policy.is_due_after_epoch(state.save_point()):
             self._save_if_unsaved(state, may_defer=not state.is_finished())
 
@@ -204,9 +221,11 @@ class CheckpointManager:
         about |= {"time": timestamp(), "identities": self.identities}
         if self.config:
             about["config"] = self.config
-        name = self._saver.save(to_files(snapshot), about, point, may_defer)
+        name = self._saver.save(
+            self.frozen.left_out_of(to_files(snapshot)), about, point, may_defer
+        )
         if point.kind in ("epoch", "partial"):
-            self._forget_in_memory(lambda epoch: epoch == point.epoch)
+            self._memory.forget(point.epoch)
         return name
 
     def _weights_of(self, state: Savable) -> Any:
@@ -216,32 +235,27 @@ class CheckpointManager:
             to_files(state.weights_snapshot()),
         )
 
-    def _keep_in_memory_only(
-        self, files: dict[str, Any], point: SavePoint, error: Exception
-    ) -> None:
-        if name_of_epoch(self._memory.names(), point.epoch) is None:
+    def _keep_in_memory_only(self, files: Any, point: SavePoint, error: Exception) -> None:
+        if point.epoch not in self._memory.epochs:
             logger.warning("epoch %d is kept in memory only: %s", point.epoch, error)
         self._save_in_memory(files, point)
 
-    def _save_in_memory(self, files: dict[str, Any], point: SavePoint) -> None:
-        if self._comm.is_main:
-            self._forget_in_memory(lambda epoch: epoch not in point.best_epochs)
-            self._memory.commit(CheckpointName(0, "epoch", point.epoch), files, {})
-
-    def _forget_in_memory(self, is_unwanted: Callable[[int], bool]) -> None:
-        for name in self._memory.names():
-            if is_unwanted(name.number):
-                self._memory.delete(name)
+    def _save_in_memory(self, files: Any, point: SavePoint) -> None:
+        self._memory.keep(point.epoch, files if self._comm.is_main else {}, point.best_epochs)
 
     # Reading.
 
     def read_latest(self) -> Snapshot | None:
         """The newest sound checkpoint, for a resume; None if the session has never saved one."""
-        found = self._comm.on_main(self._read_latest)
-        if found is None:
+        disk, saver = self._disk, self._saver
+        assert disk is not None and saver is not None
+        if not self._comm.on_main(lambda: bool(saver.kept.names)):
+            logger.info("nothing to resume, so session %r starts afresh", self.session.name)
             return None
-        assert self._saver is not None
-        self._saver.latest, manifest, files = found
+        name, files, damaged = lookup.read_latest(self._reader, disk, WEIGHTS, EMA_WEIGHTS, STATE)
+        self._comm.on_main(lambda: saver.kept.set_aside(damaged))
+        logger.info("resuming session %r from %s", self.session.name, name)
+        saver.latest, manifest = name, self._comm.on_main(lambda: read_manifest(disk.path(name)))
         self.identities, saved_config = manifest["identities"], manifest.get("config", {})
         if not self.config:
             self.config = saved_config
@@ -254,36 +268,20 @@ class CheckpointManager:
             self._saved_at = progress["step"], progress["phase"] == "between epochs"
         return snapshot
 
-    def _read_latest(self) -> tuple[CheckpointName, dict[str, Any], dict[str, Any]] | None:
-        assert self._disk is not None and self._saver is not None
-        if not self._saver.kept.names:
-            logger.info("nothing to resume, so session %r starts afresh", self.session.name)
-            return None
-        name, files, damaged = lookup.read_latest(self._disk, WEIGHTS, EMA_WEIGHTS, STATE)
-        for each in damaged:
-            self._saver.kept.set_aside(each)
-        logger.info("resuming session %r from %s", self.session.name, name)
-        return name, read_manifest(self._disk.path(name)), files
-
     def read_epoch(self, epoch: int, *files: str) -> dict[str, Any]:
         """Those of `files` that were saved for an epoch."""
-
-        def read() -> dict[str, Any]:
-            if in_memory := name_of_epoch(self._memory.names(), epoch):
-                return self._memory.read(in_memory, *files)
-            if self._disk is None:
-                kept = [name.number for name in self._memory.names()]
-                raise CheckpointError(
-                    f"with chkpt_dir=None only the best epochs are kept ({kept}), not epoch {epoch}"
-                )
-            return self._disk.read(lookup.saved_epoch(self._disk, epoch), *files)
-
-        return self._comm.on_main(read)
+        if epoch in self._memory.epochs:
+            return self._reader.from_main(lambda: self._memory.read(epoch, *files))
+        if self._disk is None:
+            kept = sorted(self._memory.epochs)
+            raise CheckpointError(
+                f"with chkpt_dir=None only the best epochs are kept ({kept}), not epoch {epoch}"
+            )
+        return lookup.read_epoch(self._reader, self._disk, epoch, *files)
 
     def read_named(self, name: CheckpointName, *files: str) -> dict[str, Any]:
-        disk = self._disk
-        assert disk is not None
-        return self._comm.on_main(lambda: disk.read(name, *files))
+        assert self._disk is not None
+        return self._reader.read(self._disk.path(name), *files)
 
     def saved_names(self) -> list[CheckpointName]:
         """The checkpoints on disk, as the main rank sees them."""

@@ -1,33 +1,44 @@
-"""From the files of each rank's snapshot to the plain data that the main rank writes."""
+"""From the files of each rank's snapshot to the plain data that is written."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from trainlib.checkpoint.format import STATE
+from trainlib.checkpoint.format import FROZEN, STATE
+from trainlib.checkpoint.shards import ShardFile
 from trainlib.distributed.strategy import Strategy
 from trainlib.plain import HostCopies, to_plain
 from trainlib.tree import leaves
 
 
 def packed(
-    files: Mapping[str, Any], strategy: Strategy, copy: Callable[[Tensor], Tensor] | None
+    files: Mapping[str, Any],
+    strategy: Strategy,
+    copy: Callable[[Tensor], Tensor] | None,
+    in_shards: bool,
 ) -> dict[str, Any]:
-    """Every rank must call it, and the result means something on the main rank alone.
+    """Every rank must call it. Of the result, the other ranks write only their files of shards.
 
     With `copy`, the result shares no memory with `files`.
     """
     comm, on_host = strategy.comm, HostCopies(copy)
 
-    def store(tensor: Tensor) -> Tensor | None:
+    def store(shards: ShardFile | None, tensor: Tensor) -> Any:
         if strategy.is_sharded(tensor):
-            return strategy.gather(tensor)
+            return strategy.gather(tensor) if shards is None else shards.add(tensor)
         return on_host(tensor) if comm.is_main else None
 
+    result = {}
     shared = {**files, STATE: {**files[STATE], "ranks": {}}} if STATE in files else files
-    result = {file: to_plain(value, file, store) for file, value in shared.items()}
+    for file, value in shared.items():
+        shards = ShardFile(file, comm, on_host) if in_shards and file != FROZEN else None
+        result[file] = to_plain(value, file, partial(store, shards))
+        if shards is not None:
+            shards.finish()
+            result[shards.name] = shards.tensors
     if STATE in files:
         for own in comm.gather(to_plain(files[STATE]["ranks"], f"{STATE}['ranks']", on_host)):
             result[STATE]["ranks"].update(own)

@@ -1,10 +1,12 @@
 """Which of a session's checkpoints are kept, and which of those keep their training state."""
 
 from collections.abc import Collection
+from contextlib import suppress
 
 from trainlib.checkpoint.format import STATE, CheckpointName, name_of_epoch
+from trainlib.checkpoint.paths import FILE_ERRORS
 from trainlib.checkpoint.policy import SavePoint
-from trainlib.checkpoint.storage import LocalStorage
+from trainlib.checkpoint.storage import Storage
 from trainlib.errors import SessionError, logger
 
 _KEPT_WITH_STATE = 2  # One to resume from, and one to fall back to.
@@ -16,37 +18,47 @@ class KeptCheckpoints:
     They are listed once per call of `train`, so that a save costs the same in a long session.
     """
 
-    def __init__(self, storage: LocalStorage) -> None:
+    def __init__(self, storage: Storage) -> None:
         self.names: list[CheckpointName] = []
         self._storage = storage
         self._with_state: list[CheckpointName] = []
         self._has_listed = False
+        self._unconfirmed: list[CheckpointName] = []  # A save that seemed to fail may have arrived.
 
     def list_afresh(self) -> None:
         """Call it on taking the lock."""
         names = self._storage.names()
-        if self._has_listed and names[-1:] > self.names[-1:]:
+        if self._has_listed and names[-1:] > max(self.names[-1:], self._unconfirmed):
             raise SessionError(
                 f"another trainer has saved {names[-1]} in {self._storage.directory} "
                 "since this one did; make a new Trainer and pass resume_latest=True"
             )
         self.names, self._has_listed = names, True
-        self._with_state = [name for name in names if self._storage.has_file(name, STATE)]
+        self._with_state = self._storage.names_with(STATE)
+
+    def confirm(self) -> None:
+        """Call it before giving up the lock: a save may have been cut off just after its commit."""
+        if self._unconfirmed:
+            with suppress(*FILE_ERRORS):
+                self.names, self._unconfirmed = self._storage.names(), []
 
     def next_name(self, point: SavePoint) -> CheckpointName:
-        serial = self.names[-1].serial + 1 if self.names else 1
+        serial = max([self._storage.first_free_serial, *(n.serial + 1 for n in self.names[-1:])])
         number = point.step if point.kind == "step" else point.epoch
-        return CheckpointName(serial, point.kind, number)
+        self._unconfirmed = [CheckpointName(serial, point.kind, number)]
+        return self._unconfirmed[0]
 
     def add(self, name: CheckpointName, has_state: bool) -> None:
         self.names.append(name)
+        self._unconfirmed = []
         if has_state:
             self._with_state.append(name)
 
-    def set_aside(self, name: CheckpointName) -> None:
-        self._storage.set_aside(name)
-        self.names.remove(name)
-        self._with_state = [each for each in self._with_state if each != name]
+    def set_aside(self, damaged: Collection[CheckpointName]) -> None:
+        for name in damaged:
+            self._storage.set_aside(name)
+            self.names.remove(name)
+        self._with_state = [each for each in self._with_state if each not in damaged]
 
     def prune(self, keep_last: int | None, best_epochs: Collection[int]) -> None:
         """Call it only once the newest checkpoint is durable."""
@@ -58,11 +70,11 @@ class KeptCheckpoints:
         self._with_state = [name for name in recent if name not in unwanted]
         try:
             for name in set(superseded) - unwanted:
-                self._storage.delete_file(name, STATE)
+                self._storage.delete_state(name)
             for name in unwanted:
                 self.names.remove(name)
                 self._storage.delete(name)
-        except OSError as error:
+        except FILE_ERRORS as error:
             logger.warning("cannot prune old checkpoints: %s", error)
 
 

@@ -1,6 +1,7 @@
 """Writing checkpoints, one at a time, in the foreground or in the background."""
 
 import copy
+import os
 import secrets
 from collections.abc import Callable, Mapping
 from contextlib import suppress
@@ -8,12 +9,13 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from trainlib.checkpoint.background import BackgroundWrite, HostBuffers
-from trainlib.checkpoint.format import STATE, CheckpointName
+from trainlib.checkpoint.format import STATE, CheckpointName, is_shard_file
+from trainlib.checkpoint.frozen import with_omitted
 from trainlib.checkpoint.packing import packed, size_of
 from trainlib.checkpoint.policy import SavePoint
 from trainlib.checkpoint.retention import KeptCheckpoints
 from trainlib.checkpoint.settings import CheckpointSettings
-from trainlib.checkpoint.storage import LocalStorage
+from trainlib.checkpoint.storage import Storage, Sums
 from trainlib.distributed.mailbox import Mailbox
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError, logger
@@ -33,6 +35,10 @@ class _Save(NamedTuple):
     mailbox: Mailbox
 
 
+def _new_token() -> str:
+    return secrets.token_hex(8)
+
+
 class Saver:
     """Commits a session's checkpoints, and prunes the old ones.
 
@@ -45,7 +51,7 @@ class Saver:
     """
 
     def __init__(
-        self, storage: LocalStorage, settings: CheckpointSettings, strategy: Strategy, meter: Meter
+        self, storage: Storage, settings: CheckpointSettings, strategy: Strategy, meter: Meter
     ) -> None:
         self.kept = KeptCheckpoints(storage)
         self.latest: CheckpointName | None = None
@@ -53,6 +59,7 @@ class Saver:
         self.on_failure: Callable[[], None] = lambda: None
         self._storage, self._settings, self._meter = storage, settings, meter
         self._strategy, self._comm = strategy, strategy.comm
+        self._in_shards = settings.sharded and self._comm.world_size > 1
         self._buffers = HostBuffers()
         self._outstanding: _Save | None = None
         self._write: BackgroundWrite | None = None
@@ -71,32 +78,44 @@ class Saver:
         name, token, defers = self._comm.on_main(
             lambda: (
                 self.kept.next_name(point),
-                secrets.token_hex(8),
+                _new_token(),
                 may_defer and self._defers(size),
             )
         )
         self._buffers.reuse()
-        contents = packed(files, self._strategy, self._buffers.copy if defers else None)
+        copy_tensor = self._buffers.copy if defers else None
+        contents = packed(files, self._strategy, copy_tensor, self._in_shards)
         about, point = copy.deepcopy((about, point))
-        mailbox = self._comm.mailbox(f"saves/{self._storage.directory.name}")
-        save = _Save(name, contents, about, point, size, token, mailbox)
+        save = _Save(name, contents, about, point, size, token, self._mailbox())
         if not defers:
             self._commit_now(save)
             return name
         self._outstanding, self._write, self._has_told_of_failure = save, None, False
-        if self._comm.is_main:
-            self._write = BackgroundWrite(partial(self._commit, save), self.on_failure)
+        if self._comm.is_main or self._in_shards:
+            write = self._commit if self._comm.is_main else self._write_own_shards
+            self._write = BackgroundWrite(partial(write, save), self.on_failure)
         return name
+
+    def _mailbox(self) -> Mailbox:
+        return self._comm.mailbox(f"saves/{self._storage.directory.name}")
 
     def _defers(self, size: int) -> bool:
         wanted = self._settings.background
-        return self._buffers.has_room_for(size) if wanted == "auto" else wanted
+        if wanted != "auto":
+            return wanted
+        if not self._in_shards:
+            return self._buffers.has_room_for(size)
+        # Shards are for models that fill their device, and on the CPU that is the host's memory.
+        share = int(os.environ.get("LOCAL_WORLD_SIZE", 0)) / self._comm.world_size or 1
+        return self._strategy.device.type != "cpu" and self._buffers.has_room_for(int(size * share))
 
     def _commit_now(self, save: _Save) -> None:
         def commit() -> None:
             with self._meter.task(f"saving {save.name}", save.size, "bytes") as advance:
                 self._commit(save, advance)
 
+        if self._in_shards and not self._comm.is_main:
+            self._write_own_shards(save, lambda amount: None)
         self._comm.on_main(commit)
         if STATE in save.files:
             self.latest = save.name
@@ -104,24 +123,51 @@ class Saver:
     def _commit(self, save: _Save, on_written: Callable[[int], None]) -> None:
         """On the main rank, in either thread."""
         try:
-            self._storage.commit(save.name, save.files, save.about, on_written)
+            self._storage.commit(save.name, save.about, partial(self._write_all, save, on_written))
             self.kept.add(save.name, has_state=STATE in save.files)
             if STATE in save.files:
                 self.kept.prune(self.keep_last, save.point.best_epochs)
         finally:
             save.mailbox.post(save.token)
 
+    def _write_all(self, save: _Save, on_written: Callable[[int], None]) -> Sums:
+        others = range(1, self._comm.world_size) if self._in_shards else ()
+        try:
+            sums = self._storage.write(save.name, save.files, on_written)
+        finally:  # Even after an error, since the draft is about to be removed.
+            check = partial(on_written, 0)
+            reports = [save.mailbox.collect(rank, save.token, check) for rank in others]
+        for rank, report in zip(others, reports, strict=True):
+            if isinstance(report, str):
+                raise OSError(f"{report}, in process {rank}")
+            sums |= report
+        return sums
+
+    def _write_own_shards(self, save: _Save, on_written: Callable[[int], None]) -> None:
+        """On any other rank. The main rank raises its error for all."""
+        shards = {file: value for file, value in save.files.items() if is_shard_file(file)}
+        report: Sums | str = "the write was interrupted"
+        try:
+            report = self._storage.write(save.name, shards, on_written)
+        except Exception as error:
+            report = str(getattr(error, "strerror", None) or error)
+        finally:
+            save.mailbox.post(save.token, report)
+
     # The outstanding save.
 
     def join(self) -> None:
         """Wait until it has ended, in whichever way."""
-        save, write = self._outstanding, self._write
-        if save is None:
+        if (save := self._outstanding) is None:
             return
-        if write is None:
+        self._join_own_write()
+        if not self._comm.is_main:
             with suppress(ConnectionError):
                 save.mailbox.collect(0, save.token)
-        elif not write.is_done:
+
+    def _join_own_write(self) -> None:
+        save, write = self._outstanding, self._write
+        if save is not None and write is not None and not write.is_done:
             with self._meter.task(f"saving {save.name}", save.size, "bytes") as advance:
                 write.join(advance)
 
@@ -150,28 +196,29 @@ class Saver:
         if self._comm.on_main(lambda: save.name in self.kept.names):
             self.latest = save.name
         elif save.point.is_best:
-            self._commit_now(save._replace(token=f"{save.token}+"))
+            self._commit_now(
+                save._replace(token=self._comm.on_main(_new_token), mailbox=self._mailbox())
+            )
         self._outstanding, self._write = None, None
         return save.point if self.latest == save.name else None
 
     def give_up(self) -> tuple[dict[str, Any], SavePoint] | None:
         """Drop a save that cannot be written. If it is of a best epoch, give its weights."""
+        if self._in_shards:  # No rank has them whole, so they wait for the next try.
+            return None
         save, self._outstanding, self._write = self._outstanding, None, None
         if save is None or not save.point.is_best:
             return None
         weights = {file: value for file, value in save.files.items() if file != STATE}
-        return from_plain(weights), save.point
+        return with_omitted(from_plain(weights)), save.point
 
     def close(self) -> None:
         """Call it before the lock is released."""
-        if not self._comm.is_main:
-            return
         try:
-            self.join()
+            self._join_own_write()
         finally:
             self._buffers.release()
-            with suppress(OSError):  # A save may have been interrupted just after its commit.
-                self.kept.names = self._storage.names()
+            self.kept.confirm()
         error = self._write and self._write.error
         if isinstance(error, Exception) and not self._has_told_of_failure:
             self._has_told_of_failure = True

@@ -4,23 +4,24 @@ import json
 import math
 import os
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
-from trainlib.checkpoint.format import STATE, CheckpointName, are_valid_bests
+from trainlib.checkpoint.files import read_manifest
+from trainlib.checkpoint.format import HISTORY, RECORD, STATE, CheckpointName, are_valid_bests
 from trainlib.checkpoint.history import History
-from trainlib.checkpoint.storage import (
-    LocalStorage,
-    read_manifest,
-)
+from trainlib.checkpoint.local import LocalStorage
+from trainlib.checkpoint.paths import AnyPath, RemoteError, to_path
+from trainlib.checkpoint.remote import RemoteStorage
+from trainlib.checkpoint.storage import Storage
 from trainlib.errors import CheckpointError, SessionError, listed, nearest
 from trainlib.tree import map_leaves
 
-RECORD, HISTORY = "session.json", "history.jsonl"
+_PATHS = "_paths"
 
 
 @dataclass(frozen=True)
@@ -41,10 +42,18 @@ class Session:
     tblog_dir: str | None
 
     @staticmethod
-    def open(path: str | os.PathLike[str]) -> "Session":
-        """The session in a directory such as "chkpt/baseline". It needs no estimator."""
-        found = session_at(path)
-        return Session(found.name, str(found), None)
+    def open(
+        path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None
+    ) -> "Session":
+        """The session in a directory such as "chkpt/baseline", or at a URL. It needs no estimator.
+
+        `storage_options` are for fsspec. A pickle of the session leaves them out.
+        """
+        found = session_at(to_path(path, storage_options))
+        return session_in(found.name, found, None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != _PATHS}
 
     @property
     def config(self) -> dict[str, Any]:
@@ -66,12 +75,29 @@ class Session:
         """The `columns` of its latest training data: by field, those that it was made from."""
         return dict(read_record(self._home()).get("columns", ()))
 
-    def _home(self) -> Path:
-        if (directory := self.chkpt_dir or self.tblog_dir) is None:
+    def _home(self) -> AnyPath:
+        if (directory := next(filter(None, directories_of(self)), None)) is None:
             raise SessionError(
                 "this session has no files to read; see trainer.config and trainer.history"
             )
-        return Path(directory)
+        return directory
+
+
+def session_in(name: str, chkpt_dir: AnyPath | None, tblog_dir: AnyPath | None) -> Session:
+    """A session that remembers how its directories are reached, though no field shows that."""
+    session = Session(name, chkpt_dir and str(chkpt_dir), tblog_dir and str(tblog_dir))
+    object.__setattr__(session, _PATHS, (chkpt_dir, tblog_dir))
+    return session
+
+
+def directories_of(session: Session) -> tuple[AnyPath | None, ...]:
+    """Its `chkpt_dir` and its `tblog_dir`."""
+    given = session.chkpt_dir, session.tblog_dir
+    return vars(session).get(_PATHS) or tuple(to_path(each) if each else None for each in given)
+
+
+def storage_at(directory: AnyPath) -> Storage:
+    return LocalStorage(directory) if isinstance(directory, Path) else RemoteStorage(directory)
 
 
 def check_session_name(name: object) -> None:
@@ -107,20 +133,27 @@ def to_json(value: Any, indent: int | None = None) -> str:
 # Reading. A trainer may be writing at the same time.
 
 
-def is_session(path: Path) -> bool:
+def is_session(path: AnyPath) -> bool:
     with suppress(OSError):
-        return (path / RECORD).is_file() or bool(LocalStorage(path).names())
+        if (path / RECORD).is_file():
+            return True
+        # The names come first, so that a whole bucket is never listed.
+        inside = path.iterdir() if path.is_dir() else ()
+        is_likely = any(CheckpointName.parse(each.name) for each in inside)
+        return is_likely and bool(storage_at(path).names())
     return False
 
 
-def sessions_in(root: Path | None) -> list[Path]:
-    return sorted(filter(is_session, root.iterdir())) if root and root.is_dir() else []
+def sessions_in(root: AnyPath | None) -> list[AnyPath]:
+    inside: Iterable[AnyPath] = root.iterdir() if root and root.is_dir() else ()
+    return sorted(filter(is_session, inside), key=lambda path: path.name)
 
 
-def find_session(root: Path | None, session: str | Path | None) -> Path:
+def find_session(root: AnyPath | None, session: AnyPath | None) -> AnyPath:
     """A session's directory, from its name or its path; with neither, the only one there is."""
     if session is not None:
-        for path in (root / session if root else None, Path(session)):
+        is_name = isinstance(session, Path) and not session.is_absolute()
+        for path in (root / str(session) if root and is_name else None, session):
             if path is not None and is_session(path):
                 return path
     names = [path.name for path in sessions_in(root)]
@@ -131,26 +164,30 @@ def find_session(root: Path | None, session: str | Path | None) -> Path:
     return root / names[0]
 
 
-def session_at(path: str | os.PathLike[str]) -> Path:
+def session_at(given: AnyPath) -> AnyPath:
     """The directory of the session that a user's path names."""
-    given = Path(os.path.abspath(os.path.expanduser(path)))
-    if not is_session(given) and (inside := sessions_in(given)):
+    if isinstance(given, Path):
+        given = Path(os.path.abspath(given.expanduser()))
+    if is_session(given):
+        return given
+    if inside := sessions_in(given):
         names = listed([each.name for each in inside])
         raise SessionError(f"{given} is a directory of sessions; name one of them: {names}")
-    return find_session(given.parent, given.name)
+    names = nearest(given.name, [path.name for path in sessions_in(given.parent)])
+    raise SessionError(f"no session {given.name!r} in {given.parent}; {names}")
 
 
-def _about(session: Path) -> dict[str, Any]:
+def _about(session: AnyPath) -> dict[str, Any]:
     return newest_manifest(session) or read_record(session)
 
 
 def matching_session(
-    root: Path, identity: str, config: Mapping[str, Any], excluded: Collection[str]
+    root: AnyPath, identity: str, config: Mapping[str, Any], excluded: Collection[str]
 ) -> str | None:
     """The name of the newest session with checkpoints that has this `identity` and `config`."""
     found = []
     for path in sessions_in(root):
-        if path.name not in excluded and LocalStorage(path).names():
+        if path.name not in excluded and storage_at(path).names():
             try:
                 about = _about(path)
             except SessionError:
@@ -161,7 +198,7 @@ def matching_session(
     return max(found)[1] if found else None
 
 
-def read_record(session: Path) -> dict[str, Any]:
+def read_record(session: AnyPath) -> dict[str, Any]:
     try:
         record = json.loads((session / RECORD).read_bytes())
         if not isinstance(record, dict):
@@ -171,10 +208,10 @@ def read_record(session: Path) -> dict[str, Any]:
     return record
 
 
-def read_history(session: Path) -> History:
+def read_history(session: AnyPath) -> History:
     file, rows = session / HISTORY, []
     try:
-        text = file.read_text("utf-8-sig") if file.exists() else ""
+        text = file.read_bytes().decode("utf-8-sig") if file.exists() else ""
         for line in filter(str.strip, text.splitlines(keepends=True)):
             try:
                 row = json.loads(line)
@@ -192,28 +229,33 @@ def read_history(session: Path) -> History:
     return history
 
 
-def newest_first(storage: LocalStorage) -> list[CheckpointName]:
+def newest_first(storage: Storage) -> list[CheckpointName]:
     """Checkpoints of weights alone come last, because they mark no point of the training."""
 
     def has_weights_alone(name: CheckpointName) -> bool:
-        try:
-            return name.kind == "manual" and STATE not in read_manifest(storage.path(name))["files"]
-        except CheckpointError:
-            return False
+        manifest = _sound_manifest(storage.path(name)) if name.kind == "manual" else None
+        return manifest is not None and STATE not in manifest["files"]
 
     return sorted(storage.names(), key=lambda name: (has_weights_alone(name), -name.serial))
 
 
-def newest_manifest(session: Path) -> dict[str, Any] | None:
+def newest_manifest(session: AnyPath) -> dict[str, Any] | None:
     """That of the newest checkpoint whose manifest is sound."""
-    storage = LocalStorage(session)
-    for name in newest_first(storage):
-        with suppress(CheckpointError):
-            return read_manifest(storage.path(name))
-    return None
+    storage = storage_at(session)
+    manifests = (_sound_manifest(storage.path(name)) for name in newest_first(storage))
+    return next(filter(None, manifests), None)
 
 
-def read_bests(session: Path) -> dict[str, Any]:
+def _sound_manifest(checkpoint: AnyPath) -> dict[str, Any] | None:
+    try:
+        return read_manifest(checkpoint)
+    except RemoteError:
+        raise
+    except CheckpointError:
+        return None
+
+
+def read_bests(session: AnyPath) -> dict[str, Any]:
     """Each monitor's best epoch and value, as of the newest checkpoint."""
     if manifest := newest_manifest(session):
         return dict(manifest["best"])

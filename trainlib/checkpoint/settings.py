@@ -53,3 +53,11 @@ class CheckpointSettings:
         if not isinstance(options := settings.storage_options, Mapping | None):
             raise TypeError(f"storage_options must be a dict, not {type(options).__name__}")
         return settings
+
+    def check_against(self, strategy: str, has_directory: bool) -> None:
+        if self.sharded and strategy != "fsdp":
+            raise ValueError("sharded=True goes with strategy='fsdp'")
+        if self.sharded and not has_directory:
+            raise ValueError(
+                "sharded=True needs a chkpt_dir, since no rank can keep the best weights"
+            )

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from trainlib.arguments import overrides
 from trainlib.checkpoint.foreign import LoneFile, renamings, tied_entries, unwrapped
+from trainlib.checkpoint.frozen import FrozenWeights
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError, listed, logger
 from trainlib.torch_compat import module_versions, set_module_versions, uncompiled_name
@@ -20,7 +21,10 @@ from trainlib.torch_compat import module_versions, set_module_versions, uncompil
 class ModuleWeights:
     """Saves and loads a module's parameters, buffers and extra state."""
 
-    def __init__(self, module: nn.Module, strategy: Strategy) -> None:
+    def __init__(
+        self, module: nn.Module, strategy: Strategy, frozen: FrozenWeights | None = None
+    ) -> None:
+        self._frozen = frozen or FrozenWeights(module, strategy, leaves_out=False)
         self._module = module
         self._strategy = strategy
 
@@ -61,6 +65,7 @@ class ModuleWeights:
 
     def _load(self, weights: Mapping[str, Any]) -> None:
         module, own = self._module, self._module.state_dict()
+        weights = self._frozen.completed(weights)
         given = {uncompiled_name(key): value for key, value in weights.items()}
         own_keys = {uncompiled_name(key): key for key in (*module_versions(own), *own)}
         state = _renamed(

@@ -202,6 +202,9 @@ class FSDPStrategy(DataParallelStrategy):
     def is_sharded(self, tensor: Tensor) -> bool:
         return isinstance(tensor, DTensor)
 
+    def local_part(self, tensor: Tensor) -> Tensor:
+        return _local_shards([tensor])[0]
+
     def gather(self, tensor: Tensor) -> Tensor | None:
         assert isinstance(tensor, DTensor)
         whole = tensor.full_tensor().detach()  # The other ranks hold this one tensor for a moment.

@@ -108,6 +108,19 @@ class Strategy:
         """Whether each rank holds a part of it."""
         return False
 
+    def sharded_parameters(self) -> dict[torch.Size, Tensor]:
+        """For each shape, one of the estimator's sharded parameters."""
+        return {each.shape: each for each in self.estimator.parameters() if self.is_sharded(each)}
+
+    def local_part(self, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def host_copy(self, tensor: Tensor) -> Tensor:
+        """A copy that takes no room on the device. Of a sharded tensor it is sharded, and does."""
+        if self.is_sharded(tensor):
+            return tensor.detach().clone()
+        return tensor.detach().to("cpu", copy=True)
+
     def gather(self, tensor: Tensor) -> Tensor | None:
         """A copy of a sharded tensor in one piece, on the main rank's CPU. The others get None."""
         raise NotImplementedError

@@ -12,6 +12,7 @@ from torch.nn.parameter import is_lazy
 from trainlib import torch_compat
 from trainlib.arguments import overrides
 from trainlib.backup import leaving_no_mark
+from trainlib.checkpoint.frozen import Omitted
 from trainlib.checkpoint.weights import ModuleWeights
 from trainlib.copying import copy_module
 from trainlib.distributed.strategy import Strategy
@@ -134,6 +135,8 @@ class EMA:
         values = self._own_values()
         for key, tensor in self._estimator.state_dict(keep_vars=True).items():
             saved = weights.get(torch_compat.uncompiled_name(key))
+            if isinstance(saved, Omitted):  # It was frozen then, and the estimator has been loaded.
+                saved = tensor
             if not isinstance(saved, Tensor) or not isinstance(tensor, Tensor):
                 continue
             if is_lazy(saved) or is_lazy(tensor) or saved.shape != tensor.shape:

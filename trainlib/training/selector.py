@@ -3,7 +3,6 @@
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from numbers import Integral
-from pathlib import Path
 from typing import Any
 
 from torch.nn.parameter import is_lazy
@@ -11,14 +10,18 @@ from torch.nn.parameter import is_lazy
 from trainlib.checkpoint import lookup
 from trainlib.checkpoint.format import EMA_WEIGHTS, WEIGHTS
 from trainlib.checkpoint.manager import CheckpointManager
+from trainlib.checkpoint.paths import AnyPath, RemoteError, absolute
+from trainlib.checkpoint.reader import CheckpointReader
 from trainlib.checkpoint.sessions import (
-    Session,
+    directories_of,
     find_session,
     is_session,
     matching_session,
     new_session_name,
     read_record,
+    session_in,
 )
+from trainlib.checkpoint.weights import ModuleWeights
 from trainlib.config import Config
 from trainlib.data.fingerprint import digest, has_objects, without_objects
 from trainlib.errors import CheckpointError, SessionError, logger
@@ -35,13 +38,16 @@ class SessionSelector:
         fields: Those of the data that the estimator's weights were trained on, if that is known.
     """
 
-    def __init__(self, setup: TrainerSetup, chkpt_dir: Path | None, tblog_dir: Path | None) -> None:
+    def __init__(
+        self, setup: TrainerSetup, chkpt_dir: AnyPath | None, tblog_dir: AnyPath | None
+    ) -> None:
         self.setup = setup
         self.current: TrainingSession | None = None
         self.fields: Fields | None = None
         self._chkpt_dir = chkpt_dir
         self.directories = chkpt_dir, tblog_dir
         self._comm = setup.strategy.comm
+        self._reader = CheckpointReader(setup.strategy, setup.chkpt_settings.storage_options)
         self._left: frozenset[str] = frozenset()  # Sessions that `resume_latest` passes over.
 
     def reset(self) -> None:
@@ -95,10 +101,14 @@ class SessionSelector:
             checkpoints.identities.remove(vague)
         checkpoints.add_identity(identity)
         yield
-        if replaces and self._comm.is_main and (directory := checkpoints.session.chkpt_dir):
+        if (
+            replaces
+            and self._comm.is_main
+            and (directory := directories_of(checkpoints.session)[0])
+        ):
             # A call that has nothing left to do saves no checkpoint that would say so.
             with suppress(SessionError):
-                record = {**read_record(Path(directory)), "identities": checkpoints.identities}
+                record = {**read_record(directory), "identities": checkpoints.identities}
                 checkpoints.session_files.update_record(**record)
 
     @contextmanager
@@ -124,7 +134,7 @@ class SessionSelector:
     def _new_session(self, name: str | None = None, may_exist: bool = False) -> TrainingSession:
         chosen = name or self._comm.on_main(new_session_name)
         roots = self.directories
-        session = Session(chosen, *(None if root is None else str(root / chosen) for root in roots))
+        session = session_in(chosen, *(None if root is None else root / chosen for root in roots))
         setup = self.setup
         checkpoints = CheckpointManager(
             session, setup.config, setup.chkpt_settings, setup.strategy, setup.meter, may_exist
@@ -160,8 +170,10 @@ class SessionSelector:
                 "that checkpoint holds no average of the weights (EMA); "
                 "it was saved without ema_decay"
             )
-        self.setup.weights().load_state_dict(files[file])
-        is_path = not isinstance(epoch, Integral) and epoch not in ("best", "latest")
+        setup = self.setup
+        weights = current.weights if current else ModuleWeights(setup.estimator, setup.strategy)
+        weights.load_state_dict(files[file])
+        is_path = lookup.is_path(epoch)
         if (
             current is None
             or current.state is None
@@ -172,11 +184,14 @@ class SessionSelector:
 
     def _saved_fields(self, epoch: Any, is_path: bool, session: str | None) -> Fields | None:
         """Those of the session that weights were loaded from, if they are in one."""
-        with suppress(SessionError, TypeError, ValueError):
+        with suppress(SessionError, RemoteError, TypeError, ValueError):
             if is_path:
-                directory = next(filter(is_session, Path(epoch).absolute().parents[:2]), None)
+                parent = absolute(self._reader.path(epoch)).parent
+                directory = next(filter(is_session, (parent, parent.parent)), None)
             else:
-                directory = find_session(self._chkpt_dir, session)
+                directory = find_session(
+                    self._chkpt_dir, self._reader.path(session) if session else None
+                )
             return Fields.from_record(read_record(directory)) if directory else None
         return None
 
@@ -188,13 +203,11 @@ class SessionSelector:
             if isinstance(epoch, Integral) and not isinstance(epoch, bool):  # It may be in memory.
                 return current.checkpoints.read_epoch(int(epoch), file)
             session = current.checkpoints.session.chkpt_dir
-        return self._comm.on_main(
-            lambda: lookup.read_from_disk(self._chkpt_dir, session, epoch, monitor, file)
-        )
+        return lookup.read_from_disk(self._reader, self._chkpt_dir, session, epoch, monitor, file)
 
 
 def _find_session(
-    root: Path, identity: str, config: Config, excluded: frozenset[str]
+    root: AnyPath, identity: str, config: Config, excluded: frozenset[str]
 ) -> str | None:
     """The newest session with this identity, else one of release 0.1.0 that may have had it."""
     name, vague = matching_session(root, identity, config, excluded), without_objects(identity)

@@ -12,6 +12,7 @@ import torch
 from trainlib.callback import Callback
 from trainlib.checkpoint.format import EMA_WEIGHTS, WEIGHTS, CheckpointName, name_of_epoch
 from trainlib.checkpoint.manager import CheckpointManager
+from trainlib.checkpoint.paths import RemoteError
 from trainlib.checkpoint.policy import SavePoint, SavePolicy
 from trainlib.checkpoint.schema import CallEnd, CallState, Snapshot, WeightsFile, from_files
 from trainlib.checkpoint.settings import CheckpointSettings
@@ -62,9 +63,6 @@ class TrainerSetup(NamedTuple):
             self.estimator, batch_map, self.strategy, channels_last, pin, scales_loss
         )
 
-    def weights(self) -> ModuleWeights:
-        return ModuleWeights(self.estimator, self.strategy)
-
 
 class TrainingSession:
     """Links the calls of `train` in one session.
@@ -81,6 +79,7 @@ class TrainingSession:
     def __init__(self, setup: TrainerSetup, checkpoints: CheckpointManager) -> None:
         self.name = checkpoints.session.name
         self.checkpoints = checkpoints
+        self.weights = ModuleWeights(setup.estimator, setup.strategy, checkpoints.frozen)
         self.state: TrainState | None = None
         self.facts: dict[str, Any] = {}
         self.first_step_to_log = 0
@@ -96,7 +95,7 @@ class TrainingSession:
         if "progress" in snapshot:
             self._resumed = calls.ResumedCheckpoint(snapshot)
         else:  # It was saved before any training.
-            self._setup.weights().load_state_dict(snapshot["weights"])
+            self.weights.load_state_dict(snapshot["weights"])
 
     # Before the loop.
 
@@ -154,6 +153,7 @@ class TrainingSession:
             {**snapshot, "settings": settings},
             self.name,
             setup.estimator,
+            self.weights,
             setup.callbacks,
             data,
             options,
@@ -191,6 +191,8 @@ class TrainingSession:
         assert name is not None
         try:
             files = self.checkpoints.read_named(name, WEIGHTS, EMA_WEIGHTS)
+        except RemoteError:
+            raise
         except CheckpointError:
             logger.warning(
                 "the weights that this call of train ended with (%s) are pruned or damaged, so "
@@ -198,7 +200,7 @@ class TrainingSession:
                 name,
             )
             with suppress(CheckpointError):  # The script may change the model before a later call.
-                self._setup.weights().load_state_dict(self._resumed.snapshot["weights"])
+                self.weights.load_state_dict(self._resumed.snapshot["weights"])
             return {}
         return from_files({**files, WEIGHTS: files[file]})
 
@@ -262,6 +264,7 @@ class TrainingSession:
             with state.active():
                 with seeded(start_seed, self._setup.strategy.device):
                     callbacks.on_train_start()
+                checkpoints.frozen.keep_unfrozen()
                 with _errors_located(state):
                     yield
                     checkpoints.save_if_unsaved(state)
@@ -333,9 +336,7 @@ class TrainingSession:
             name, config = self._setup.estimator_name, checkpoints.config
             self._write_session_json(estimator=name, config=config, state="untrained")
             untrained = SavePoint("manual", epoch=0, step=0, bests={}, best_epochs=())
-            return checkpoints.save_manual(
-                {"weights": self._setup.weights().state_dict()}, untrained
-            )
+            return checkpoints.save_manual({"weights": self.weights.state_dict()}, untrained)
         state.check_finite()
         # While calls are replayed, a whole snapshot would take the next resume back in time.
         is_replaying = self._resumed is not None and self._resumed.has_weights

@@ -76,6 +76,7 @@ class TrainState:
         snapshot: Snapshot,
         session_name: str,
         estimator: Estimator[Any],
+        weights: ModuleWeights,
         callbacks: Sequence[Callback],
         data: DataSplits,
         options: Options,
@@ -90,7 +91,7 @@ class TrainState:
         seed = snapshot["settings"]["seed"]
         first_step = snapshot["progress"]["step"] if "progress" in snapshot else 0
 
-        self.weights = ModuleWeights(estimator, strategy)
+        self.weights = weights
         self.flags = ModuleFlags(estimator)
         self.settings = SessionSettings(**snapshot["settings"])
         self.calls = CallLog()

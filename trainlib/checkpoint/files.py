@@ -1,0 +1,148 @@
+"""Writing and reading the single files of a checkpoint, each against its size and checksum."""
+
+import os
+import zlib
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import torch
+from torch import Tensor
+
+from trainlib.checkpoint.format import (
+    LARGEST_MANIFEST,
+    MANIFEST,
+    DamagedError,
+    is_shard_file,
+    parse_manifest,
+)
+from trainlib.checkpoint.paths import AnyPath, local_copy, read_range, written_locally
+from trainlib.errors import CheckpointError, listed
+from trainlib.plain import from_plain
+
+
+def write_file(file: AnyPath, value: Any, on_written: Callable[[int], None]) -> dict[str, int]:
+    """Gives its entry in the manifest. The value of a file of shards is a list of tensors."""
+    with written_locally(file, lambda: on_written(0)) as path, path.open("wb") as opened:
+        summed: Any = _ChecksummingFile(opened, on_written)
+        if is_shard_file(file.name):
+            for tensor in value:
+                summed.write(bytes_of(tensor))
+        else:
+            _save(value, summed)
+        opened.flush()
+        if path is file:
+            os.fsync(opened.fileno())
+    return {"bytes": summed.size, "crc32": summed.crc32}
+
+
+def bytes_of(tensor: Tensor) -> memoryview:
+    """Its values in row-major order, copied only if they are not on the CPU in that order."""
+    flat = tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,))
+    return flat.view(torch.uint8).numpy().data
+
+
+def _save(value: Any, summed: Any) -> None:
+    try:
+        torch.save(value, summed)
+    except RuntimeError as error:
+        # torch hides a write error, or a second Ctrl-C, behind an error from closing the zip.
+        hidden = summed.error or error.__context__
+        if not isinstance(hidden, OSError | KeyboardInterrupt | SystemExit):
+            raise
+        raise hidden from None
+
+
+class _ChecksummingFile:
+    """Takes a file's checksum as torch writes it, so that nothing is held twice or read back."""
+
+    def __init__(self, file: BinaryIO, on_written: Callable[[int], None]) -> None:
+        self._file = file
+        self._on_written = on_written
+        self.size = 0
+        self.crc32 = 0
+        self.error: BaseException | None = None
+
+    def write(self, data: bytes | memoryview) -> int:
+        view = memoryview(data).cast("B")
+        try:
+            # In pieces, so that the bytes are still in the processor's cache when written.
+            for start in range(0, len(view), 2**18):
+                piece = view[start : start + 2**18]
+                self.crc32 = zlib.crc32(piece, self.crc32)
+                self._file.write(piece)
+                self._on_written(len(piece))
+        except BaseException as error:
+            self.error = self.error or error
+            raise
+        self.size += len(view)
+        return len(view)
+
+    def flush(self) -> None:
+        self._file.flush()
+
+
+def read_manifest(checkpoint: AnyPath) -> dict[str, Any]:
+    file = checkpoint / MANIFEST
+    try:
+        content = read_range(file, 0, LARGEST_MANIFEST + 1) if file.is_file() else None
+        if content is None or len(content) > LARGEST_MANIFEST:
+            raise ValueError("it is missing, or larger than 1 MiB")
+        return parse_manifest(content, checkpoint)
+    except (OSError, ValueError, RecursionError) as error:
+        raise DamagedError(f"{file} is not a sound manifest: {error}") from error
+
+
+def read_files(checkpoint: AnyPath, entries: Mapping[str, Mapping[str, int]]) -> dict[str, Any]:
+    """The files of these entries of the manifest. All are verified before any is loaded."""
+    with ExitStack() as stack:
+        copies = {
+            file: stack.enter_context(verified(checkpoint / file, expected))
+            for file, expected in entries.items()
+        }
+        return {file: load_file(copy, checkpoint / file) for file, copy in copies.items()}
+
+
+def verify_file(file: AnyPath, expected: Mapping[str, int]) -> None:
+    with verified(file, expected):
+        pass
+
+
+@contextmanager
+def verified(file: AnyPath, expected: Mapping[str, int]) -> Iterator[Path]:
+    """A local copy that matches its entry in the manifest. `torch.load` checks no sums itself."""
+    with ExitStack() as stack:
+        try:
+            is_link_out = isinstance(file, Path) and file.resolve().parent != file.parent.resolve()
+            if not file.is_file() or is_link_out:
+                raise DamagedError(f"{file} is missing, or is a link out of its directory")
+            path = stack.enter_context(local_copy(file))
+            if (size := path.stat().st_size) != expected["bytes"]:
+                raise DamagedError(f"{file} has {size} bytes, not {expected['bytes']}")
+            found = 0
+            with path.open("rb") as opened:
+                while piece := opened.read(2**20):
+                    found = zlib.crc32(piece, found)
+        except OSError as error:
+            raise CheckpointError(f"cannot read {file}: {error.strerror or error}") from error
+        if found != expected["crc32"]:
+            raise DamagedError(
+                f"{file} is damaged: its checksum is {found}, not {expected['crc32']}"
+            )
+        yield path
+
+
+def load_file(path: Path, shown: AnyPath) -> Any:
+    """`shown` is the file that `path` is a copy of."""
+    try:
+        return from_plain(torch.load(path, map_location="cpu", weights_only=True))
+    except Exception as error:
+        reason, advice = type(error).__name__, "save a state dict, not a pickled object"
+        with suppress(Exception):
+            if objects := torch.serialization.get_unsafe_globals_in_checkpoint(path):
+                reason = f"it needs {listed(sorted(objects), 4)}"
+                advice += ", or allow what you trust with torch.serialization.add_safe_globals"
+        raise CheckpointError(
+            f"cannot load {shown} as plain tensors and data ({reason}); {advice}"
+        ) from error
