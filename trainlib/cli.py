@@ -1,4 +1,4 @@
-"""The `trainlib` command: list, show, compare, plot and verify sessions. It never changes one."""
+"""The `trainlib` command: list, show, compare, plot, verify and join. It changes no session."""
 
 import argparse
 import sys
@@ -12,19 +12,23 @@ from trainlib.callbacks.matrices import Matrix, cell_text, separate
 from trainlib.callbacks.text import printable, table
 from trainlib.checkpoint.history import History, brief
 from trainlib.checkpoint.inspection import SessionReport
-from trainlib.checkpoint.paths import AnyPath, to_path
+from trainlib.checkpoint.joining import join
+from trainlib.checkpoint.paths import AnyPath, local_path, to_path
 from trainlib.checkpoint.sessions import find_session, sessions_in, to_json
 from trainlib.errors import SessionError, TrainlibError
 from trainlib.plot import plot_history
 from trainlib.version import VERSION
 
 _WIDTH = 100
+_ABOUT_DIR = "the directory or URL in which names are found (default: chkpt)"
 _EXAMPLES = """examples:
   trainlib ls
   trainlib show baseline --json
   trainlib compare baseline wider
   trainlib plot baseline wider -o curves.png
   trainlib verify runs/chkpt
+  trainlib ls s3://bucket/chkpt
+  trainlib join baseline --epoch best -o model.pt
 
 exit status: 0 done, 1 verify found damage, 2 the command could not be carried out"""
 
@@ -40,7 +44,10 @@ class _Result(NamedTuple):
 def main(arguments: Sequence[str] | None = None) -> int:
     options = _parser().parse_args(arguments)
     try:
-        result: _Result = options.run(_sessions(to_path(options.dir), options.sessions), options)
+        if options.command == "join":
+            result = _join(options)
+        else:
+            result = options.run(_sessions(to_path(options.dir), options.sessions), options)
     except (TrainlibError, ValueError, ImportError, OSError) as error:
         say(printable(f"trainlib {options.command}: {error}"), sys.stderr)
         return 2
@@ -72,9 +79,7 @@ def _parser() -> argparse.ArgumentParser:
             metavar="SESSION",
             help="a session's name or directory, or a directory of sessions (default: all in DIR)",
         )
-        command.add_argument(
-            "-d", "--dir", default="chkpt", help="a directory or URL of sessions (default: chkpt)"
-        )
+        command.add_argument("-d", "--dir", default="chkpt", help=_ABOUT_DIR)
         command.add_argument("--json", action="store_true", help="print JSON, for scripts")
         if run in (_show, _plot):
             about = "loss, val/loss or a group such as grad_norm/; may be repeated"
@@ -85,7 +90,22 @@ def _parser() -> argparse.ArgumentParser:
     plot = commands.choices["plot"]
     plot.add_argument("-o", "--output", default="history.png", help="(default: history.png)")
     plot.add_argument("-x", choices=("epoch", "step"), default="epoch", help="(default: epoch)")
+    _add_join(commands)
     return parser
+
+
+def _add_join(commands: Any) -> None:
+    about = "write a checkpoint's weights as one plain state dict, even if it is in shards"
+    command = commands.add_parser("join", help=about, description=about)
+    command.add_argument(
+        "source", help="a checkpoint's directory, or a session's name or directory"
+    )
+    command.add_argument(
+        "-o", "--output", required=True, help="the file to write, such as model.pt"
+    )
+    command.add_argument("-d", "--dir", default="chkpt", help=_ABOUT_DIR)
+    command.add_argument("--epoch", help="of a session: a number, best or latest (default: latest)")
+    command.add_argument("--json", action="store_true", help="print JSON, for scripts")
 
 
 def _sessions(root: AnyPath, names: Sequence[str]) -> list[SessionReport]:
@@ -233,3 +253,15 @@ def _verify(sessions: list[SessionReport], options: argparse.Namespace) -> _Resu
         lines += [f"  {fault}" for fault in report["faults"]]
     is_damaged = any(report["faults"] for report in reports)
     return _Result(reports, "\n".join(map(printable, lines)), int(is_damaged))
+
+
+def _join(options: argparse.Namespace) -> _Result:
+    epoch = int(options.epoch) if (options.epoch or "").isdecimal() else options.epoch
+    if isinstance(epoch, str) and epoch not in ("best", "latest"):
+        raise ValueError(f"--epoch takes a number, best or latest, not {epoch!r}")
+    output = local_path(options.output, "the joined file")
+    omitted = join(to_path(options.dir), options.source, epoch, output)
+    text = f"wrote {options.output}"
+    if omitted:
+        text += f", without the {len(omitted)} frozen weights that the checkpoint leaves out"
+    return _Result({"path": options.output, "omitted": omitted}, printable(text))

@@ -30,7 +30,7 @@ class Shards:
     """Stands in a file for a tensor whose parts the ranks have written to files of their own.
 
     Attributes:
-        parts: For each, its "file" and "offset" in bytes, and its "start" and "shape" in the tensor.
+        parts: Each one's "file" and "offset" in bytes, and its "start" and "shape" in the tensor.
     """
 
     def __init__(self, shape: Sequence[int], dtype: torch.dtype, parts: list[Any]) -> None:

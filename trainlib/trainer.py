@@ -119,6 +119,10 @@ class Trainer(Generic[I, K]):
         warn_of_foreign_names(estimator, self._callbacks)
         seed = None if seed is None else check_count("seed", seed, 0)
         config = {} if config is None else plain_config(config)
+        check_choice("strategy", strategy, ("auto", "fsdp"))
+        if strategy == "fsdp" and (compile or channels_last):
+            option = "compile" if compile else "channels_last"
+            raise ValueError(f"strategy='fsdp' cannot take {option}=True")
         chkpt_settings = CheckpointSettings.parse(chkpt_kwargs)
         chkpt_settings.check_against(strategy, has_directory=chkpt_dir is not None)
         directories = [_directory(each, chkpt_settings) for each in (chkpt_dir, tblog_dir)]
@@ -127,7 +131,7 @@ class Trainer(Generic[I, K]):
         self._precision = Precision(precision, device)
         self._channels_last = channels_last
         self._verbose = verbose
-        self._strategy = _strategy_named(strategy, estimator, device, compile, channels_last)
+        self._strategy = _strategy_named(strategy, estimator, device, chkpt_settings.sharded)
         self._comm = self._strategy.comm
         self._compiler = Compiler(device) if compile else None
         settings = {"precision": precision, "compile": compile, "channels_last": channels_last}
@@ -625,20 +629,16 @@ class Trainer(Generic[I, K]):
 
 
 def _strategy_named(
-    name: str, estimator: Estimator[Any], device: torch.device, compile: bool, channels_last: bool
+    name: str, estimator: Estimator[Any], device: torch.device, sharded: bool
 ) -> Strategy:
     """The strategy that suits how the script was launched."""
-    check_choice("strategy", name, ("auto", "fsdp"))
-    if name == "fsdp" and (compile or channels_last):
-        option = "compile" if compile else "channels_last"
-        raise ValueError(f"strategy='fsdp' cannot take {option}=True")
     comm = connect(device)
     if comm.world_size == 1:
         return Strategy(estimator, device, comm)
     if name == "fsdp":
         from trainlib.distributed.fsdp import FSDPStrategy  # Here, because it is slow to import.
 
-        return FSDPStrategy(estimator, device, comm)
+        return FSDPStrategy(estimator, device, comm, stays_sharded=sharded)
     return DDPStrategy(estimator, device, comm)
 
 

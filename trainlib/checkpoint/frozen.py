@@ -42,7 +42,7 @@ class FrozenWeights:
     def __init__(self, module: nn.Module, strategy: Strategy, leaves_out: bool) -> None:
         self._module, self._strategy = module, strategy
         candidates = filter(self._can_leave_out, module.parameters()) if leaves_out else ()
-        self._witnesses = {parameter: self._witness(parameter) for parameter in candidates}
+        self._witnesses: dict[Tensor, object] = {each: self._witness(each) for each in candidates}
         self._checksums: dict[Tensor, int] = {}
         self._relied_on: dict[Tensor, int] = {}  # Some checkpoint lacks them, and has this sum.
         self._originals: dict[int, Tensor] = {}
@@ -123,9 +123,9 @@ class FrozenWeights:
                 found[key] = self._originals[crc32]
         if lacking := [key for key in omitted if key not in found]:
             raise CheckpointError(
-                f"this checkpoint leaves out frozen weights, and the {type(self._module).__name__}'s "
-                f"are not the ones that it was trained with: {listed(lacking, 4)}. Build the model "
-                "from the same pretrained weights or seed, in the same dtype, and load again"
+                "this checkpoint leaves out frozen weights, and the estimator's are not the ones "
+                f"that it was trained with: {listed(lacking, 4)}. Build the model from the same "
+                "pretrained weights or seed, in the same dtype, and load again"
             )
         result = _without(weights, ())
         result.update(found)
@@ -133,7 +133,7 @@ class FrozenWeights:
 
     def _keep_overwritten(self, incoming: Mapping[Tensor, Any]) -> None:
         """A resume may overwrite weights that earlier checkpoints of the session leave out."""
-        frozen = (p for p in incoming if not p.requires_grad and isinstance(incoming[p], Tensor))
+        frozen = (p for p in incoming if not p.requires_grad and self._can_leave_out(incoming[p]))
         before = self._unchanged(frozen)
         differ = [
             self._witness(self._strategy.scatter_like(incoming[each], each))

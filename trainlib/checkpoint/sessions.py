@@ -85,7 +85,7 @@ class Session:
 
 def session_in(name: str, chkpt_dir: AnyPath | None, tblog_dir: AnyPath | None) -> Session:
     """A session that remembers how its directories are reached, though no field shows that."""
-    session = Session(name, chkpt_dir and str(chkpt_dir), tblog_dir and str(tblog_dir))
+    session = Session(name, *(str(each) if each else None for each in (chkpt_dir, tblog_dir)))
     object.__setattr__(session, _PATHS, (chkpt_dir, tblog_dir))
     return session
 

@@ -86,7 +86,7 @@ class Storage(ABC):
     def commit(
         self, name: CheckpointName, about: Mapping[str, Any], write: Callable[[], Sums]
     ) -> None:
-        """Call `write`, and add a manifest. Afterwards the checkpoint exists whole, or not at all."""
+        """Call `write` and add a manifest. The checkpoint then exists whole, or not at all."""
 
     @abstractmethod
     def delete_state(self, name: CheckpointName) -> None:

@@ -35,6 +35,7 @@ class Communicator:
 
     rank = 0
     world_size = 1
+    before_collective: Callable[[], None] | None = None
 
     @property
     def is_main(self) -> bool:
@@ -106,6 +107,11 @@ class GroupCommunicator(Communicator):
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
         logger.addFilter(_from_main)
 
+    def _host_group(self) -> Any:
+        if self.before_collective is not None:
+            self.before_collective()
+        return process_group("host")
+
     def own_range(self, count: int) -> tuple[int, int]:
         # BatchNorm cannot train on a single item, so a rank takes at least two, or none.
         busy = max(1, min(self.world_size, count // 2))
@@ -119,7 +125,7 @@ class GroupCommunicator(Communicator):
         return self.start_all_reduce(values)()
 
     def start_all_reduce(self, values: Sequence[float]) -> Callable[[], Sequence[float]]:
-        group = process_group("host")
+        group = self._host_group()
         if self.world_size * len(values) <= _MOST_SENT_DIRECTLY:
             # One round of messages, where gloo's all-reduce goes twice round a ring.
             sent = np.array([values] * self.world_size, np.float64)
@@ -139,12 +145,12 @@ class GroupCommunicator(Communicator):
 
     def all_gather(self, value: T) -> list[T]:
         values = [value] * self.world_size
-        dist.all_gather_object(values, value, group=process_group("host"))
+        dist.all_gather_object(values, value, group=self._host_group())
         return values
 
     def gather(self, value: T) -> list[T]:
         values = [value] * self.world_size if self.is_main else None
-        dist.gather_object(value, values, dst=0, group=process_group("host"))
+        dist.gather_object(value, values, dst=0, group=self._host_group())
         return values or []
 
     def mailbox(self, name: str) -> Mailbox:
@@ -158,7 +164,7 @@ class GroupCommunicator(Communicator):
             except Exception as error:
                 message[1] = error
         result, failure = message
-        dist.broadcast_object_list(message, src=0, group=process_group("host"))
+        dist.broadcast_object_list(message, src=0, group=self._host_group())
         if not self.is_main:
             result, failure = message
         if failure is not None:
@@ -166,6 +172,7 @@ class GroupCommunicator(Communicator):
         return result  # type: ignore[no-any-return]
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
+        self._host_group()
         by_group: dict[str, list[Tensor]] = {}
         for tensor in tensors:
             name = "host" if tensor.is_cpu else "device"

@@ -6,7 +6,6 @@ The estimator itself is the root block, named "", and holds all other weights.
 
 import warnings
 import zlib
-from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -20,7 +19,10 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 
+from trainlib.distributed.blocks import allow_changes_in_place, default_blocks, warn_of_large_root
 from trainlib.distributed.comm import Communicator
+from trainlib.distributed.meta import is_on_meta, materialise
+from trainlib.distributed.serving import BlockServer
 from trainlib.distributed.strategy import (
     DataParallelStrategy,
     Feature,
@@ -53,11 +55,16 @@ class FSDPStrategy(DataParallelStrategy):
 
     needs_dummy_batches = True
 
-    def __init__(self, estimator: nn.Module, device: torch.device, comm: Communicator) -> None:
+    def __init__(
+        self, estimator: nn.Module, device: torch.device, comm: Communicator, stays_sharded: bool
+    ) -> None:
+        """With `stays_sharded`, evaluation too gathers one block at a time, and so is slower."""
         super().__init__(estimator, device, comm)
+        self._stays_sharded = stays_sharded
+        self._server: BlockServer | None = None
         self.gathered_parameters: dict[str, list[Tensor]] = {}
         self._blocks: dict[str, Any] = {}
-        self._has_full_weights = False
+        self._runs_apart = False
         self._is_broken = False
 
     def prepare(self) -> None:
@@ -80,22 +87,46 @@ class FSDPStrategy(DataParallelStrategy):
         root._run_gathered = _call_last_argument
         register_fsdp_forward_method(root, "_run_gathered")
         self._blocks = {name: m for name, m in root.named_modules() if isinstance(m, FSDPModule)}
+        if self._stays_sharded:
+            warn_of_large_root(root, list(self._blocks.values())[1:])
         for name, block in list(self._blocks.items())[1:]:
             block.register_forward_pre_hook(partial(self._before_gathering, name), prepend=True)
             block.register_forward_pre_hook(partial(self._after_gathering, name))
             block.register_forward_hook(partial(self._after_running, name))
 
     def _shard(self, root: Any) -> None:
-        tensors = [*root.parameters(), *root.buffers()]
-        self.broadcast_initial([tensor for tensor in tensors if not isinstance(tensor, DTensor)])
-        if meshes := [tensor.device_mesh for tensor in tensors if isinstance(tensor, DTensor)]:
-            mesh = meshes[0]  # The user has chosen the blocks.
+        if meshes := [p.device_mesh for p in root.parameters() if isinstance(p, DTensor)]:
+            mesh, blocks = meshes[0], []  # The user has chosen the blocks.
         else:
             mesh = init_device_mesh(self.device.type, (self.comm.world_size,))
-            for block in _default_blocks(root):
+            blocks = default_blocks(root, in_sequences=self._stays_sharded)
+        allow_changes_in_place(root, blocks)
+        if is_on_meta(root):
+            self._materialise(root, blocks, mesh)
+        self._broadcast_unsharded(root)
+        for block in [*blocks, root]:
+            if not isinstance(block, FSDPModule):
                 fully_shard(block, mesh=mesh)
-        if not isinstance(root, FSDPModule):
-            fully_shard(root, mesh=mesh)
+
+    def _materialise(self, root: Any, blocks: list[nn.Module], mesh: Any) -> None:
+        if any(isinstance(each, FSDPModule) for each in root.modules()):
+            raise ValueError(
+                "an estimator that you have sharded yourself must be off the meta device; call "
+                "to_empty and set its weights first, or leave the sharding to the trainer"
+            )
+
+        def shard_if_block(module: nn.Module) -> None:
+            if module in blocks:
+                self._broadcast_unsharded(module)
+                fully_shard(module, mesh=mesh)
+
+        with warnings.catch_warnings():  # On the CPU each rank draws for its own shard.
+            warnings.filterwarnings("ignore", "DTensor random operators may not have complete")
+            materialise(root, self.device, self.comm, shard_if_block, self.local_part)
+
+    def _broadcast_unsharded(self, module: nn.Module) -> None:
+        tensors = [*module.parameters(), *module.buffers()]
+        self.broadcast_initial([tensor for tensor in tensors if not isinstance(tensor, DTensor)])
 
     def refusal(self, feature: Feature) -> str | None:
         return f"strategy='fsdp' {_REFUSALS[feature]}"
@@ -115,16 +146,20 @@ class FSDPStrategy(DataParallelStrategy):
             )
 
     def _before_gathering(self, name: str, *_: object) -> None:
-        if not self._has_full_weights:
+        if self._server is not None and name:
+            self._server.before_running(name)
+        elif not self._runs_apart:
             self.check_ranks_agree(f"the block {name!r}" if name else "the start of a loss")
 
     def _after_gathering(self, name: str, *_: object) -> None:
-        if not self._has_full_weights and name not in self.gathered_parameters:
+        if not self._runs_apart and name not in self.gathered_parameters:
             parameters = self._blocks[name].parameters()
             self.gathered_parameters[name] = [p for p in parameters if not isinstance(p, DTensor)]
 
     def _after_running(self, name: str, block: nn.Module, inputs: Any, output: Any) -> None:
-        if self._has_full_weights:
+        if self._server is not None:
+            self._server.after_running(name)
+        if self._runs_apart:
             return
         for leaf in leaves(output):
             if isinstance(leaf, Tensor) and leaf.grad_fn is not None:
@@ -168,25 +203,45 @@ class FSDPStrategy(DataParallelStrategy):
             raise
 
     @contextmanager
-    def full_weights(self) -> Iterator[None]:
-        if self._has_full_weights:
+    def running_apart(self) -> Iterator[None]:
+        if self._runs_apart:
             yield
             return
-        root, *blocks = self._blocks.values()
         with torch.no_grad():
             self.run_training_code(lambda: None)  # FSDP sets itself up in the root's first call.
+        self._blocks[""].unshard()
+        self._runs_apart = True
+        try:
+            with self._blocks_served() if self._stays_sharded else self._blocks_gathered():
+                yield
+        finally:
+            self._runs_apart = False
+            self.reshard()
+        if self._stays_sharded:
+            # A backward pass prefetches whatever ran before, which must be the same on all ranks.
+            with torch.no_grad():
+                self.run_training_code(lambda: None)
+
+    @contextmanager
+    def _blocks_gathered(self) -> Iterator[None]:
+        blocks = list(self._blocks.values())[1:]
         for block in blocks:
             _keep_gathered(block, True)
             block.unshard()
-        root.unshard()
-        self._has_full_weights = True
         try:
             yield
         finally:
-            self._has_full_weights = False
             for block in blocks:
                 _keep_gathered(block, False)
-            self.reshard()
+
+    @contextmanager
+    def _blocks_served(self) -> Iterator[None]:
+        self._server = BlockServer(dict(list(self._blocks.items())[1:]), self.comm)
+        try:
+            with self._server.serving(), self.reset_on_error():
+                yield
+        finally:
+            self._server = None
 
     def gradient_norm(self, gradients: list[Tensor]) -> Tensor:
         square = super().gradient_norm(_local_shards(gradients)).square()
@@ -307,7 +362,8 @@ def _refuse_double_backward(name: str, gradient: Tensor) -> None:
     if torch.is_grad_enabled():  # The second pass would read weights that FSDP has freed.
         raise ValueError(
             f"strategy='fsdp' cannot take a gradient penalty (create_graph=True) through the "
-            f"block {name!r}; keep that part of the model out of nn.ModuleList"
+            f"block {name!r}; keep that part of the model out of nn.ModuleList, and with "
+            "sharded=True out of nn.Sequential"
         )
 
 
@@ -320,19 +376,3 @@ def _refuse_unshardable(estimator: nn.Module) -> None:
     for name, module in estimator.named_modules():
         if isinstance(module, nn.Embedding | nn.EmbeddingBag) and module.sparse:
             raise ValueError(f"strategy='fsdp' cannot shard the sparse embedding {name!r}")
-
-
-def _default_blocks(estimator: nn.Module) -> list[nn.Module]:
-    """The members of the outermost ModuleLists, unless their weights are tied to others."""
-    uses = Counter(id(p) for _, p in estimator.named_parameters(remove_duplicate=False))
-
-    def search(module: nn.Module) -> Iterator[nn.Module]:
-        for child in module.children():
-            if isinstance(module, nn.ModuleList) and type(child).forward is not nn.Module.forward:
-                inside = Counter(id(p) for _, p in child.named_parameters(remove_duplicate=False))
-                if inside and all(uses[key] == count for key, count in inside.items()):
-                    yield child
-            else:
-                yield from search(child)
-
-    return list(search(estimator))

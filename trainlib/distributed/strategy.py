@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from trainlib import torch_compat
 from trainlib.distributed.comm import Communicator
+from trainlib.distributed.meta import is_on_meta, materialise
 
 T = TypeVar("T")
 
@@ -62,6 +63,8 @@ class Strategy:
 
     def prepare(self) -> None:
         """Put the estimator on its device, with the same weights on every rank."""
+        if is_on_meta(self.estimator):
+            materialise(self.estimator, self.device, self.comm)
         self.estimator.to(self.device)
 
     def refusal(self, feature: Feature) -> str | None:
@@ -86,8 +89,8 @@ class Strategy:
         """Give every rank the main rank's buffers."""
 
     @contextmanager
-    def full_weights(self) -> Iterator[None]:
-        """A block in which each rank may run the estimator without waiting for the others."""
+    def running_apart(self) -> Iterator[None]:
+        """A block in which each rank may run the estimator as often as it likes."""
         yield
 
     def gradient_norm(self, gradients: list[Tensor]) -> Tensor:

@@ -41,7 +41,7 @@ def evaluating(estimator: Estimator[Any], strategy: Strategy, seed: int | None) 
     if seed is not None:
         rng = seeded(fold_in(seed, "evaluate", strategy.comm.rank), strategy.device)
     linked = linked_for_evaluation(estimator)
-    with modes_kept(estimator), linked, rng, torch.no_grad(), strategy.full_weights():
+    with modes_kept(estimator), linked, rng, torch.no_grad(), strategy.running_apart():
         estimator.eval()
         link.recorded = None
         try:
