@@ -121,7 +121,12 @@ class Interrupt(Callback):
 
 def new_trainer(settings: Settings, *callbacks: Callback) -> Trainer[str, Batch]:
     torch.manual_seed(0)
-    return Trainer(Writer(settings), callbacks=callbacks, config=settings)
+    return Trainer(
+        Writer(settings),
+        callbacks=callbacks,
+        config=settings,
+        chkpt_kwargs={"frozen": False},  # The checkpoints leave the base model out.
+    )
 
 
 if __name__ == "__main__":

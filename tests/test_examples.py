@@ -137,18 +137,20 @@ def skip_without(model):
         pytest.skip(f"{model} cannot be downloaded: {error}")
 
 
-def test_lora_resumes_exactly_keeps_two_bests_and_leaves_an_adapter_for_peft(run, capsys):
+def test_lora_resumes_exactly_keeps_two_bests_and_leaves_an_adapter_for_peft(run, caplog):
     from peft import PeftModel
     from transformers import AutoModelForCausalLM
 
     skip_without("distilbert/distilgpt2")
     done = run("lora.py", "--quick")
-    assert re.search(r"resuming session 'lora' from \d+-step-3", "".join(capsys.readouterr()))
+    assert re.search(r"resuming session 'lora' from \d+-step-3", caplog.text)
     trainer, history = done.trainer, done.trainer.history
     unbroken = done.new_trainer(done.settings)
     unbroken.train(done.train, **done.options | {"session_name": "unbroken"})
     assert history["step"] == [0, 2, 4, 6]
     assert history["val/perplexity"] == unbroken.history["val/perplexity"]
+    files = Path(trainer.checkpoint_path("latest")).iterdir()
+    assert sum(file.stat().st_size for file in files) < 2e6  # The base model has 180 MB.
     ranked = sorted([1, 2, 3], key=history["val/perplexity"].__getitem__)
     assert {n for n in ranked if trainer.checkpoint_path(n)} == {*ranked[:2], 3}
     logged = EventAccumulator(trainer.session.tblog_dir).Reload()

@@ -11,7 +11,7 @@ import toys
 from rank_models import Gan, items, trainer_of
 from ranks import launch
 from sessions import session_kit
-from sklearn.metrics import f1_score
+from sklearn.metrics import f1_score, roc_auc_score
 from torch import nn
 from torch.utils.data import DataLoader
 from torchmetrics.classification import BinaryF1Score
@@ -90,6 +90,14 @@ def test_a_scalar_f1(as_loader):
     (problem,) = problems(estimator, data)
     assert problem.startswith("f1 depends on how items fall into batches")
     assert "Pooled" in problem
+
+
+def test_ties_that_rounding_breaks_in_a_pooled_score_are_no_problem():
+    def metrics(self, x, y):
+        rounding = 1e-7 * torch.arange(len(x))  # As a kernel's, it depends on the place in a batch.
+        return {"auc": Pooled(roc_auc_score, y, x[:, 0].sign().double() + rounding)}
+
+    assert problems(variant(Classifier, metrics=metrics), labelled(400)) == []
 
 
 @pytest.mark.parametrize(

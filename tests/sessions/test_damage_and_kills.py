@@ -190,18 +190,20 @@ def test_a_rename_that_is_refused_once_is_tried_again(monkeypatch, caplog):
     assert "cannot" not in caplog.text
 
 
+@pytest.mark.parametrize("background", [False, True])
 @pytest.mark.parametrize("remedy", ["rename", "save again"])
-def test_a_checkpoint_that_cannot_be_renamed_at_all_is_kept(monkeypatch, remedy):
+def test_a_checkpoint_that_cannot_be_renamed_at_all_is_kept(monkeypatch, remedy, background):
     monkeypatch.setattr(local, "_RENAME_PAUSES", [0])
     with monkeypatch.context() as patch:
         patch.setattr(os, "rename", refusing(os.rename, 99))
         with pytest.raises(CheckpointError, match="draft-000001-epoch-1 to 000001-epoch-1"):
-            train(trainer := make(model=Plain), session_name="run")
+            train(trainer := make(model=Plain, background=background), session_name="run")
     if remedy == "rename":
         Path("chkpt/run/.draft-000001-epoch-1").rename("chkpt/run/000001-epoch-1")
     else:
         trainer.save_model()
-    assert len(labels()) == 1
+    # From the background, training has moved on, so the best epoch is saved beside the new state.
+    assert len(labels()) == 1 + (background and remedy == "save again")
     assert outcome(rerun()) == expected()
 
 

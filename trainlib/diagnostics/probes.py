@@ -145,7 +145,7 @@ class Probes:
         return math.isclose(one, other, rel_tol=self._tolerance, abs_tol=self._tolerance / 10)
 
     def _scores(self, data: DataInput, size: int | None, seed: int) -> dict[str, float]:
-        """Of the same items, in batches of `size`, or else as they come."""
+        """The averaged scores of the same items, in batches of `size` or else as they come."""
         if isinstance(view := data.data, DatasetView):
             count = min(len(view), data.batch_size, _MOST_SCORED)
             parts = _parts(count, size or count)
@@ -161,7 +161,9 @@ class Probes:
             prepare = self._as_given
         evaluator = Evaluator(self._caller, prepare, Communicator(), lambda: self._suffixes)
         with evaluating(self._estimator, self._strategy, seed):
-            return evaluator.score(self._each_from_the_start(batches), "the data")
+            scores = evaluator.score(self._each_from_the_start(batches), "the data")
+        # Rounding differs with a batch's size, and may break a tie that moves a rank such as AUC.
+        return {name: scores[name] for name in scores if name not in evaluator.over_whole_pass}
 
     def _each_from_the_start(self, batches: Sequence[Batch]) -> Iterator[Batch]:
         backup = ModuleBackup(self._estimator)  # A model may carry a state from batch to batch.

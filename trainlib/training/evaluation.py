@@ -1,6 +1,6 @@
 """Scoring data without updating anything, on request and after an epoch."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from functools import partial
 from time import perf_counter
@@ -56,6 +56,7 @@ class Evaluator:
 
     Attributes:
         modes: For the latest scores, "min" or "max" where a metric object says which is better.
+        over_whole_pass: Those of the latest scores that are from `Pooled` or a metric object.
     """
 
     def __init__(
@@ -71,6 +72,7 @@ class Evaluator:
         self._comm = comm
         self._loss_suffixes = loss_suffixes
         self.modes: Mapping[str, str] = {}
+        self.over_whole_pass: Collection[str] = ()
 
     def score(
         self,
@@ -82,7 +84,7 @@ class Evaluator:
         """The losses, recorded values and metrics of one pass. `label` names the data in errors."""
         metrics, count = MetricAccumulator(self._caller.estimator, self._comm), 0
         metrics.reserve("loss", "loss")
-        self.modes = metrics.modes
+        self.modes, self.over_whole_pass = metrics.modes, metrics.over_whole_pass
         try:
             with metric_updates_widened(self._caller.estimator, self._caller.precision):
                 for count, batch in enumerate(batches, 1):

@@ -59,6 +59,7 @@ class MetricAccumulator:
         self._pooled_functions: dict[str, Callable[..., Any]] = {}
         self._objects: dict[str, Any] = {}
         self.modes: dict[str, str] = {}
+        self.over_whole_pass: set[str] = set()  # Those of the results that are no means of batches.
         self.recent: Sums | None = None
         self._in_use: set[str] = set()  # The objects that hold a part of this pass right now.
         self.clear()
@@ -206,6 +207,7 @@ class MetricAccumulator:
                 results[key] = value
         names = column_names(results, taken=sources)
         self.modes.update({names[key]: self.modes[key] for key in names.keys() & self.modes})
+        self.over_whole_pass.update(names[key] for key in results if key not in state["sums"])
         results = {names[key]: value for key, value in results.items()}
         if losses := [value for name, value in results.items() if sources.get(name) == "loss"]:
             results.pop("loss", None)
