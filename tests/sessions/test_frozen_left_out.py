@@ -13,17 +13,19 @@ from trainlib import Callback, CheckpointError
 from trainlib.cli import main
 
 pytestmark = pytest.mark.usefixtures("device")
-BASE = {"net.0.weight", "net.0.bias"}
+BASE = {"net.1.weight", "net.1.bias"}
 
 
 class Adapted(Plain):
-    """The first layer is "pretrained": it is the same whatever the seed."""
+    """The second layer is "pretrained": it is the same whatever the seed."""
 
     def __init__(self, base=0):
         super().__init__()
-        self.net = nn.Sequential(nn.Linear(4, 301), nn.BatchNorm1d(301), nn.Linear(301, 1))
+        self.net = nn.Sequential(
+            nn.Linear(4, 5), nn.Linear(5, 301), nn.BatchNorm1d(301), nn.Linear(301, 1)
+        )
         generator = torch.Generator().manual_seed(base)
-        for parameter in self.net[0].parameters():
+        for parameter in self.net[1].parameters():
             parameter.requires_grad_(False).copy_(torch.randn(parameter.shape, generator=generator))
 
     def optimizers(self, lr):
@@ -85,7 +87,7 @@ def test_other_frozen_weights_are_refused_and_nothing_is_loaded():
     other = lean(model=lambda: Adapted(base=1), init=99)
     before = weights(other.estimator)
     for load in (other.load_model, lambda: train(other, resume_latest=True)):
-        with pytest.raises(CheckpointError, match=r"leaves out frozen.*'net.0.weight', 'net.0.b"):
+        with pytest.raises(CheckpointError, match=r"leaves out frozen.*'net.1.weight', 'net.1.b"):
             load()
     assert weights(other.estimator) == before and len(saved()) == 2
 
@@ -105,7 +107,7 @@ def test_an_epoch_from_before_a_thaw_still_loads(how):
         thaw(trainer)
     train(trainer)
     assert [left_out(path) for path in saved()[1:]] == [set(), set()]
-    assert not trainer.estimator.net[0].weight.cpu().equal(Adapted().net[0].weight)
+    assert not trainer.estimator.net[1].weight.cpu().equal(Adapted().net[1].weight)
     trainer.load_model(1)
     assert weights(trainer.estimator) == weights(whole(max_epochs=1).estimator)
 
@@ -119,7 +121,7 @@ def test_a_resume_after_a_thaw_can_restore_a_best_from_before_it():
 
 def test_weights_that_have_trained_and_are_frozen_again_are_saved():
     def freeze(trainer):
-        trainer.estimator.net[0].requires_grad_(False)
+        trainer.estimator.net[1].requires_grad_(False)
 
     hooks = AtStep(2, thaw), AtStep(3, freeze)
     train(lean(*hooks, AtStep(6)), session_name="run")
@@ -132,10 +134,10 @@ def test_frozen_weights_that_a_hook_changes_are_saved():
     """As a mean teacher's are."""
 
     def nudge(trainer):
-        trainer.estimator.net[0].bias.data[300] += 1
+        trainer.estimator.net[1].bias.data[300] += 1
 
     train(lean(AtStep(6, nudge)), session_name="run")
-    assert [left_out(path) for path in saved()] == [BASE, {"net.0.weight"}, {"net.0.weight"}]
+    assert [left_out(path) for path in saved()] == [BASE, {"net.1.weight"}, {"net.1.weight"}]
     fresh = lean(init=99)
     fresh.load_model(3)
     assert weights(fresh.estimator) == weights(whole(AtStep(6, nudge)).estimator)

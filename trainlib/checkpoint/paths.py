@@ -137,7 +137,9 @@ class RemotePath:
     def sizes(self) -> dict[str, int]:
         """Of every file below it, by relative path."""
         with suppress(FileNotFoundError):
-            found = self._request(lambda system: system.find(self._key, detail=True))
+            found = self._request(
+                lambda system: system.find(self._key, detail=True, on_error="raise")
+            )
             sizes = {self._relative(key): int(info["size"]) for key, info in found.items()}
             return {name: size for name, size in sizes.items() if name}
         return {}

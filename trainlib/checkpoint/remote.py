@@ -7,6 +7,7 @@ from typing import Any
 
 from trainlib.checkpoint.format import (
     MANIFEST,
+    RECORD,
     CheckpointName,
     is_own_file,
     is_state_file,
@@ -31,6 +32,7 @@ class RemoteStorage(Storage):
         self.directory = directory
         self._lease: Lease | None = None
         self._uploader: Uploader | None = None
+        self._has_record = False
 
     def path(self, name: CheckpointName) -> RemotePath:
         return self.directory / str(name)
@@ -88,8 +90,9 @@ class RemoteStorage(Storage):
         return is_leased(self.directory)
 
     def replace_text(self, file: str, text: str) -> None:
-        if self._uploader is None:
-            (self.directory / file).write_bytes(text.encode())
+        if self._uploader is None or (file == RECORD and not self._has_record):
+            (self.directory / file).write_bytes(text.encode())  # No checkpoint comes before it.
+            self._has_record = self._has_record or file == RECORD
         else:
             self._uploader.put(self.directory / file, lambda: text.encode())
 
