@@ -19,10 +19,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn import functional as F
 
-from trainlib import ArrayDataset, Callback, Supervised, Trainer
+from trainlib import ArrayDataset, Callback, Supervised, Trainer, TrainOptions
 
 
 def timed(action: Callable[[], object]) -> tuple[float, float]:
@@ -46,11 +46,47 @@ def extra_mib(action: Callable[[], object]) -> float:
     return read("VmHWM") - before
 
 
-def large_save(directory: Path, millions: int, repeats: int) -> None:
+class Stalls(Callback):
+    """The time from the end of a step that is saved to the start of the next."""
+
+    def __init__(self) -> None:
+        self.seconds: list[float] = []
+        self._ended: float | None = None
+
+    def on_step_end(self, trainer: Trainer[Any, Any], values: Mapping[str, Tensor]) -> None:
+        trainer.checkpoint_path("latest")  # Saves are minutes apart, so the last one is done.
+        self._ended = time.perf_counter()
+
+    def batch_map(self, batch: Any) -> Any:
+        if self._ended is not None:
+            self.seconds.append(time.perf_counter() - self._ended)
+        self._ended = None
+        return {"inputs": batch[0], "targets": batch[1]}
+
+
+def large_model(millions: int) -> Supervised:
     model = nn.Sequential(*(nn.Linear(1000, 1000, bias=False) for _ in range(millions)))
     for layer in model.children():
         layer.get_parameter("weight").data = torch.eye(1000)  # Keeps the signal from vanishing.
-    trainer = Trainer(Supervised(model, F.mse_loss), "cpu", directory, None, verbose=False)
+    return Supervised(model, F.mse_loss)
+
+
+def stalls(directory: Path, millions: int, repeats: int) -> list[float]:
+    """Of saves in the background, with the default settings. The first one allocates the copy."""
+    clock = Stalls()
+    trainer = Trainer(
+        large_model(millions), "cpu", directory, None, callbacks=[clock], verbose=False
+    )
+    dataset = ArrayDataset(*torch.randn(2, repeats + 2, 1000))
+    options: TrainOptions = {"val_frac": 0, "eval_train": "none", "batch_size": 1, "max_epochs": 1}
+    trainer.train(dataset, clock.batch_map, chkpt_every_steps=1, **options)
+    shutil.rmtree(directory)
+    return clock.seconds[: repeats + 1]
+
+
+def large_save(directory: Path, millions: int, repeats: int) -> None:
+    first_stall, *later_stalls = stalls(directory, millions, repeats)
+    trainer = Trainer(large_model(millions), "cpu", directory, None, verbose=False)
     trainer.train(ArrayDataset(*torch.randn(2, 2, 1000)), val_frac=0, max_epochs=1)
 
     def by_torch() -> None:
@@ -80,6 +116,10 @@ def large_save(directory: Path, millions: int, repeats: int) -> None:
             f"processor {statistics.median(processors):.2f} s"
         )
     print(f"  ratio               {medians[1] / medians[0]:.2f}")
+    for name, stall in (("first", first_stall), ("later", statistics.median(later_stalls))):
+        print(
+            f"  {name + ' stall':<20}{stall:.2f} s, {stall / medians[0]:.2f} of torch.save + fsync"
+        )
     if Path("/proc/self/clear_refs").exists():
         print(f"  extra memory        {max(0, extra_mib(trainer.save_model)):.0f} MiB")
 

@@ -58,7 +58,7 @@ def sharded(estimator, chkpt_dir="chkpt", callbacks=(), **chkpt_kwargs):
 def trained(kind=Stack, seed=0, settings=None, stop_at=None, **options):
     torch.manual_seed(seed)
     trainer = sharded(kind(), callbacks=[At(stop_at, Trainer.stop)], **settings or {})
-    trainer.train(items(), **{**OPTIONS, **options})
+    trainer.train(items(36 if kind is Noisy else 33), **{**OPTIONS, **options})
     return weights(trainer.estimator), rows(trainer)
 
 
@@ -330,7 +330,7 @@ def on_meta(kind):
 def from_meta(kind):
     trainer = sharded(on_meta(kind))
     first = weights(trainer.estimator)
-    trainer.train(items(), **{**OPTIONS, "session_name": None})
+    trainer.train(items(36), **{**OPTIONS, "session_name": None})
     return first, weights(trainer.estimator), rows(trainer)
 
 
@@ -352,8 +352,11 @@ class Attending(Estimator):
         self.encoder, self.rnn = nn.ModuleList([layer]), nn.GRU(64, 64)
         self.norm = nn.BatchNorm1d(64)
 
+    def forward(self, x):
+        return self.rnn(self.encoder[0](x))[0]
+
     def loss(self, x):
-        return self.rnn(self.encoder[0](x))[0].mean()
+        return self(x).mean()
 
 
 def test_first_values_are_drawn_as_the_constructors_draw_them():

@@ -96,9 +96,6 @@ class CheckpointManager:
         self._comm.on_main(self._open)
         self.is_open = True
         try:
-            if self._needs_shared_storage and self._disk is not None:
-                check_shared(self._disk.directory, self._comm)
-                self._needs_shared_storage = False
             if self._saver is not None and (point := self._saver.finish_or_repeat()):
                 self._saved_at = point.moment
             yield
@@ -135,6 +132,12 @@ class CheckpointManager:
         if self._saver is not None:
             self._saver.keep_last, self._saver.on_failure = policy.keep_last, stop
             state.check_savable()
+            self._check_storage_is_shared()
+
+    def _check_storage_is_shared(self) -> None:
+        if self._needs_shared_storage and self._disk is not None:
+            check_shared(self._disk.directory, self._comm)
+            self._needs_shared_storage = False
 
     def after_step(self, state: Savable, step: int, is_last_of_epoch: bool) -> None:
         self.frozen.keep_unfrozen()
@@ -169,6 +172,7 @@ class CheckpointManager:
     def save_manual(self, snapshot: Snapshot, point: SavePoint) -> str:
         """Write a checkpoint whose weights are never pruned, and give its path."""
         assert self._disk is not None
+        self._check_storage_is_shared()
         return str(self._disk.path(self._save(snapshot, point._replace(kind="manual"), False)))
 
     def rescue(self, state: Savable | None) -> None:

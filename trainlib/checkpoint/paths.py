@@ -137,9 +137,7 @@ class RemotePath:
     def sizes(self) -> dict[str, int]:
         """Of every file below it, by relative path."""
         with suppress(FileNotFoundError):
-            found = self._request(
-                lambda system: system.find(self._key, detail=True, on_error="raise")
-            )
+            found = self._request(lambda system: system.find(self._key, detail=True))
             sizes = {self._relative(key): int(info["size"]) for key, info in found.items()}
             return {name: size for name, size in sizes.items() if name}
         return {}

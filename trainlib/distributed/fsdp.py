@@ -218,9 +218,19 @@ class FSDPStrategy(DataParallelStrategy):
             self._runs_apart = False
             self.reshard()
         if self._stays_sharded:
-            # A backward pass prefetches whatever ran before, which must be the same on all ranks.
-            with torch.no_grad():
-                self.run_training_code(lambda: None)
+            self._forget_order_of_blocks()
+
+    def _forget_order_of_blocks(self) -> None:
+        """A backward pass prefetches the blocks that ran before, and those differ between ranks.
+
+        FSDP clears its list at the end of a backward pass, so this makes one through no weights.
+        """
+        with torch.no_grad():
+            self.run_training_code(lambda: None)  # What that pass itself will prefetch.
+        with torch.inference_mode(False), torch.enable_grad():
+            leaf = torch.zeros((), device=self.device, requires_grad=True)
+            self.run_training_code(leaf.neg).backward()
+        self.reshard()
 
     @contextmanager
     def _blocks_gathered(self) -> Iterator[None]:
