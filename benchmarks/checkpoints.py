@@ -3,7 +3,8 @@
     python benchmarks/checkpoints.py [--millions 100] [--epochs 1010] [--repeats 5] [--directory .]
 
 The large model is trained for one step, so that Adam's two moments exist. Both sides write weights
-and optimizer state to the same disk, taking turns. Memory is measured on Linux only.
+and optimizer state to the same disk, taking turns. Memory is measured on Linux only. A stall is how
+long training stands still for a save in the background.
 """
 
 import argparse
@@ -23,6 +24,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from trainlib import ArrayDataset, Callback, Supervised, Trainer, TrainOptions
+
+STEPS_PER_SAVE = 10
 
 
 def timed(action: Callable[[], object]) -> tuple[float, float]:
@@ -54,14 +57,15 @@ class Stalls(Callback):
         self._ended: float | None = None
 
     def on_step_end(self, trainer: Trainer[Any, Any], values: Mapping[str, Tensor]) -> None:
-        trainer.checkpoint_path("latest")  # Saves are minutes apart, so the last one is done.
-        self._ended = time.perf_counter()
+        if trainer.step % STEPS_PER_SAVE == 0:
+            trainer.checkpoint_path("latest")  # Saves are minutes apart, so the last one is done.
+            self._ended = time.perf_counter()
 
     def batch_map(self, batch: Any) -> Any:
         if self._ended is not None:
             self.seconds.append(time.perf_counter() - self._ended)
         self._ended = None
-        return {"inputs": batch[0], "targets": batch[1]}
+        return {"inputs": batch[0], "labels": batch[1]}
 
 
 def large_model(millions: int) -> Supervised:
@@ -72,14 +76,14 @@ def large_model(millions: int) -> Supervised:
 
 
 def stalls(directory: Path, millions: int, repeats: int) -> list[float]:
-    """Of saves in the background, with the default settings. The first one allocates the copy."""
+    """Of saves in the background, with the default settings."""
     clock = Stalls()
     trainer = Trainer(
         large_model(millions), "cpu", directory, None, callbacks=[clock], verbose=False
     )
-    dataset = ArrayDataset(*torch.randn(2, repeats + 2, 1000))
+    dataset = ArrayDataset(*torch.randn(2, STEPS_PER_SAVE * (repeats + 1) + 1, 1000))
     options: TrainOptions = {"val_frac": 0, "eval_train": "none", "batch_size": 1, "max_epochs": 1}
-    trainer.train(dataset, clock.batch_map, chkpt_every_steps=1, **options)
+    trainer.train(dataset, clock.batch_map, chkpt_every_steps=STEPS_PER_SAVE, **options)
     shutil.rmtree(directory)
     return clock.seconds[: repeats + 1]
 
@@ -90,7 +94,10 @@ def large_save(directory: Path, millions: int, repeats: int) -> None:
     trainer.train(ArrayDataset(*torch.randn(2, 2, 1000)), val_frac=0, max_epochs=1)
 
     def by_torch() -> None:
-        state = {"model": model.state_dict(), "optimizer": trainer.optimizers[0].state_dict()}
+        state = {
+            "model": trainer.estimator.state_dict(),
+            "optimizer": trainer.optimizers[0].state_dict(),
+        }
         torch.save(state, directory / "torch.pt")
         with (directory / "torch.pt").open("rb+") as file:
             os.fsync(file.fileno())

@@ -3,6 +3,7 @@
 import errno
 import os
 import signal
+import sys
 import threading
 import time
 from pathlib import Path
@@ -103,6 +104,22 @@ def test_a_checkpoint_holds_its_own_step_though_training_goes_on(monkeypatch, mo
         torch.testing.assert_close(
             files_of(ours), files_of(theirs), rtol=0, atol=0, check_stride=True
         )
+
+
+def test_memory_that_is_reserved_after_the_first_step_serves_every_copy(monkeypatch):
+    monkeypatch.setattr(background, "_SMALL_COPY", 0)
+    empty, allocated = background.np.empty, []
+
+    def counted(size, dtype=None, **others):
+        if sys._getframe(1).f_globals is vars(background):
+            allocated.append(size)
+        return empty(size, dtype, **others)
+
+    monkeypatch.setattr(background.np, "empty", counted)
+    trainer = train(make(model=Wide), session_name="run")
+    assert allocated == []
+    trainer.load_model(2)
+    assert weights(trainer.estimator) == weights(unbroken(model=Wide, max_epochs=2).estimator)
 
 
 def test_tied_weights_are_written_once():
@@ -255,7 +272,7 @@ def test_workers_that_are_forked_during_a_write_leave_it_whole():
     [("auto", 2**30, 2), ("auto", 2**20, 0), (True, 2**20, 2), (False, 2**30, 0)],
 )
 def test_auto_needs_the_copy_to_be_small_beside_free_memory(monkeypatch, setting, free, deferred):
-    monkeypatch.setattr(background, "_ALWAYS_FITS", 0)
+    monkeypatch.setattr(background, "_SMALL_COPY", 0)
     monkeypatch.setattr(background, "free_memory", lambda: free)
     gate = Gate(monkeypatch)
     gate.open()

@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 
@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-_ALWAYS_FITS = 64 * 2**20
+_SMALL_COPY = 64 * 2**20
 _SMALLEST_BUFFER = 2**16  # The allocator itself reuses smaller ones.
 # The files that hold a container's limit and its use of memory, in cgroups version 2 and 1.
 _CGROUP_FILES = (
@@ -25,18 +25,39 @@ class HostBuffers:
     def __init__(self) -> None:
         self._free: dict[int, list[Tensor]] = {}
         self._used: dict[int, list[Tensor]] = defaultdict(list)
+        self._reserving: threading.Thread | None = None
+
+    def reserve(self, sizes: Sequence[int]) -> None:
+        """Touch memory for tensors of these sizes in a thread, ahead of the first copy."""
+
+        def touch(used: dict[int, list[Tensor]]) -> None:
+            for size in sizes:
+                if size >= _SMALLEST_BUFFER and used is self._used:  # Not since released.
+                    used[size].append(torch.from_numpy(np.ones(size, np.uint8)))
+
+        if sum(sizes) > _SMALL_COPY and not self._used and self._reserving is None:
+            self._reserving = threading.Thread(target=touch, args=(self._used,), daemon=True)
+            self._reserving.start()
+
+    def _join(self) -> None:
+        if self._reserving is not None:
+            self._reserving.join()
+            self._reserving = None
 
     def has_room_for(self, size: int) -> bool:
         """Whether a copy of `size` bytes is small beside the free memory."""
+        self._join()
         held = sum(length * len(buffers) for length, buffers in self._used.items())
-        return size <= _ALWAYS_FITS or 4 * size <= free_memory() + held
+        return size <= _SMALL_COPY or 4 * size <= free_memory() + held
 
     def reuse(self) -> None:
         """The copies made so far are no longer needed."""
+        self._join()
         self._free, self._used = self._used, defaultdict(list)
 
     def release(self) -> None:
         self._free, self._used = {}, defaultdict(list)
+        self._join()
 
     def copy(self, tensor: Tensor) -> Tensor:
         size = tensor.nbytes

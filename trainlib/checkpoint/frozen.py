@@ -79,6 +79,10 @@ class FrozenWeights:
 
     # Saving.
 
+    def is_saved(self, tensor: Tensor) -> bool:
+        """As far as can be told without looking at its values."""
+        return tensor.requires_grad or tensor not in self._witnesses
+
     def left_out_of(self, files: dict[str, Any]) -> dict[str, Any]:
         if not self._witnesses:
             return files

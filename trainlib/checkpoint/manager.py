@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from numbers import Integral
 from typing import Any, Protocol
 
+from torch import Tensor
+
 from trainlib.checkpoint import lookup
 from trainlib.checkpoint.files import read_manifest
 from trainlib.checkpoint.format import EMA_WEIGHTS, STATE, WEIGHTS, CheckpointName, name_of_epoch
@@ -37,6 +39,8 @@ class Savable(Protocol):
     def save_point(self) -> SavePoint: ...
     def snapshot(self) -> Snapshot: ...
     def weights_snapshot(self) -> Snapshot: ...
+    def model_tensors(self) -> list[Tensor]: ...
+    def is_in_last_epoch(self) -> bool: ...
     def is_finished(self) -> bool: ...
     def check_finite(self) -> None: ...
     def check_savable(self) -> None: ...
@@ -144,6 +148,10 @@ class CheckpointManager:
         if self._checks_next_step:  # An optimizer has no state until it has stepped.
             state.check_savable()
             self._checks_next_step = False
+            if self._saver is not None and (
+                self._policy.every_steps or not state.is_in_last_epoch()
+            ):
+                self._saver.prepare_for(filter(self.frozen.is_saved, state.model_tensors()))
         if self._policy.is_due_after_step(step) and not is_last_of_epoch:
             self._save_if_unsaved(state, may_defer=True)
 

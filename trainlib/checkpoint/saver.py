@@ -3,10 +3,12 @@
 import copy
 import os
 import secrets
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
+
+from torch import Tensor
 
 from trainlib.checkpoint.background import BackgroundWrite, HostBuffers
 from trainlib.checkpoint.format import STATE, CheckpointName, is_shard_file
@@ -20,7 +22,7 @@ from trainlib.distributed.mailbox import Mailbox
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError, logger
 from trainlib.meter import Meter
-from trainlib.plain import from_plain
+from trainlib.plain import from_plain, is_dense
 
 
 class _Save(NamedTuple):
@@ -95,6 +97,17 @@ class Saver:
             write = self._commit if self._comm.is_main else self._write_own_shards
             self._write = BackgroundWrite(partial(write, save), self.on_failure)
         return name
+
+    def prepare_for(self, tensors: Iterable[Tensor]) -> None:
+        """Make room for the copy of a save that will come. It involves no other rank."""
+        strategy = self._strategy
+        if self._in_shards:
+            own = [strategy.local_part(each) for each in tensors if strategy.is_sharded(each)]
+        else:
+            own = list(filter(is_dense, tensors)) if self._comm.is_main else []
+        sizes = [each.nbytes for each in own]
+        if self._defers(sum(sizes) * (self._comm.world_size if self._in_shards else 1)):
+            self._buffers.reserve(sizes)
 
     def _mailbox(self) -> Mailbox:
         return self._comm.mailbox(f"saves/{self._storage.directory.name}")

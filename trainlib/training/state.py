@@ -40,6 +40,7 @@ from trainlib.training.rates import lr_in_force
 from trainlib.training.schedulers import Schedulers
 from trainlib.training.splits import DataSplits
 from trainlib.training.step_log import StepLog
+from trainlib.tree import leaves
 
 # What is saved, in the order in which it is restored. Each name is a key in `checkpoint.schema`
 # and an attribute of `TrainState` that has `state_dict` and `load_state_dict`.
@@ -169,6 +170,13 @@ class TrainState:
         if self.ema is not None:
             snapshot["ema"] = self.ema.state_dict()
         return snapshot
+
+    def model_tensors(self) -> list[Tensor]:
+        """Tensors of the sizes that make up the bulk of a snapshot. Asking changes nothing."""
+        weights = [*self.estimator.parameters(), *self.estimator.buffers()]
+        states = leaves([list(each.optimizer.state.values()) for each in self.optimizers])
+        moments = [each for each in states if isinstance(each, Tensor)]
+        return weights * (1 if self.ema is None else 2) + moments
 
     def save_point(self) -> SavePoint:
         progress, stopping = self.progress, self.early_stopping
@@ -335,6 +343,9 @@ class TrainState:
         if self.progress.phase is not Phase.BETWEEN_EPOCHS:
             return False
         return self.limits.reached(self.progress) is not None or self.is_stagnant()
+
+    def is_in_last_epoch(self) -> bool:
+        return self.totals.total_epochs == self.progress.epoch + 1
 
     def is_stagnant(self) -> bool:
         patience = self.patience()
