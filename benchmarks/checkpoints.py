@@ -83,7 +83,7 @@ def stalls(directory: Path, millions: int, repeats: int) -> list[float]:
     )
     dataset = ArrayDataset(*torch.randn(2, STEPS_PER_SAVE * (repeats + 1) + 1, 1000))
     options: TrainOptions = {"val_frac": 0, "eval_train": "none", "batch_size": 1, "max_epochs": 1}
-    trainer.train(dataset, clock.batch_map, chkpt_every_steps=STEPS_PER_SAVE, **options)
+    trainer.train(dataset, clock.batch_map, lr=1e-7, chkpt_every_steps=STEPS_PER_SAVE, **options)
     shutil.rmtree(directory)
     return clock.seconds[: repeats + 1]
 
