@@ -6,6 +6,7 @@ nav:
   - Training options: training.md
   - Before a long run: checking.md
   - Sessions and checkpoints: sessions.md
+  - Checkpoints for large models: large.md
   - GPUs and other devices: devices.md
   - Several processes: processes.md
   - Watching and comparing runs: watching.md

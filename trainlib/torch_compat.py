@@ -331,8 +331,8 @@ def loader_with_collate(
 
 
 def broadcast_coalesced(tensors: list[Tensor], group: Any) -> None:
-    """Overwrite `tensors` with rank 0's, in messages of up to 64 MiB."""
-    dist._broadcast_coalesced(group, tensors, 2**26, 0)
+    """Overwrite `tensors` with rank 0's, in messages of 4 MiB, which are copies."""
+    dist._broadcast_coalesced(group, tensors, 2**22, 0)
 
 
 def chosen_timeout() -> timedelta | None:
