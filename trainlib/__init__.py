@@ -28,6 +28,7 @@ from trainlib.estimator import (
 )
 from trainlib.options import Monitor, TrainOptions
 from trainlib.plot import plot_history
+from trainlib.study.study import Study
 from trainlib.supervised import Supervised, SupervisedBatch
 from trainlib.trainer import Trainer
 from trainlib.version import VERSION
@@ -58,6 +59,7 @@ __all__ = [
     "Session",
     "SessionError",
     "ShardedDataset",
+    "Study",
     "Supervised",
     "SupervisedBatch",
     "TimeLimit",

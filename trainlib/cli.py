@@ -3,18 +3,21 @@
 import argparse
 import sys
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainlib.callbacks.columns import scalars, select
 from trainlib.callbacks.console import say
 from trainlib.callbacks.facts import settings
 from trainlib.callbacks.matrices import Matrix, cell_text, separate
+from trainlib.callbacks.rows import Rows
 from trainlib.callbacks.text import printable, table
 from trainlib.checkpoint.history import History, brief
 from trainlib.checkpoint.inspection import SessionReport
 from trainlib.checkpoint.joining import join
-from trainlib.checkpoint.paths import AnyPath, local_path, to_path
+from trainlib.checkpoint.paths import local_path, to_path
 from trainlib.checkpoint.sessions import find_session, sessions_in, to_json
+from trainlib.checkpoint.studies import is_study, read_study, studies_in
 from trainlib.errors import SessionError, TrainlibError
 from trainlib.plot import plot_history
 from trainlib.version import VERSION
@@ -47,7 +50,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if options.command == "join":
             result = _join(options)
         else:
-            result = options.run(_sessions(to_path(options.dir), options.sessions), options)
+            result = options.run(_found(options), options)
     except (TrainlibError, ValueError, ImportError, OSError) as error:
         say(printable(f"trainlib {options.command}: {error}"), sys.stderr)
         return 2
@@ -67,7 +70,10 @@ def _parser() -> argparse.ArgumentParser:
     for run, about in (
         (_ls, "list sessions, the best first, with their state, epochs and best score"),
         (_show, "give one session's options, history and checkpoints"),
-        (_compare, "show the options that differ between sessions, beside their scores"),
+        (
+            _compare,
+            "show the options that differ between sessions, or a study's points, and scores",
+        ),
         (_plot, "draw learning curves to a picture"),
         (_verify, "check every checkpoint's checksums, and exit with 1 on damage"),
     ):
@@ -77,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
             "sessions",
             nargs="*",
             metavar="SESSION",
-            help="a session's name or directory, or a directory of sessions (default: all in DIR)",
+            help="a session or study, by name or path, or a directory of them (default: all in DIR)",
         )
         command.add_argument("-d", "--dir", default="chkpt", help=_ABOUT_DIR)
         command.add_argument("--json", action="store_true", help="print JSON, for scripts")
@@ -108,17 +114,32 @@ def _add_join(commands: Any) -> None:
     command.add_argument("--json", action="store_true", help="print JSON, for scripts")
 
 
-def _sessions(root: AnyPath, names: Sequence[str]) -> list[SessionReport]:
-    if not names and not root.is_dir():
+def _found(options: argparse.Namespace) -> list[SessionReport]:
+    """The sessions that the arguments name. Studies are put in `options.studies`."""
+    root, studies = to_path(options.dir), []
+    if not options.sessions and not root.is_dir():
         raise SessionError(f"there is no directory {root}; pass your trainer's chkpt_dir")
-    paths = [] if names else sessions_in(root)
-    for path in map(to_path, names):
+    paths, directories = [], [] if options.sessions else [root]
+    for path in map(to_path, options.sessions):
+        places = [root / str(path), path] if isinstance(path, Path) else [path]
+        if study := next(filter(is_study, places), None):
+            studies.append(study)
+            continue
         try:
             paths.append(find_session(root, path))
         except SessionError:
             if not path.is_dir():
                 raise
-            paths += sessions_in(path)
+            directories.append(path)
+    options.unnamed_studies = [each for directory in directories for each in studies_in(directory)]
+    paths += [each for directory in directories for each in sessions_in(directory)]
+    if options.command == "verify" or (options.command != "ls" and not paths and not studies):
+        studies += options.unnamed_studies
+    if options.command not in ("compare", "plot"):
+        paths += [member for study in studies for member in sessions_in(study)]
+    options.studies = [
+        read_study(each) for each in studies if options.command in ("compare", "plot")
+    ]
     reports = [SessionReport(path) for path in dict.fromkeys(paths)]
     if len({report.name for report in reports}) < len(reports):
         for report in reports:
@@ -127,7 +148,7 @@ def _sessions(root: AnyPath, names: Sequence[str]) -> list[SessionReport]:
 
 
 def _some(sessions: list[SessionReport], options: argparse.Namespace) -> list[SessionReport]:
-    if not sessions:
+    if not sessions and not options.studies:
         raise SessionError(f"there is no session in {', '.join(options.sessions) or options.dir}")
     return sessions
 
@@ -157,7 +178,10 @@ def _ls(sessions: list[SessionReport], options: argparse.Namespace) -> _Result:
     for each in summaries:
         cells = [_cell(each[key]) for key in ("name", "state", "epoch", "step")]
         rows.append([*cells, *(_best(each["best"])[:1] or ["-"])])
-    return _Result(summaries, table(rows) + _faults(sessions) if sessions else "no sessions")
+    lines = [table(rows) + _faults(sessions)] if sessions else []
+    for study in options.unnamed_studies:
+        lines.append(printable(f"{study} is a study; give it to `trainlib compare` or `ls`"))
+    return _Result(summaries, "\n".join(lines) or "no sessions")
 
 
 def _show(sessions: list[SessionReport], options: argparse.Namespace) -> _Result:
@@ -217,6 +241,13 @@ def _matrix_table(name: str, matrix: Matrix, history: History) -> str:
 
 
 def _compare(sessions: list[SessionReport], options: argparse.Namespace) -> _Result:
+    if options.studies and sessions:
+        raise SessionError("compare studies with one another, or sessions; `plot` takes both")
+    if options.studies:
+        is_alone, rows = len(options.studies) == 1, Rows()
+        for study in options.studies:
+            rows += [row if is_alone else {"study": study.name, **row} for row in study.summary()]
+        return _Result(list(rows), repr(rows))
     known = [settings(session.record) for session in _some(sessions, options)]
     keys = dict.fromkeys(key for each in known for key in each if key != "session_name")
     differing = [key for key in keys if len({repr(each.get(key)) for each in known if each}) > 1]
@@ -239,6 +270,8 @@ def _plot(sessions: list[SessionReport], options: argparse.Namespace) -> _Result
     for fault in _faults(_some(sessions, options)).splitlines()[1:]:
         say(fault, sys.stderr)
     histories = [session.history for session in sessions if len(session.history)]
+    for study in options.studies:
+        histories += study.curves(with_name=len(options.studies) + len(sessions) > 1)
     plot_history(*histories, metrics=options.metric, x=options.x, path=options.output)
     data = {"path": options.output, "sessions": [history.name for history in histories]}
     return _Result(data, printable(f"wrote {options.output}"))

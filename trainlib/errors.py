@@ -27,6 +27,11 @@ class NonFiniteError(TrainlibError):
     """A loss or gradient was NaN or infinite. The update was not applied."""
 
 
+def is_pruning(error: BaseException | None) -> bool:
+    """Whether it is Optuna's way of giving up a trial, which is no failure."""
+    return any(kind.__name__ == "TrialPruned" for kind in type(error).__mro__)
+
+
 def nearest(name: object, known: Iterable[object]) -> str:
     """The end of a message about an unknown name: the closest known one, else all of them."""
     names = [str(each) for each in known]

@@ -53,7 +53,7 @@ class HostCopies:
     def __call__(self, tensor: Tensor) -> Tensor:
         if (tensor.is_cpu and self._copy is None) or tensor.is_meta:
             return tensor.detach()
-        if not is_dense(tensor):
+        if not is_ordinary(tensor):
             return tensor.detach().to("cpu", copy=True)
         # Tied weights share one copy. The original is held so that its address is not used again.
         key = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
@@ -62,7 +62,7 @@ class HostCopies:
         return self._copies[key][1]
 
 
-def is_dense(tensor: Any) -> bool:
+def is_ordinary(tensor: Any) -> bool:
     """Whether it is an ordinary tensor, which its shape, dtype and bytes describe in full."""
     is_ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
     return is_ordinary and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)

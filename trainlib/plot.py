@@ -14,11 +14,14 @@ from trainlib.callbacks.matrices import Matrix, cell_text, separate
 from trainlib.callbacks.text import printable
 from trainlib.checkpoint import sessions
 from trainlib.checkpoint.history import History
-from trainlib.checkpoint.paths import local_path, to_path
+from trainlib.checkpoint.paths import absolute, local_path, to_path
+from trainlib.checkpoint.studies import MeanHistory, StudyRecord, is_study, read_study
 from trainlib.errors import check_choice, optional_import
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
+
+    from trainlib.study.study import Study
 
 _STYLES = {"val": "-", "train": "--", "train_eval": ":"}
 _OTHER_STYLES = ("-.", (0, (6, 1, 1, 1, 1, 1)), (0, (8, 3)), (0, (1, 3)))
@@ -26,7 +29,7 @@ _BEST = {"marker": "o", "markersize": 9, "markerfacecolor": "none", "linestyle":
 
 
 def plot_history(
-    *histories: History | str | os.PathLike[str],
+    *histories: History | Study[Any, Any] | str | os.PathLike[str],
     metrics: Sequence[str] | None = None,
     x: str = "epoch",
     path: str | os.PathLike[str] | None = None,
@@ -36,7 +39,8 @@ def plot_history(
     A matrix, such as a confusion matrix, is one heatmap of the best epoch.
 
     Args:
-        *histories: Histories, or sessions' directories. Several are overlaid, a colour each.
+        *histories: Histories, or sessions' directories. Several are overlaid, a colour each. A
+            study, or its directory, gives each point's mean with a band of one standard deviation.
         metrics: Names such as "loss" (every group), "val/loss" (one) or "grad_norm/" (a whole
             group). By default, the losses and metrics.
         x: "epoch" or "step".
@@ -46,7 +50,7 @@ def plot_history(
         A matplotlib figure, which a notebook shows. pyplot's state is not touched.
     """
     check_choice("x", x, ("epoch", "step"))
-    runs = [_history(each) for each in histories]
+    runs = [run for each in histories for run in _runs(each, is_alone=len(histories) == 1)]
     panels, heatmaps = _panels(runs, [metrics] if isinstance(metrics, str) else metrics)
     count = len(panels) + len(heatmaps)
     columns = 2 if count == 4 else min(3, count)
@@ -80,15 +84,20 @@ def finished(figure: Figure, path: str | os.PathLike[str] | None) -> Figure:
     return figure
 
 
-def _history(given: object) -> History:
+def _runs(given: Any, is_alone: bool) -> Sequence[History]:
     if isinstance(given, str | os.PathLike):
-        return sessions.read_history(sessions.session_at(to_path(given)))
+        if is_study(path := absolute(to_path(given))):
+            return read_study(path).curves(with_name=not is_alone)
+        return [sessions.read_history(sessions.session_at(path))]
+    if hasattr(given, "_record"):
+        record: StudyRecord = given._record()
+        return record.curves(with_name=not is_alone)
     if not isinstance(given, History):
         raise TypeError(
             f"plot_history takes histories or sessions' directories, not a {type(given).__name__}; "
             "pass trainer.history, and several as separate arguments"
         )
-    return given
+    return [given]
 
 
 class _Heatmap(NamedTuple):
@@ -172,6 +181,13 @@ def _draw(axes: Any, runs: Sequence[History], names: Sequence[str], x: str, look
             drawn += [value for _, value in points if math.isfinite(value)]
             if name != (marked or present[0]):
                 continue
+            if isinstance(run, MeanHistory):
+                spreads = [row[name] for row in run.spread if name in row]
+                band = [
+                    (at, mean - by, mean + by)
+                    for (at, mean), by in zip(points, spreads, strict=True)
+                ]
+                axes.fill_between(*zip(*band, strict=True), color=look["color"], alpha=0.2, lw=0)
             for row in rows:
                 if row["epoch"] == run.best_epoch and name in row:
                     axes.plot(row[x], row[name], label="best epoch", color=look["color"], **_BEST)

@@ -22,7 +22,7 @@ from trainlib.callbacks.matrices import separate
 from trainlib.callbacks.streams import write
 from trainlib.callbacks.text import clock, printable, wrapped
 from trainlib.checkpoint.history import brief
-from trainlib.errors import logger
+from trainlib.errors import is_pruning, logger
 from trainlib.estimator import modules_in_eval_mode
 
 if TYPE_CHECKING:
@@ -128,6 +128,7 @@ class Lines(Callback):
             return
         self._say_row()
         verb = self._ending(trainer) if error is None else f"Ended by {type(error).__name__}"
+        verb = "Pruned" if is_pruning(error) else verb
         elapsed = clock(time.monotonic() - self._start[0])
         self._say([f"{verb} after epoch {trainer.epoch}", f"step {trainer.step}", f"in {elapsed}"])
         if trainer.best_epoch is not None:
@@ -207,7 +208,7 @@ class Lines(Callback):
 
 
 @cache
-def _bar_type() -> Any:
+def bar_type() -> Any:
     from tqdm import tqdm
 
     # tqdm's defaults would start a thread, and fix multiprocessing's start method for the user.
@@ -253,7 +254,7 @@ class Bar(Lines):
                 write=partial(self._write, sys.stdout),
                 encoding=getattr(sys.stdout, "encoding", None),
             )
-            self._bar = _bar_type()(total=1.0, file=file, leave=False, bar_format=" ")
+            self._bar = bar_type()(total=1.0, file=file, leave=False, bar_format=" ")
             _bars.append(self._bar)
         width, share = columns() - 1, self._share_done(trainer)
         # Most wanted first: a narrow terminal loses them from the end.

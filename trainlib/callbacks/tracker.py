@@ -29,7 +29,7 @@ from trainlib.checkpoint.format import (
 from trainlib.checkpoint.paths import FILE_ERRORS, AnyPath, local_copy
 from trainlib.checkpoint.sessions import directories_of, storage_at
 from trainlib.checkpoint.storage import Storage
-from trainlib.errors import logger
+from trainlib.errors import is_pruning, logger
 
 if TYPE_CHECKING:
     from trainlib.trainer import Trainer
@@ -145,7 +145,7 @@ class Tracker(Callback, ABC):
         queue.finish(
             partial(self._send_rest, delivery, _rows_after(trainer, delivery.sent_step)),
             partial(self._send_weights, directory, trainer.best_epoch),
-            partial(self._end, error),
+            partial(self._end, None if is_pruning(error) else error),
         )
         is_interrupted = error is not None and not isinstance(error, Exception)
         grace = sender.SECONDS_AFTER_SIGNAL

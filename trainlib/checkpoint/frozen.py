@@ -12,7 +12,7 @@ from trainlib.checkpoint.files import bytes_of
 from trainlib.checkpoint.format import EMA_WEIGHTS, FROZEN, WEIGHTS
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError, listed
-from trainlib.plain import is_dense
+from trainlib.plain import is_ordinary
 from trainlib.torch_compat import module_versions, set_module_versions, uncompiled_name
 
 
@@ -48,7 +48,7 @@ class FrozenWeights:
         self._originals: dict[int, Tensor] = {}
 
     def _can_leave_out(self, parameter: Tensor) -> bool:
-        return is_dense(parameter) or self._strategy.is_sharded(parameter)
+        return is_ordinary(parameter) or self._strategy.is_sharded(parameter)
 
     def _witness(self, parameter: Tensor) -> tuple[object, ...]:
         """Shows a change at a fraction of a checksum's cost, and without leaving the device."""

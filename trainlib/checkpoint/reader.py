@@ -15,7 +15,7 @@ from trainlib.checkpoint.paths import AnyPath, to_path
 from trainlib.checkpoint.shards import read_shards
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError
-from trainlib.plain import Shards, is_dense
+from trainlib.plain import Shards, is_ordinary
 from trainlib.tree import leaves, map_leaves
 
 _SMALLEST_SENT_ALONE = 4096  # Bytes. Smaller tensors travel in the pickle.
@@ -120,7 +120,7 @@ def _taken_apart(
         """Puts a number in the place of each large tensor. Tied weights get the same one."""
 
         def persistent_id(self, value: Any) -> int | None:
-            if not is_dense(value) or value.untyped_storage().nbytes() < _SMALLEST_SENT_ALONE:
+            if not is_ordinary(value) or value.untyped_storage().nbytes() < _SMALLEST_SENT_ALONE:
                 return None
             about = value.shape, value.dtype, id(value) in may_shard
             if (key := (value.data_ptr(), value.stride(), about)) not in indices:

@@ -22,7 +22,7 @@ from trainlib.distributed.mailbox import Mailbox
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError, logger
 from trainlib.meter import Meter
-from trainlib.plain import from_plain, is_dense
+from trainlib.plain import from_plain, is_ordinary
 
 
 class _Save(NamedTuple):
@@ -104,7 +104,7 @@ class Saver:
         if self._in_shards:
             own = [strategy.local_part(each) for each in tensors if strategy.is_sharded(each)]
         else:
-            own = list(filter(is_dense, tensors)) if self._comm.is_main else []
+            own = list(filter(is_ordinary, tensors)) if self._comm.is_main else []
         sizes = [each.nbytes for each in own]
         if self._defers(sum(sizes) * (self._comm.world_size if self._in_shards else 1)):
             self._buffers.reserve(sizes)

@@ -21,6 +21,7 @@ from trainlib.data.collate import as_tensor
 from trainlib.data.dataset import BatchedDataset, I
 from trainlib.data.fingerprint import digest, sample_positions
 from trainlib.data.frames import as_array, frame_field, is_frame, series_field
+from trainlib.data.lazy import LazyArray, is_lazy_array, lazy_or_labels
 from trainlib.data.rows import StoredRows
 from trainlib.data.source import BatchContext, ClassesByField, ColumnsByField, Positions
 from trainlib.data.split import field_of
@@ -39,7 +40,7 @@ class ArrayDataset(BatchedDataset[I, I]):
 
     `ArrayDataset(x, y)` gives tuples, and `ArrayDataset({"inputs": x, "labels": y})` gives
     mappings. Tensors and arrays are not copied. NumPy's float64 arrives as torch's default
-    float, and text as class numbers.
+    float, and text as class numbers. Memory maps and h5py and zarr arrays are read as needed.
     """
 
     @overload
@@ -105,12 +106,7 @@ class ArrayDataset(BatchedDataset[I, I]):
                 f"from_frame needs a pandas or polars DataFrame, not {type(frame).__name__}"
             )
         classes = classes or {}
-        columns = {}
-        for key, names in fields.items():
-            values, found = frame_field(frame, names, classes.get(key))
-            columns[key] = Column(values, f"field {key!r}", is_checked=True)
-            columns[key].classes = found
-            columns[key].names = names if isinstance(names, str | Integral) else list(names)
+        columns = {key: Column.of_frame(frame, fields[key], classes.get(key)) for key in fields}
         # An unknown name is a typo if it is close to that of a field left to number itself.
         unlisted = [k for k, c in columns.items() if c.classes is not None and k not in classes]
         typos = [key for key in classes if difflib.get_close_matches(str(key), unlisted)]
@@ -217,6 +213,8 @@ class Column:
             values, self.classes = series_field(given, label)
             name = getattr(given, "name", None)
             is_checked, self.names = True, None if name == "" else name
+        elif is_lazy_array(given):
+            values = lazy_or_labels(given)
         elif not isinstance(given, Tensor | np.ndarray):
             values = _from_list(given, label)
         if values.ndim == 0:
@@ -225,9 +223,22 @@ class Column:
             values, self.classes = series_field(values, label)
         elif isinstance(values, np.ndarray) and not is_checked:
             _warn_of_changes(values, label)
+        elif isinstance(values, LazyArray):
+            _warn_of_changes(values[np.arange(min(len(values), _MAPPED_ROWS_CHECKED))], label)
         self.values: Any = values.detach() if isinstance(values, Tensor) else values
         # Holding the caller's object keeps Python from reusing its `id`, which is the identity.
         self._given = given
+
+    @staticmethod
+    def of_frame(
+        frame: Any, names: Any, classes: Sequence[Any] | None, order: Positions | None = None
+    ) -> Column:
+        """From one of a frame's columns or a list of them, with its rows in `order`."""
+        values, found = frame_field(frame, names, classes)
+        column = Column(values if order is None else values[order], repr(names), is_checked=True)
+        column.classes = found
+        column.names = names if isinstance(names, str | Integral) else list(names)
+        return column
 
     def __len__(self) -> int:
         return len(self.values)
@@ -245,7 +256,8 @@ class Column:
         values = self.values
         if not isinstance(values, Tensor):
             # `take` is faster than indexing, but it first copies the whole of a strided array.
-            contiguous = values.flags.c_contiguous and values.flags.aligned
+            flags = getattr(values, "flags", None)
+            contiguous = flags is not None and flags.c_contiguous and flags.aligned
             rows = values.take(positions, 0) if contiguous else values[positions]
             return as_tensor(np.ascontiguousarray(rows))
         if index is None:

@@ -130,7 +130,7 @@ def frame_field(
         if len(columns) == 0:
             raise ValueError("a field needs at least one column")
         return np.column_stack([_numeric_column(frame, name) for name in columns]), None
-    return series_field(_column(frame, columns), f"column {columns!r}", classes)
+    return series_field(frame_column(frame, columns), f"column {columns!r}", classes)
 
 
 def series_field(
@@ -171,7 +171,7 @@ def series_field(
     return codes, names
 
 
-def _column(frame: Any, name: Any) -> Any:
+def frame_column(frame: Any, name: Any) -> Any:
     names = list(frame.columns)
     if name not in names:
         raise ValueError(f"the frame has no column {name!r}; {nearest(name, names)}")
@@ -181,7 +181,7 @@ def _column(frame: Any, name: Any) -> Any:
 
 
 def _numeric_column(frame: Any, name: Any) -> NDArray[np.float64]:
-    values = column_values(_column(frame, name), f"column {name!r}")
+    values = column_values(frame_column(frame, name), f"column {name!r}")
     if values.dtype.kind not in "biuf":
         raise TypeError(
             f"column {name!r} is not numeric ({first_non_number(values)}); "

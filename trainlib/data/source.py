@@ -63,6 +63,14 @@ class ShardLayout(NamedTuple):
     cache_size: int
 
 
+class TargetTimes(NamedTuple):
+    """When the targets of windows are: each one's first and last, as places in sorted `times`."""
+
+    times: NDArray[Any]
+    first: Positions
+    last: Positions
+
+
 class RootSource(NamedTuple):
     """A source that holds items of its own, and the origin id of its first item."""
 
@@ -151,6 +159,10 @@ class DataSource(ABC):
 
     def _window_overlap(self) -> int | None:
         """How many later windows have time steps in common with each. None if not windows."""
+        return None
+
+    def _target_times(self) -> TargetTimes | None:
+        """None unless the items are windows that know their times."""
         return None
 
     def _shard_layout(self) -> ShardLayout | None:

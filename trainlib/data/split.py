@@ -16,6 +16,7 @@ from trainlib.data import coverage, partition
 from trainlib.data.frames import column_values, factorize
 from trainlib.data.partition import Fractions, IntArray
 from trainlib.data.source import DataSource, Positions, Roots
+from trainlib.data.time_split import TimeSplitter
 from trainlib.errors import check_choice, check_count, check_number, listed, logger, nearest
 from trainlib.rng import seeded
 from trainlib.tree import children
@@ -58,6 +59,8 @@ class Splitter:
         self._has_windows = any(root.source._window_overlap() is not None for root in self._roots)
         if self._has_windows and (stratify is not None or groups is not None):
             raise ValueError("windows overlap and are split in time; drop stratify and groups")
+        is_timed = any(root.source._target_times() is not None for root in self._roots)
+        self._by_time = TimeSplitter(roots, self._origin_ids, gap) if is_timed else None
         if gap and not self._has_windows and (shuffle or stratify is not None):
             raise ValueError(f"gap={gap} needs a split in order: shuffle=False and no stratify")
         self._strata = None if stratify is None else encode_classes(source, stratify, "stratify")
@@ -79,12 +82,17 @@ class Splitter:
         total = fractions.sum()
         if abs(total - 1) > 1e-6:
             raise ValueError(f"fractions must sum to 1, but {list(fracs)} sum to {total:g}")
+        if self._by_time is not None:
+            return self._by_time.split(fractions)
         parts = self._partition(fractions, self._gap)
         return [np.flatnonzero(parts == part) for part in range(len(fractions))]
 
     def folds(self, k: int) -> Iterator[tuple[Positions, Positions]]:
         """The training and validation positions of each fold."""
         check_count("k", k, 2)
+        if self._by_time is not None:
+            yield from self._by_time.folds(k)
+            return
         if self._has_windows:
             # Each fold trains on all that comes before its validation part, earlier gaps included.
             parts = self._partition(np.ones(k + 1), self._gap)

@@ -72,7 +72,13 @@ def warn_of_numbers_as_classes(codes: NDArray[np.int64], names: Sequence[Any], l
     )
 
 
-def warn_of_similar_classes(names: Sequence[Any], label: str) -> None:
+def warn_of_similar_classes(
+    names: Sequence[Any],
+    label: str,
+    what: str = "classes",
+    advice: str = "spell them alike, or if they do differ, list the classes in "
+    "from_frame(..., classes=...)",
+) -> None:
     if len(names) > 26 and all(len(str(name)) == 1 for name in names):
         return  # In an alphabet, "a" and "A" are meant to differ.
     spellings: dict[str, list[str]] = {}
@@ -82,10 +88,8 @@ def warn_of_similar_classes(names: Sequence[Any], label: str) -> None:
     similar = [name for each in spellings.values() if len(each) > 1 for name in each]
     if similar:
         logger.warning(
-            "%s has classes that differ only in letter case or spaces, %s; spell them alike, or "
-            "if they do differ, list the classes in from_frame(..., classes=...)",
-            label,
-            listed(similar),
+            "%s has %s that differ only in letter case or spaces, %s; %s",
+            *(label, what, listed(similar), advice),
         )
 
 

@@ -1,6 +1,8 @@
-"""`WindowDataset`: sliding windows over a series."""
+"""`WindowDataset`: sliding windows over one series, or over the many of a frame."""
 
+import copy
 from collections.abc import Hashable, Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,8 +12,17 @@ from torch import Tensor
 from trainlib.data.arrays import Column, Field
 from trainlib.data.dataset import BatchedDataset
 from trainlib.data.fingerprint import digest, sample_positions
+from trainlib.data.frames import is_frame
+from trainlib.data.lazy import LazyArray
+from trainlib.data.panel import Panel, panel_of
 from trainlib.data.rows import StoredRows
-from trainlib.data.source import BatchContext, Positions
+from trainlib.data.source import (
+    BatchContext,
+    ClassesByField,
+    ColumnsByField,
+    Positions,
+    TargetTimes,
+)
 from trainlib.errors import check_count
 
 
@@ -27,6 +38,8 @@ class WindowDataset(BatchedDataset[tuple[Tensor, Tensor]]):
         stride: Time steps between the starts of neighbouring windows.
         targets: A series of the same length to take `future` from.
     """
+
+    _panel: Panel | None = None  # Of a dataset that was made from a frame.
 
     def __init__(
         self,
@@ -51,18 +64,79 @@ class WindowDataset(BatchedDataset[tuple[Tensor, Tensor]]):
                 f"and horizon={horizon}"
             )
 
+    @staticmethod
+    def from_frame(
+        frame: Any,
+        /,
+        *,
+        time: str,
+        series: str | None = None,
+        inputs: str | Sequence[str],
+        targets: str | Sequence[str],
+        lookback: int,
+        horizon: int = 1,
+        stride: int = 1,
+    ) -> "WindowDataset":
+        """Windows of every series in a long pandas or polars frame, whose rows may be in any order.
+
+        Its splits and folds cut at one time for all series, so that every validation target is
+        later than every training target.
+
+        Args:
+            time: The column of dates or numbers that orders the rows.
+            series: The column that names each row's series, if there are several.
+            inputs: The columns of `past`. A list gives floats, with a last axis for the columns.
+            targets: The same for `future`.
+        """
+        if not is_frame(frame):
+            raise TypeError(
+                f"from_frame needs a pandas or polars DataFrame, not {type(frame).__name__}"
+            )
+        span = check_count("lookback", lookback) + check_count("horizon", horizon)
+        panel = panel_of(frame, time, series, span, check_count("stride", stride))
+        past, future = (
+            Column.of_frame(frame, names, None, panel.order) for names in (inputs, targets)
+        )
+        dataset = WindowDataset(past.values, lookback, horizon, stride=stride)
+        dataset._series, dataset._targets, dataset._panel = past, future, panel
+        return dataset
+
+    @cached_property  # And so no bar to a subclass that has an attribute of this name.
+    def classes(self) -> dict[Any, list[Any]]:
+        """For field 0 or 1, if it holds class numbers, what the numbers stand for."""
+        return self._classes_by_field()
+
+    @cached_property
+    def columns(self) -> dict[Any, Any]:
+        """For field 0 or 1, if it was made from a frame, the names of its columns."""
+        return self._columns_by_field()
+
+    @cached_property
+    def target_rows(self) -> Positions:
+        """For each window, the position of its first target in the frame or series that was given."""
+        rows = self._first_steps(np.arange(len(self))) + self._lookback
+        return rows if self._panel is None else self._panel.order[rows]
+
     def __len__(self) -> int:
+        if self._panel is not None:
+            return len(self._panel.starts)
         return (len(self._series) - self._span) // self._stride + 1
 
     def _details(self) -> str:
         horizon = self._span - self._lookback
-        return f": lookback {self._lookback}, horizon {horizon}, {len(self._series):,} time steps"
+        extent = f"{len(self._series):,} time steps"
+        if self._panel is not None:
+            extent = f"{self._panel.count:,} series over {len(self._panel.times):,} times"
+        return f": lookback {self._lookback}, horizon {horizon}, {extent}"
 
     def read(self, indices: Sequence[int]) -> Sequence[tuple[Tensor, Tensor]]:
         return list(zip(*self._windows(self._as_positions(indices)), strict=True))
 
+    def _first_steps(self, positions: Positions) -> Positions:
+        return positions * self._stride if self._panel is None else self._panel.starts[positions]
+
     def _windows(self, positions: Positions) -> tuple[Tensor, Tensor]:
-        steps = positions[:, None] * self._stride + np.arange(self._span)
+        steps = self._first_steps(positions)[:, None] + np.arange(self._span)
         past, future = steps[:, : self._lookback], steps[:, self._lookback :]
         return _gather_windows(self._series, past), _gather_windows(self._targets, future)
 
@@ -74,10 +148,29 @@ class WindowDataset(BatchedDataset[tuple[Tensor, Tensor]]):
     def _is_plain_gather(self) -> bool:
         return type(self) is WindowDataset  # A subclass may read in its own way.
 
-    def _stored_rows(self) -> StoredRows:
+    def _stored_rows(self) -> StoredRows | None:
+        columns = self._series.values, self._targets.values
+        if self._panel is not None or any(isinstance(each, LazyArray) for each in columns):
+            return None
         past = _all_windows(self._series.values, self._lookback)
         future = _all_windows(self._targets.values[self._lookback :], self._span - self._lookback)
         return StoredRows([past[:: self._stride], future[:: self._stride]])
+
+    def _classes_by_field(self) -> ClassesByField:
+        if self._panel is None:  # Series that are added together may each have their own.
+            return {}
+        fields = enumerate((self._series, self._targets))
+        return {key: list(each.classes) for key, each in fields if each.classes is not None}
+
+    def _columns_by_field(self) -> ColumnsByField:
+        fields = enumerate((self._series, self._targets))
+        return {key: copy.copy(each.names) for key, each in fields if each.names is not None}
+
+    def _target_times(self) -> TargetTimes | None:
+        if (panel := self._panel) is None:
+            return None
+        first, last = panel.starts + self._lookback, panel.starts + self._span - 1
+        return TargetTimes(panel.times, panel.ranks[first], panel.ranks[last])
 
     def _identity(self) -> Hashable:
         return (self._series.identity(), self._span, self._stride)

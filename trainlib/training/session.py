@@ -20,7 +20,7 @@ from trainlib.checkpoint.weights import ModuleWeights
 from trainlib.config import Config
 from trainlib.devices import described
 from trainlib.distributed.strategy import Strategy
-from trainlib.errors import CheckpointError, SessionError, TrainlibError, logger
+from trainlib.errors import CheckpointError, SessionError, TrainlibError, is_pruning, logger
 from trainlib.estimator import Estimator
 from trainlib.meter import Meter
 from trainlib.options import Options
@@ -423,6 +423,8 @@ def _end_of(state: TrainState, weights: WeightsFile | None, restored_best: bool)
 
 def _reason(state: TrainState, failure: BaseException | None = None) -> str:
     """How a call has ended, in the words of session.json."""
+    if is_pruning(failure):
+        return "pruned"
     if failure is not None:
         return "failed" if isinstance(failure, Exception) else "interrupted"
     if not state.is_finished():

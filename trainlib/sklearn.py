@@ -1,0 +1,341 @@
+"""A classifier and a regressor for scikit-learn's pipelines, searches and cross-validation."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from itertools import pairwise
+from typing import Any, Self
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from numpy.typing import NDArray
+from scipy import sparse
+from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.utils import check_array, check_random_state, column_or_1d
+from sklearn.utils.class_weight import compute_sample_weight
+from sklearn.utils.multiclass import check_classification_targets, type_of_target
+from sklearn.utils.validation import check_is_fitted, validate_data
+from torch import Tensor, nn
+
+from trainlib.callback import Callback
+from trainlib.data.arrays import ArrayDataset
+from trainlib.errors import nearest
+from trainlib.options import Monitor
+from trainlib.rng import seeded
+from trainlib.supervised import Supervised
+from trainlib.trainer import Location, Trainer
+
+__all__ = ["TrainlibClassifier", "TrainlibRegressor"]
+
+_PREFIX = "module__"
+_INPUT = {"accept_sparse": "csr", "allow_nd": True, "dtype": np.float32}
+_PASSED_TO_TRAIN = (
+    *("lr", "batch_size", "max_epochs", "val_frac", "stop_after_epochs"),
+    *("max_grad_norm", "accumulate", "dataloader_kwargs"),
+)
+
+
+def _mlp(
+    n_features: int, n_outputs: int, hidden: Sequence[int] = (100,), dropout: float = 0.0
+) -> nn.Module:
+    widths, layers = [n_features, *np.atleast_1d(hidden).astype(int).tolist()], nn.Sequential()
+    for inputs, outputs in pairwise(widths):
+        layers.extend([nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout(dropout)])
+    return layers.append(nn.Linear(widths[-1], n_outputs))
+
+
+class _TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
+    """What the classifier and the regressor share: their parameters, training and prediction."""
+
+    def __init__(
+        self,
+        module: Callable[..., nn.Module] | None = None,
+        *,
+        optimizer: Any = "Adam",
+        lr: float = 3e-3,
+        batch_size: int = 128,
+        max_epochs: int = 200,
+        val_frac: float = 0.0,
+        stop_after_epochs: int | None = 10,
+        max_grad_norm: float | None = None,
+        accumulate: int = 1,
+        dataloader_kwargs: Mapping[str, Any] | None = None,
+        callbacks: Sequence[Callback] | None = None,
+        device: Any = None,
+        precision: Any = "fp32",
+        chkpt_dir: Location | None = None,
+        tblog_dir: Location | None = None,
+        verbose: bool = False,
+        random_state: Any = None,
+        **module_settings: Any,
+    ) -> None:
+        given = dict(locals())
+        for name in _TrainlibEstimator._get_param_names():
+            setattr(self, name, given[name])
+        self._take(module_settings)
+
+    def _take(self, module_settings: Mapping[str, Any]) -> None:
+        for name, value in module_settings.items():
+            if not name.startswith(_PREFIX):
+                raise TypeError(
+                    f"unknown parameter {name!r}; {nearest(name, self._get_param_names())} "
+                    f"A setting of the module is given as {_PREFIX}{name}"
+                )
+            setattr(self, name, value)
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        own = {name: value for name, value in vars(self).items() if name.startswith(_PREFIX)}
+        return {**super().get_params(deep), **own}
+
+    def set_params(self, **params: Any) -> Self:
+        self._take({name: params.pop(name) for name in list(params) if name.startswith(_PREFIX)})
+        super().set_params(**params)
+        return self
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.sparse = True
+        return tags
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "module_")
+
+    def _fit(
+        self,
+        X: Any,
+        targets: NDArray[Any],
+        weights: NDArray[Any],
+        n_outputs: int,
+        losses: Callable[[Tensor, Tensor], Tensor],
+        strata: NDArray[Any] | None = None,
+    ) -> None:
+        """`losses` gives the loss of each item."""
+        params = self.get_params(deep=False)
+        seed = int(check_random_state(self.random_state).randint(2**31))
+        settings = {k.removeprefix(_PREFIX): v for k, v in params.items() if k.startswith(_PREFIX)}
+        with seeded(seed):
+            module = self._new_module(X, n_outputs, settings)
+        loss = partial(_weighted_mean, losses, n_outputs)
+        trainer: Trainer[Any, Any] = Trainer(
+            Supervised(module, loss, optimizer=self.optimizer),
+            *(self.device, self.chkpt_dir, self.tblog_dir),
+            seed=seed,
+            precision=self.precision,
+            callbacks=copy.deepcopy(self.callbacks or ()),
+            verbose=bool(self.verbose),
+        )
+        options = {name: params[name] for name in _PASSED_TO_TRAIN}
+        if self.val_frac:
+            options["dataset_split_kwargs"] = {"stratify": strata, "seed": seed}
+            options["restore_best"] = "always"
+        else:  # As scikit-learn's own networks do, it ends when the loss has stopped falling.
+            options["monitor"] = Monitor("train/loss", min_delta=1e-4)
+            options["restore_best"] = "never"
+        inputs, read = _inputs_of(X)
+        dataset = ArrayDataset(inputs, targets, weights / weights.mean())
+        trainer.train(dataset, lambda b: {"inputs": read(b[0]), "labels": b[1:]}, **options)
+        module.zero_grad()
+        self.module_, self.history_ = module.cpu().eval(), trainer.history
+
+    def _new_module(self, X: Any, n_outputs: int, settings: Mapping[str, Any]) -> nn.Module:
+        if isinstance(self.module, nn.Module):
+            raise TypeError(
+                "module must be a class or a function that makes the network from n_features and "
+                "n_outputs, so that each fit starts afresh, and not a network that is already made"
+            )
+        if self.module is None and X.ndim != 2:
+            raise ValueError(f"the default module takes a table, and X has the shape {X.shape}")
+        build: Callable[..., nn.Module] = self.module or _mlp
+        return build(n_features=X.shape[1], n_outputs=n_outputs, **settings)
+
+    def _outputs(self, X: Any) -> Tensor:
+        check_is_fitted(self)
+        inputs, read = _inputs_of(validate_data(self, X, reset=False, **_INPUT))
+        trainer: Trainer[Any, Any] = Trainer(
+            Supervised(self.module_, F.mse_loss),
+            *(self.device, None, None),
+            precision=self.precision,
+            verbose=False,
+        )
+        try:
+            outputs: Tensor = trainer.predict(
+                ArrayDataset(inputs), lambda b: {"inputs": read(b[0])}, batch_size=self.batch_size
+            )
+        finally:
+            self.module_.cpu()  # So that a pickle loads on any machine.
+        return outputs.reshape(len(inputs), -1).float()
+
+
+class TrainlibClassifier(ClassifierMixin, _TrainlibEstimator):  # type: ignore[misc]
+    """A network that scikit-learn can use as any classifier, for labels of any type or several.
+
+    ```python
+    model = make_pipeline(StandardScaler(), TrainlibClassifier(module__dropout=0.1))
+    model.fit(X, y).predict_proba(X_new)
+    ```
+
+    It writes no files unless it is given directories. Parameters that are not listed here are
+    those of `Trainer` and of its `train`.
+
+    Args:
+        module: A class or function that is called with `n_features` and `n_outputs`, and makes a
+            network that gives a logit for each class. By default an MLP, with the settings
+            `hidden=(100,)` and `dropout=0.0`.
+        optimizer: As for `Supervised`: a name in `torch.optim`, a class or a factory.
+        val_frac: The fraction that is held out to stop early, after which the best epoch's weights
+            are kept. With 0, training ends when its own loss has stopped falling.
+        class_weight: "balanced", or a mapping from labels to weights.
+        random_state: Fixes the first weights, the split and all randomness in training.
+        **module_settings: For `module`, named as in `module__dropout=0.1`.
+
+    Attributes:
+        module_: The trained network, on the CPU.
+        history_: A row for each epoch.
+        classes_: The label of each column of `predict_proba`.
+    """
+
+    def __init__(
+        self,
+        module: Callable[..., nn.Module] | None = None,
+        *,
+        optimizer: Any = "Adam",
+        lr: float = 3e-3,
+        batch_size: int = 128,
+        max_epochs: int = 200,
+        val_frac: float = 0.0,
+        stop_after_epochs: int | None = 10,
+        max_grad_norm: float | None = None,
+        accumulate: int = 1,
+        dataloader_kwargs: Mapping[str, Any] | None = None,
+        callbacks: Sequence[Callback] | None = None,
+        device: Any = None,
+        precision: Any = "fp32",
+        chkpt_dir: Location | None = None,
+        tblog_dir: Location | None = None,
+        verbose: bool = False,
+        random_state: Any = None,
+        class_weight: str | Mapping[Any, float] | None = None,
+        **module_settings: Any,
+    ) -> None:
+        # scikit-learn finds the parameters in this signature, so it cannot be inherited.
+        given = dict(locals())
+        shared = {name: given[name] for name in _TrainlibEstimator._get_param_names()}
+        super().__init__(**shared, **module_settings)
+        self.class_weight = class_weight
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train a new network. `y` has a label for each row, or a column of 0 and 1 for each label."""
+        X, y = validate_data(self, X, y, multi_output=True, **_INPUT)
+        y = y.toarray() if sparse.issparse(y) else y
+        check_classification_targets(y)
+        self._is_multilabel = type_of_target(y) == "multilabel-indicator"
+        y = y if self._is_multilabel else column_or_1d(y, warn=True)
+        weights = _weights_of(sample_weight, len(y))
+        if self.class_weight is not None:
+            weights = _weights_of(weights * compute_sample_weight(self.class_weight, y), len(y))
+        if self._is_multilabel:
+            self.classes_ = np.arange(y.shape[1])
+            self._fit(X, y.astype(np.float32), weights, y.shape[1], _loss_by_label)
+        else:
+            self.classes_, codes = np.unique(y, return_inverse=True)
+            losses = partial(F.cross_entropy, reduction="none")
+            self._fit(X, codes.astype(np.int64), weights, len(self.classes_), losses, strata=codes)
+        return self
+
+    def predict_log_proba(self, X: Any) -> NDArray[Any]:
+        """The logarithm of `predict_proba`."""
+        logits = self._outputs(X)
+        return (F.logsigmoid(logits) if self._is_multilabel else logits.log_softmax(1)).numpy()
+
+    def predict_proba(self, X: Any) -> NDArray[Any]:
+        """For each row, the probability of each of `classes_`."""
+        probabilities: NDArray[Any] = np.exp(self.predict_log_proba(X))
+        return probabilities
+
+    def predict(self, X: Any) -> NDArray[Any]:
+        """The most probable label of each row."""
+        logits = self._outputs(X).numpy()
+        labels: NDArray[Any]
+        labels = (
+            (logits > 0).astype(int) if self._is_multilabel else self.classes_[logits.argmax(1)]
+        )
+        return labels
+
+
+class TrainlibRegressor(RegressorMixin, _TrainlibEstimator):  # type: ignore[misc]
+    """A network that scikit-learn can use as any regressor, for one target or several.
+
+    It minimises the squared error, and has the parameters of `TrainlibClassifier` but for
+    `class_weight`. Scale targets that are far from 1 with `TransformedTargetRegressor`.
+
+    Attributes:
+        module_: The trained network, on the CPU.
+        history_: A row for each epoch.
+    """
+
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Train a new network. `y` has a number for each row, or a row of numbers."""
+        X, y = validate_data(self, X, y, multi_output=True, y_numeric=True, **_INPUT)
+        y = y.toarray() if sparse.issparse(y) else y
+        self._target_shape = y.shape[1:]
+        targets = y.reshape(len(y), -1).astype(np.float32)
+        self._fit(X, targets, _weights_of(sample_weight, len(y)), targets.shape[1], _squared_error)
+        return self
+
+    def predict(self, X: Any) -> NDArray[Any]:
+        """Values in the shape of the `y` that it was fitted on."""
+        outputs = self._outputs(X)
+        return outputs.reshape(len(outputs), *self._target_shape).numpy()
+
+
+def _inputs_of(X: Any) -> tuple[NDArray[Any], Callable[[Tensor], Tensor]]:
+    """A dataset's field, and how a batch of it becomes inputs. Sparse rows are made dense there."""
+    if sparse.issparse(X):
+        return np.arange(X.shape[0]), lambda rows: torch.from_numpy(X[rows.numpy()].toarray())
+    return X, lambda batch: batch
+
+
+def _weights_of(given: Any, count: int) -> NDArray[np.float64]:
+    if given is None or np.isscalar(given):
+        given = np.full(count, 1.0 if given is None else given)
+    weights: NDArray[np.float64] = check_array(
+        given, ensure_2d=False, dtype=np.float64, input_name="sample_weight"
+    )
+    if weights.shape != (count,):
+        raise ValueError(f"sample_weight has the shape {weights.shape}, and there are {count} rows")
+    if (weights < 0).any() or not weights.any():
+        raise ValueError("sample weights cannot be negative, and at least one must be non-zero")
+    return weights
+
+
+def _weighted_mean(
+    losses: Callable[[Tensor, Tensor], Tensor], n_outputs: int, output: Tensor, labels: Any
+) -> Tensor:
+    targets, weights = labels
+    if output.numel() != len(targets) * n_outputs:
+        raise ValueError(
+            f"the module has given the shape {tuple(output.shape)} for {len(targets)} rows; "
+            f"it must give n_outputs={n_outputs} values for each"
+        )
+    return (losses(output.reshape(len(targets), n_outputs), targets) * weights).mean()
+
+
+def _loss_by_label(logits: Tensor, targets: Tensor) -> Tensor:
+    return F.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
+
+
+def _squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
+    return (outputs - targets).square().mean(1)

@@ -1,0 +1,1 @@
+"""Folds, seeds and grids in one call. It trains through `Trainer`, as a user would."""

@@ -1,0 +1,127 @@
+"""A study's points and members, and the names of their sessions."""
+
+import inspect
+import itertools
+import re
+import zlib
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeAlias
+
+from trainlib.checkpoint.studies import NOT_SCORES, point_key
+from trainlib.config import plain_value
+from trainlib.errors import check_callable, check_count, nearest
+from trainlib.options import TrainOptions
+
+Grid: TypeAlias = Mapping[str, Iterable[Any]] | Sequence[Mapping[str, Any]]
+
+TRAIN_DATA = "train_data"
+_LONGEST_LABEL = 120
+
+
+class Point(NamedTuple):
+    """One combination of the grid's values.
+
+    Attributes:
+        plain: The values as JSON holds them.
+    """
+
+    values: Mapping[str, Any]
+    plain: Mapping[str, Any]
+    for_build: Mapping[str, Any]
+    for_train: Mapping[str, Any]
+
+
+class Member(NamedTuple):
+    """One point, seed and fold. The fold is None in a study that has none."""
+
+    point: Point
+    seed: int
+    fold: int | None
+
+    @property
+    def name(self) -> str:
+        """That of its session. It depends on nothing else in the grid, so the grid may grow."""
+        plain = self.point.plain
+        text = ",".join(f"{key}={plain[key]}" for key in sorted(plain))
+        label = re.sub(r"[^\w.=,+-]+", "_", text, flags=re.ASCII)[:_LONGEST_LABEL]
+        has_text = any(isinstance(value, str) for value in plain.values())
+        if label != text or has_text:  # "1" is not 1, and some disks take "Adam" for "adam".
+            label += f"-{zlib.crc32(point_key(plain).encode()):08x}"
+        fold = "" if self.fold is None else f"fold={self.fold}"
+        return ",".join(filter(None, [label, f"seed={self.seed}", fold]))
+
+
+def seeds_of(given: int | Iterable[int]) -> list[int]:
+    if not isinstance(given, Iterable):
+        return list(range(check_count("seeds", given)))
+    seeds = [check_count("each seed", seed, 0) for seed in given]
+    if not seeds or len(set(seeds)) < len(seeds):
+        raise ValueError(f"seeds must be a count, or a list of different seeds, not {seeds}")
+    return seeds
+
+
+def wants_train_data(build: Callable[..., Any]) -> bool:
+    return TRAIN_DATA in inspect.signature(build).parameters
+
+
+def points_of(grid: Grid | None, build: Callable[..., Any]) -> list[Point]:
+    check_callable("build", build)
+    if hasattr(build, "state_dict") and not isinstance(build, type):
+        raise TypeError(
+            "a Study needs a function or a class that makes a new estimator for each member, "
+            f"not a {type(build).__name__} that is already made"
+        )
+    points = [_point(values, build) for values in _combinations(grid)]
+    seen: set[str] = set()
+    for point in points:
+        if (key := point_key(point.plain)) in seen:
+            raise ValueError(
+                f"two points of the grid are both recorded as {key}; a function or a class is "
+                "known by its name, so give each a name of its own, or choose it in build"
+            )
+        seen.add(key)
+    return points
+
+
+def _combinations(grid: Grid | None) -> list[Mapping[str, Any]]:
+    if grid is None:
+        return [{}]
+    if not isinstance(grid, Mapping):
+        if not (isinstance(grid, Sequence) and all(isinstance(each, Mapping) for each in grid)):
+            raise TypeError(f"grid must be a mapping of lists, or a list of points, not {grid!r}")
+        found = list(grid)
+    else:
+        for key, values in grid.items():
+            if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
+                raise TypeError(f"grid[{key!r}] must list its values, as in [{values!r}]")
+        found = [dict(zip(grid, each, strict=True)) for each in itertools.product(*grid.values())]
+    if not found:
+        raise ValueError("the grid has no point, because one of its lists is empty")
+    return found
+
+
+def _point(values: Mapping[str, Any], build: Callable[..., Any]) -> Point:
+    signature, options = inspect.signature(build), TrainOptions.__annotations__
+    parameters = signature.parameters.values()
+    named = [
+        each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+    ]
+    takes_all = any(each.kind is each.VAR_KEYWORD for each in parameters)
+    for_build, for_train = {}, {}
+    for key, value in values.items():
+        if key in (*NOT_SCORES, "runs", TRAIN_DATA):
+            raise ValueError(f"the study sets {key!r} itself, so it cannot be a key of the grid")
+        if key in named or (takes_all and key not in options):
+            for_build[key] = value
+        elif key in options:
+            for_train[key] = value
+        else:
+            raise TypeError(
+                f"the grid's key {key!r} is neither a parameter of build nor an option of train; "
+                f"{nearest(key, [*named, *options])}"
+            )
+    try:
+        signature.bind(**for_build, **{TRAIN_DATA: None} if TRAIN_DATA in named else {})
+    except TypeError as error:
+        raise TypeError(f"build cannot be called for the point {dict(values)}: {error}") from None
+    return Point(dict(values), plain_value(values, "the grid's point"), for_build, for_train)

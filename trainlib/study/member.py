@@ -1,0 +1,186 @@
+"""Training, scoring and rebuilding one member. This is what runs in a worker."""
+
+import copy
+import json
+import logging
+import threading
+import traceback
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
+
+from torch import Tensor
+
+from trainlib.checkpoint.history import History
+from trainlib.checkpoint.paths import AnyPath, to_path
+from trainlib.checkpoint.sessions import storage_at
+from trainlib.checkpoint.studies import RESULT
+from trainlib.config import plain_value
+from trainlib.errors import TrainlibError, logger
+from trainlib.estimator import Estimator
+from trainlib.rng import seeded
+from trainlib.study.folds import Data, Fold, as_scored, training_part
+from trainlib.study.grid import TRAIN_DATA, Member, wants_train_data
+from trainlib.trainer import Trainer
+from trainlib.tree import to_cpu
+
+# The parameters that members have trained in this process, by their ids.
+_trained: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
+
+
+class SharedWeightsError(TrainlibError):
+    """`build` has given two members the same parameters. It ends the study, and not one member."""
+
+
+class Outcome(NamedTuple):
+    """What has become of a member.
+
+    Attributes:
+        result: What result.json holds, or None if it has failed.
+        history, weights: Only of a study that writes no checkpoints.
+    """
+
+    result: Mapping[str, Any] | None
+    error: str | None = None
+    traceback: str = ""
+    warnings: Sequence[str] = ()
+    history: History | None = None
+    weights: Mapping[str, Any] | None = None
+
+
+class Plan(NamedTuple):
+    """All that the members of one call of `Study.train` have in common.
+
+    Attributes:
+        trainer_arguments: With the study's own directories, as absolute paths or URLs.
+    """
+
+    build: Callable[..., Estimator[Any]]
+    dataset: Data
+    batch_map: Any
+    folds: Sequence[Fold]
+    options: Mapping[str, Any]
+    trainer_arguments: Mapping[str, Any]
+
+    def directory(self) -> AnyPath | None:
+        root = self.trainer_arguments["chkpt_dir"]
+        settings = self.trainer_arguments.get("chkpt_kwargs") or {}
+        return None if root is None else to_path(root, settings.get("storage_options"))
+
+    def options_of(self, member: Member) -> dict[str, Any]:
+        return {**self.options, **member.point.for_train}
+
+    def pass_options(self, member: Member) -> dict[str, Any]:
+        options = self.options_of(member)
+        return {k: options[k] for k in ("batch_size", "dataloader_kwargs") if options.get(k)}
+
+    def test_data(self, member: Member) -> Data | None:
+        test = self.folds[member.fold or 0].test
+        return None if test is None else as_scored(test, self.options_of(member))
+
+    def run(self, member: Member, device: Any) -> Outcome:
+        """Train it, or go on from its newest checkpoint, and score it."""
+        with _warnings_collected() as warnings:
+            try:
+                outcome = self._trained(member, device)
+            except SharedWeightsError:
+                raise
+            except Exception as error:
+                outcome = Outcome(None, f"{type(error).__name__}: {error}", traceback.format_exc())
+        return outcome._replace(warnings=warnings)
+
+    def _trained(self, member: Member, device: Any) -> Outcome:
+        train, options = self._training_part(member)
+        callbacks = copy.deepcopy(list(self.trainer_arguments.get("callbacks", ())))
+        trainer = self._trainer(member, train, device=device, callbacks=callbacks)
+        _refuse_shared_weights(trainer.estimator)
+        directory = self.directory()
+        options |= {"session_name": member.name, "resume_latest": directory is not None}
+        with seeded(member.seed):
+            trainer.train(train, self.batch_map, **options)
+        result = _result_of(trainer)
+        if trainer.best_epoch is not None:
+            trainer.load_model("best", ema=_scores_ema(result))
+        if (test := self.test_data(member)) is not None:
+            scores = trainer.evaluate(test, self.batch_map, **self.pass_options(member))
+            result["scores"] |= {f"test/{name}": value for name, value in scores.items()}
+        if directory is None:
+            weights = to_cpu(trainer.estimator.state_dict())
+            return Outcome(result, history=trainer.history, weights=weights)
+        text = json.dumps(plain_value(result, "a result"), indent=1) + "\n"
+        storage_at(directory / member.name).replace_text(RESULT, text)
+        return Outcome(result)
+
+    def rebuilt(self, member: Member, outcome: Outcome) -> Trainer[Any, Any]:
+        """A new trainer whose estimator has the weights that the member was scored with."""
+        assert outcome.result is not None
+        trainer = self._trainer(member, self._training_part(member)[0], callbacks=())
+        if outcome.weights is not None:
+            trainer.estimator.load_state_dict(outcome.weights)
+        else:
+            epoch = "latest" if outcome.result["best_epoch"] is None else "best"
+            trainer.load_model(epoch, session=member.name, ema=_scores_ema(outcome.result))
+        return trainer
+
+    def _training_part(self, member: Member) -> tuple[Data, dict[str, Any]]:
+        return training_part(self.dataset, self.folds[member.fold or 0], self.options_of(member))
+
+    def _trainer(self, member: Member, train: Data, **changes: Any) -> Trainer[Any, Any]:
+        arguments = dict(member.point.for_build)
+        if wants_train_data(self.build):
+            arguments[TRAIN_DATA] = train
+        with seeded(member.seed):
+            estimator = self.build(**arguments)
+        config = {**self.trainer_arguments["config"], **member.point.plain}
+        own = {"seed": member.seed, "verbose": False, "config": config, **changes}
+        return Trainer(estimator, **{**self.trainer_arguments, **own})
+
+
+def _result_of(trainer: Trainer[Any, Any]) -> dict[str, Any]:
+    """With the validation scores of the best epoch, or of the last if none is best."""
+    monitors, best = trainer.facts["monitors"], trainer.best_epoch
+    row = trainer.history[-1 if best is None else best]
+    names = [name for name in row if name.startswith(("val/", "val_ema/")) or name in monitors]
+    monitor = next(iter(monitors), None)
+    return {
+        "best_epoch": best,
+        "monitor": monitor,
+        "mode": trainer.facts["monitor_modes"].get(monitor),
+        "scores": {name: row[name] for name in names},
+    }
+
+
+def _scores_ema(result: Mapping[str, Any]) -> bool:
+    return str(result["monitor"]).startswith("val_ema/")
+
+
+def _refuse_shared_weights(estimator: Estimator[Any]) -> None:
+    for name, parameter in estimator.named_parameters():
+        if parameter.requires_grad and id(parameter) in _trained:
+            raise SharedWeightsError(
+                f"build has returned {name!r} for another member before, so one member would "
+                "start from what another has learnt of its test part; make the model in build, "
+                "or copy it there with copy.deepcopy"
+            )
+    _trained.update({id(each): each for each in estimator.parameters() if each.requires_grad})
+
+
+@contextmanager
+def _warnings_collected() -> Iterator[list[str]]:
+    """So that the study can give each warning once, and in its own process."""
+    messages: list[str] = []
+    thread = threading.get_ident()
+
+    def collect(record: logging.LogRecord) -> bool:
+        # A member that was killed just before its result was written has nothing left to do.
+        is_expected = str(record.msg).startswith("nothing left to do")
+        if record.thread == thread and record.levelno >= logging.WARNING and not is_expected:
+            messages.append(record.getMessage())
+        return record.thread != thread
+
+    logger.addFilter(collect)
+    try:
+        yield messages
+    finally:
+        logger.removeFilter(collect)

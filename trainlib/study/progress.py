@@ -1,0 +1,66 @@
+"""One bar for a whole study, or a line for each member where a bar cannot be drawn."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from trainlib.callbacks.console import bar_type, is_interactive, say
+from trainlib.callbacks.text import printable
+from trainlib.checkpoint.history import brief
+from trainlib.errors import logger
+from trainlib.study.grid import Member
+from trainlib.study.member import Outcome
+
+
+class Progress:
+    """Tells of each member that ends. Warnings and failures are given even if it is not verbose."""
+
+    def __init__(self, name: str, total: int, done: int, verbose: bool) -> None:
+        self._name, self._total, self._done, self._verbose = printable(name), total, done, verbose
+        self._said: set[str] = set()
+        self._bar: Any = None
+
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        if self._verbose:
+            earlier = f"  {self._done} finished earlier" if self._done else ""
+            say(f"Study {self._name}  {self._total} members{earlier}")
+        if self._verbose and is_interactive() and self._done < self._total:
+            self._bar = bar_type()(
+                total=self._total,
+                initial=self._done,
+                unit="member",
+                file=sys.stdout,
+                dynamic_ncols=True,
+                mininterval=0,
+                smoothing=0,
+            )
+        try:
+            yield
+        finally:
+            if self._bar is not None:
+                self._bar.close()
+
+    def add(self, member: Member, outcome: Outcome) -> None:
+        self._done += 1
+        messages = [each for each in dict.fromkeys(outcome.warnings) if each not in self._said]
+        self._said.update(messages)
+        if outcome.error is not None:
+            messages.append(f"member {member.name} has failed: {outcome.error}")
+        if messages and self._bar is not None:
+            self._bar.clear()
+        for message in messages:
+            logger.warning("%s", message)
+        if self._bar is not None:
+            with suppress(OSError):  # The terminal has gone, and the study goes on.
+                self._bar.update()
+        elif self._verbose:
+            say(printable(f"{self._done}/{self._total}  {member.name}  {_score(outcome)}".rstrip()))
+
+
+def _score(outcome: Outcome) -> str:
+    if (result := outcome.result) is None:
+        return "failed"
+    monitor = result["monitor"]
+    return f"{monitor} {brief(result['scores'][monitor])}" if monitor in result["scores"] else ""

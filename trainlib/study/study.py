@@ -1,0 +1,344 @@
+"""What the user calls."""
+
+from __future__ import annotations
+
+import inspect
+import math
+import os
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import chain
+from typing import Any, Generic, Literal, Self, TypeVar, overload
+
+import numpy as np
+import torch
+from torch import Tensor
+from typing_extensions import TypedDict, Unpack
+
+from trainlib.callback import Callback
+from trainlib.callbacks.rows import Rows
+from trainlib.checkpoint.history import History
+from trainlib.checkpoint.paths import absolute, to_path
+from trainlib.checkpoint.sessions import check_session_name, new_session_name, read_history
+from trainlib.checkpoint.settings import CheckpointKwargs
+from trainlib.checkpoint.studies import MemberRecord, StudyRecord, read_result
+from trainlib.config import plain_config
+from trainlib.data.dataset import BatchedDataset, I
+from trainlib.data.sequence import ExternalData, PairDataset, TorchDataset, as_view, is_map_style
+from trainlib.errors import TrainlibError, check_names
+from trainlib.estimator import Estimator, K
+from trainlib.options import Options, PassOptions, TrainOptions
+from trainlib.study.averaging import mean_by_item, rows_in
+from trainlib.study.folds import Folds, folds_of
+from trainlib.study.grid import Grid, Member, Point, points_of, seeds_of
+from trainlib.study.jobs import outcomes
+from trainlib.study.member import Outcome, Plan
+from trainlib.study.progress import Progress
+from trainlib.study.saved import record_plan
+from trainlib.supervised import SupervisedBatch
+from trainlib.trainer import Location, Trainer
+from trainlib.tree import map_tensors
+
+B = TypeVar("B")
+
+_SET_BY_THE_STUDY = ("session_name", "resume_latest", "summary_writer")
+
+
+class TrainerArguments(TypedDict, total=False):
+    """The arguments of `Trainer` that a study passes on."""
+
+    device: torch.device | str | int | None
+    chkpt_dir: Location | None
+    tblog_dir: Location | None
+    precision: Literal["fp32", "bf16", "fp16"]
+    compile: bool
+    channels_last: bool
+    callbacks: Iterable[Callback]
+    verbose: bool
+    config: object
+    chkpt_kwargs: CheckpointKwargs | None
+
+
+class Study(Generic[I, K]):
+    """Trains a member for each point of a grid, each seed and each fold, and sums them up.
+
+    ```python
+    study = Study(build, grid={"dropout": [0.0, 0.3], "lr": [1e-3, 1e-2]}, seeds=2, name="digits")
+    study.train(data, to_batch, folds=5, dataset_split_kwargs={"stratify": 1}, max_epochs=30)
+    print(study.summary(), study.best)
+    ```
+
+    Args:
+        build: Makes a new estimator, under the member's seed. It gets the point's values that it
+            names, and the member's training part if it names `train_data`.
+        grid: A mapping of lists, or a list of points. A key that `build` does not name is an
+            option of `train`.
+        seeds: How many, counting from 0, or a list of them.
+        name: Its directory in `chkpt_dir` and `tblog_dir`. With a name, the same script again
+            skips the members that have finished and resumes the others.
+        n_jobs: Members that train at once, through joblib. -1 is one for each core.
+        **trainer_arguments: For each member's `Trainer`. A member gets copies of the `callbacks`.
+    """
+
+    def __init__(
+        self,
+        build: Callable[..., Estimator[K]],
+        *,
+        grid: Grid | None = None,
+        seeds: int | Iterable[int] = 1,
+        name: str | None = None,
+        n_jobs: int = 1,
+        **trainer_arguments: Unpack[TrainerArguments],
+    ) -> None:
+        if "seed" in trainer_arguments:
+            raise TypeError("a study's members have their own seeds; pass seeds=[...]")
+        check_names("argument", trainer_arguments, TrainerArguments.__annotations__)
+        if name is not None:
+            check_session_name(name)
+        if isinstance(n_jobs, bool) or not isinstance(n_jobs, int) or n_jobs == 0:
+            raise ValueError(
+                f"n_jobs must be a number of jobs, or -1 for all cores, not {n_jobs!r}"
+            )
+        self._build, self._points, self._seeds = build, points_of(grid, build), seeds_of(seeds)
+        self._given_name, self._name, self._n_jobs = name, name or "", n_jobs
+        self._arguments: dict[str, Any] = dict(trainer_arguments)
+        self._arguments["callbacks"] = tuple(trainer_arguments.get("callbacks", ()))
+        config = trainer_arguments.get("config")
+        self._arguments["config"] = {} if config is None else plain_config(config)
+        self._plan: Plan | None = None
+        self._members: list[tuple[Member, Outcome]] = []
+
+    def __repr__(self) -> str:
+        name = f" {self._name!r}" if self._name else ""
+        finished = sum(outcome.result is not None for _, outcome in self._members)
+        return f"<Study{name} of {len(self._points)} points; {finished} members finished>"
+
+    @overload
+    def train(
+        self,
+        dataset: BatchedDataset[I, B],
+        batch_map: Callable[[B, Trainer[I, K]], K] | Callable[[B], K],
+        *,
+        folds: Folds = None,
+        **options: Unpack[TrainOptions],
+    ) -> Self: ...
+    @overload
+    def train(
+        self,
+        dataset: BatchedDataset[I, K] | TorchDataset[Mapping[str, object]],
+        batch_map: None = None,
+        *,
+        folds: Folds = None,
+        **options: Unpack[TrainOptions],
+    ) -> Self: ...
+    @overload
+    def train(
+        self: Study[I, SupervisedBatch],
+        dataset: PairDataset[I] | TorchDataset[I],
+        batch_map: None = None,
+        *,
+        folds: Folds = None,
+        **options: Unpack[TrainOptions],
+    ) -> Study[I, SupervisedBatch]: ...
+    @overload
+    def train(
+        self,
+        dataset: TorchDataset[I],
+        batch_map: Callable[[Any, Trainer[I, K]], K] | Callable[[Any], K],
+        *,
+        folds: Folds = None,
+        **options: Unpack[TrainOptions],
+    ) -> Self: ...
+    def train(
+        self, dataset: Any, batch_map: Any = None, *, folds: Folds = None, **options: Any
+    ) -> Any:
+        """Train and score every member that has not finished, and return the study.
+
+        A member that fails gets its `error` in `results`. If all fail, it raises.
+
+        Args:
+            dataset: A map-style dataset.
+            batch_map: As for `Trainer.train`.
+            folds: A number, or pairs of training and test indices. A fold's test part is scored
+                once, with the best weights. Validation is split from its training part.
+            **options: Those of `Trainer.train`. `dataset_split_kwargs` serves both splits.
+        """
+        if isinstance(dataset, list | tuple) or not is_map_style(dataset):
+            raise TypeError(
+                f"a study needs a map-style dataset to divide, not a {type(dataset).__name__}"
+            )
+        self._check_options(options)
+        whole = as_view(dataset)
+        parts = folds_of(whole, folds, options.get("dataset_split_kwargs") or {})
+        self._name, self._members = self._given_name or new_session_name(), []
+        self._plan = plan = Plan(
+            self._build, whole, batch_map, parts, options, self._own_arguments()
+        )
+        numbers = [None] if folds is None else range(len(parts))
+        members = [Member(p, s, f) for p in self._points for s in self._seeds for f in numbers]
+        self._members = list(zip(members, self._outcomes_of(plan, members), strict=True))
+        if all(outcome.result is None for _, outcome in self._members):
+            member, outcome = self._members[0]
+            raise TrainlibError(
+                f"all {len(members)} members have failed. The first, {member.name}, ended with\n\n"
+                f"{outcome.traceback}"
+            )
+        return self
+
+    def _check_options(self, options: Mapping[str, Any]) -> None:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1:
+            raise ValueError(
+                "a study starts its own jobs; run it with python and n_jobs, not torchrun"
+            )
+        for point in self._points:
+            for key in point.for_train.keys() & options.keys():
+                raise TypeError(f"{key} is in the grid, so it cannot be given to train as well")
+            merged = {**options, **point.for_train}
+            for key in merged.keys() & _SET_BY_THE_STUDY:
+                raise TypeError(f"a study sets {key} for each member; to resume, give it a name")
+            if "test" in Options.parse(merged).aux_loaders:
+                raise ValueError("in a study 'test' is a fold's part; give the data another label")
+
+    def _own_arguments(self) -> dict[str, Any]:
+        """A worker may have another current directory, so paths are made absolute."""
+        arguments, defaults = dict(self._arguments), inspect.signature(Trainer).parameters
+        storage_options = (arguments.get("chkpt_kwargs") or {}).get("storage_options")
+        for key in ("chkpt_dir", "tblog_dir"):
+            root = arguments.get(key, defaults[key].default)
+            path = None if root is None else absolute(to_path(root, storage_options))
+            arguments[key] = None if path is None else str(path / self._name)
+        return arguments
+
+    def _outcomes_of(self, plan: Plan, members: list[Member]) -> list[Outcome]:
+        done: dict[str, Outcome] = {}
+        if (directory := plan.directory()) is not None:
+            record_plan(directory, plan, members)
+            results = {each.name: read_result(directory / each.name) for each in members}
+            done = {name: Outcome(result) for name, result in results.items() if result}
+        due = [each for each in members if each.name not in done]
+        progress = Progress(
+            self._name, len(members), len(done), self._arguments.get("verbose", True)
+        )
+        with progress.shown():
+            for index, outcome in outcomes(plan, due, self._n_jobs):
+                done[due[index].name] = outcome
+                progress.add(due[index], outcome)
+        return [done[each.name] for each in members]
+
+    @property
+    def name(self) -> str:
+        """The name that was given, or else the one that the latest call of `train` made."""
+        return self._name
+
+    @property
+    def results(self) -> list[dict[str, Any]]:
+        """A row for each member: its point, `seed`, `fold`, `session` (the directory),
+        `best_epoch`, that epoch's scores as `val/…` and `test/…`, and `error`."""
+        directory, rows = self._trained_plan().directory(), Rows()
+        for member, outcome in self._members:
+            result = outcome.result or {"best_epoch": None, "scores": {}}
+            session = None if directory is None else str(directory / member.name)
+            about = {"seed": member.seed, "fold": member.fold, "session": session}
+            about["best_epoch"] = result["best_epoch"]
+            rows.append({**member.point.plain, **about, **result["scores"], "error": outcome.error})
+        return rows
+
+    def summary(self) -> list[dict[str, Any]]:
+        """A row for each point: its finished `runs`, and each score's mean and `<name>_std`."""
+        return Rows(self._record(with_histories=False).summary())
+
+    @property
+    def best(self) -> dict[str, Any]:
+        """The point with the best mean of the first monitor. Test scores play no part in it."""
+        return dict(self._best_point().values)
+
+    def out_of_fold(self) -> Any:
+        """Each item's output, in the data's order, from the best point's members that held it out.
+
+        An item that is in no test part, as the earliest windows of a series are, gets NaN.
+        """
+        plan = self._trained_plan()
+        if plan.folds[0].test is None:
+            raise ValueError("out_of_fold needs folds; pass folds=5 to train")
+        # Copies of an item share a row, so that each gets the output whichever was predicted.
+        items, row_of_item = np.unique(plan.dataset.indices, return_inverse=True)
+
+        def predicted() -> Iterator[tuple[Any, Tensor]]:
+            for member, trainer in self._best_trainers():
+                test = plan.test_data(member)
+                assert test is not None
+                output = trainer.predict(test, plan.batch_map, **plan.pass_options(member))
+                yield output, torch.from_numpy(np.searchsorted(items, test.indices))
+
+        rows = torch.from_numpy(row_of_item)
+        return map_tensors(lambda mean: mean[rows], mean_by_item(predicted(), len(items)))
+
+    def predict(
+        self,
+        data: BatchedDataset[Any, Any] | ExternalData[Any],
+        batch_map: Callable[..., Mapping[str, object]] | None = None,
+        **options: Unpack[PassOptions],
+    ) -> Any:
+        """The mean output of the best point's members. It takes what `Trainer.predict` takes."""
+        if isinstance(data, Iterator):
+            raise TypeError("each member reads the data, so pass a dataset, a list or a DataLoader")
+        outputs = (each.predict(data, batch_map, **options) for _, each in self._best_trainers())
+        rows = torch.arange(rows_in(first := next(outputs)))
+        return mean_by_item(((each, rows) for each in chain([first], outputs)), len(rows))
+
+    def estimators(self) -> list[Estimator[K]]:
+        """The best point's members, newly built, with their best weights and in eval mode."""
+        return [trainer.estimator.eval() for _, trainer in self._best_trainers()]
+
+    def _trained_plan(self) -> Plan:
+        if self._plan is None or not self._members:
+            raise RuntimeError(
+                "this study has no results yet; call train, which skips the members of a named "
+                "study that have finished"
+            )
+        return self._plan
+
+    def _record(self, with_histories: bool = True) -> StudyRecord:
+        """`plot_history` calls it too."""
+        directory, members = self._trained_plan().directory(), []
+        for member, outcome in self._members:
+            history, scores = (
+                outcome.history or History(),
+                outcome.result and outcome.result["scores"],
+            )
+            if with_histories and directory is not None and outcome.result is not None:
+                history = read_history(directory / member.name)
+            members.append(MemberRecord(member.point.plain, scores, history))
+        return StudyRecord(self._name, members)
+
+    def _best_point(self) -> Point:
+        self._trained_plan()
+        means, monitors = {}, set()
+        for index, point in enumerate(self._points):
+            results = [outcome.result for member, outcome in self._members if member.point is point]
+            finished = [each for each in results if each is not None]
+            if len(finished) < len(results):
+                continue
+            if len(self._points) == 1:
+                return point
+            monitors |= {each["monitor"] for each in finished}
+            signed = [_score_to_minimise(each) for each in finished]
+            means[index] = sum(signed) / len(signed)
+        if len(monitors) > 1 or None in monitors:
+            raise ValueError("no point is best: all need one monitor, such as the validation loss")
+        if not (finite := {index: mean for index, mean in means.items() if math.isfinite(mean)}):
+            raise TrainlibError(
+                "no point is best: each has a member that has failed, or has no finite score; "
+                "see the errors in results"
+            )
+        return self._points[min(finite, key=finite.__getitem__)]
+
+    def _best_trainers(self) -> Iterator[tuple[Member, Trainer[Any, Any]]]:
+        plan, best = self._trained_plan(), self._best_point()
+        for member, outcome in self._members:
+            if member.point is best:
+                yield member, plan.rebuilt(member, outcome)
+
+
+def _score_to_minimise(result: Mapping[str, Any]) -> float:
+    score: float = result["scores"].get(result["monitor"], math.nan)
+    return -score if result["mode"] == "max" else score
