@@ -83,7 +83,7 @@ def _parser() -> argparse.ArgumentParser:
             "sessions",
             nargs="*",
             metavar="SESSION",
-            help="a session or study, by name or path, or a directory of them (default: all in DIR)",
+            help="a session or a study, or a directory of them (default: all in DIR)",
         )
         command.add_argument("-d", "--dir", default="chkpt", help=_ABOUT_DIR)
         command.add_argument("--json", action="store_true", help="print JSON, for scripts")
@@ -244,10 +244,10 @@ def _compare(sessions: list[SessionReport], options: argparse.Namespace) -> _Res
     if options.studies and sessions:
         raise SessionError("compare studies with one another, or sessions; `plot` takes both")
     if options.studies:
-        is_alone, rows = len(options.studies) == 1, Rows()
+        is_alone, points = len(options.studies) == 1, Rows()
         for study in options.studies:
-            rows += [row if is_alone else {"study": study.name, **row} for row in study.summary()]
-        return _Result(list(rows), repr(rows))
+            points += [row if is_alone else {"study": study.name, **row} for row in study.summary()]
+        return _Result(list(points), repr(points))
     known = [settings(session.record) for session in _some(sessions, options)]
     keys = dict.fromkeys(key for each in known for key in each if key != "session_name")
     differing = [key for key in keys if len({repr(each.get(key)) for each in known if each}) > 1]

@@ -232,7 +232,7 @@ class TrainlibClassifier(ClassifierMixin, _TrainlibEstimator):  # type: ignore[m
         return tags
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Train a new network. `y` has a label for each row, or a column of 0 and 1 for each label."""
+        """Train a new network. `y` has a label for each row, or a 0/1 column for each label."""
         X, y = validate_data(self, X, y, multi_output=True, **_INPUT)
         y = y.toarray() if sparse.issparse(y) else y
         check_classification_targets(y)
@@ -330,7 +330,7 @@ def _weighted_mean(
             f"the module has given the shape {tuple(output.shape)} for {len(targets)} rows; "
             f"it must give n_outputs={n_outputs} values for each"
         )
-    return (losses(output.reshape(len(targets), n_outputs), targets) * weights).mean()
+    return torch.mean(losses(output.reshape(len(targets), n_outputs), targets) * weights)
 
 
 def _loss_by_label(logits: Tensor, targets: Tensor) -> Tensor:

@@ -21,14 +21,14 @@ class Panel(NamedTuple):
         ranks: For each of these rows, the place of its time in `times`.
         times: The distinct times of all series, in order.
         starts: For each window, its first row.
-        count: The series that have a window.
+        series: How many have a window.
     """
 
     order: Positions
     ranks: Positions
     times: NDArray[Any]
     starts: Positions
-    count: int
+    series: int
 
 
 def panel_of(frame: Any, time: Any, series: Any, span: int, stride: int) -> Panel:
@@ -68,7 +68,7 @@ def _report_short(names: Sequence[Any], lengths: Positions, span: int) -> None:
             f"the longest series has {lengths.max(initial=0)} rows, and a window needs {span}; "
             "shorten lookback or horizon"
         )
-    if short := [names[code] for code in np.flatnonzero(lengths < span)]:
+    if short := [names[code] for code in np.flatnonzero(lengths < span).tolist()]:
         logger.warning(
             "%d series have fewer than the %d rows of a window, and are left out: %s",
             *(len(short), span, listed(short)),

@@ -55,8 +55,8 @@ class TimeSplitter:
         candidates = [*times.tolist(), np.inf]
         bounds, least = [-np.inf], 0
         for number, share in enumerate(np.cumsum(fractions)[:-1] / fractions.sum()):
-            least += fractions[number] > 0  # A small part still gets one time of its own.
-            most = len(times) - np.count_nonzero(fractions[number + 1 :])
+            least += int(fractions[number] > 0)  # A small part still gets one time of its own.
+            most = len(times) - int(np.count_nonzero(fractions[number + 1 :]))
             least = min(max(least, min(int(np.abs(before - share).argmin()), most)), len(times))
             bounds.append(candidates[least])
         return [*bounds, np.inf]

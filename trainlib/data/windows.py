@@ -113,7 +113,7 @@ class WindowDataset(BatchedDataset[tuple[Tensor, Tensor]]):
 
     @cached_property
     def target_rows(self) -> Positions:
-        """For each window, the position of its first target in the frame or series that was given."""
+        """For each window, the position of its first target in the given frame or series."""
         rows = self._first_steps(np.arange(len(self))) + self._lookback
         return rows if self._panel is None else self._panel.order[rows]
 
@@ -126,7 +126,7 @@ class WindowDataset(BatchedDataset[tuple[Tensor, Tensor]]):
         horizon = self._span - self._lookback
         extent = f"{len(self._series):,} time steps"
         if self._panel is not None:
-            extent = f"{self._panel.count:,} series over {len(self._panel.times):,} times"
+            extent = f"{self._panel.series:,} series over {len(self._panel.times):,} times"
         return f": lookback {self._lookback}, horizon {horizon}, {extent}"
 
     def read(self, indices: Sequence[int]) -> Sequence[tuple[Tensor, Tensor]]:

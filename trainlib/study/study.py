@@ -7,7 +7,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
-from typing import Any, Generic, Literal, Self, TypeVar, overload
+from typing import Any, Generic, Literal, TypeVar, overload
 
 import numpy as np
 import torch
@@ -120,7 +120,7 @@ class Study(Generic[I, K]):
         *,
         folds: Folds = None,
         **options: Unpack[TrainOptions],
-    ) -> Self: ...
+    ) -> None: ...
     @overload
     def train(
         self,
@@ -129,7 +129,7 @@ class Study(Generic[I, K]):
         *,
         folds: Folds = None,
         **options: Unpack[TrainOptions],
-    ) -> Self: ...
+    ) -> None: ...
     @overload
     def train(
         self: Study[I, SupervisedBatch],
@@ -138,7 +138,7 @@ class Study(Generic[I, K]):
         *,
         folds: Folds = None,
         **options: Unpack[TrainOptions],
-    ) -> Study[I, SupervisedBatch]: ...
+    ) -> None: ...
     @overload
     def train(
         self,
@@ -147,11 +147,11 @@ class Study(Generic[I, K]):
         *,
         folds: Folds = None,
         **options: Unpack[TrainOptions],
-    ) -> Self: ...
+    ) -> None: ...
     def train(
         self, dataset: Any, batch_map: Any = None, *, folds: Folds = None, **options: Any
-    ) -> Any:
-        """Train and score every member that has not finished, and return the study.
+    ) -> None:
+        """Train and score every member that has not finished.
 
         A member that fails gets its `error` in `results`. If all fail, it raises.
 
@@ -182,7 +182,6 @@ class Study(Generic[I, K]):
                 f"all {len(members)} members have failed. The first, {member.name}, ended with\n\n"
                 f"{outcome.traceback}"
             )
-        return self
 
     def _check_options(self, options: Mapping[str, Any]) -> None:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
