@@ -55,8 +55,8 @@ class _TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
         module: Callable[..., nn.Module] | None = None,
         *,
         optimizer: Any = "Adam",
-        lr: float = 3e-3,
-        batch_size: int = 128,
+        lr: float = 1e-3,
+        batch_size: int = 200,
         max_epochs: int = 200,
         val_frac: float = 0.0,
         stop_after_epochs: int | None = 10,
@@ -75,23 +75,16 @@ class _TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
         given = dict(locals())
         for name in _TrainlibEstimator._get_param_names():
             setattr(self, name, given[name])
-        self._take(module_settings)
-
-    def _take(self, module_settings: Mapping[str, Any]) -> None:
-        for name, value in module_settings.items():
-            if not name.startswith(_PREFIX):
-                raise TypeError(
-                    f"unknown parameter {name!r}; {nearest(name, self._get_param_names())} "
-                    f"A setting of the module is given as {_PREFIX}{name}"
-                )
-            setattr(self, name, value)
+        vars(self).update({k: v for k, v in module_settings.items() if k.startswith(_PREFIX)})
+        # scikit-learn wants no error before `fit`.
+        self._unknown = {k: v for k, v in module_settings.items() if not k.startswith(_PREFIX)}
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         own = {name: value for name, value in vars(self).items() if name.startswith(_PREFIX)}
-        return {**super().get_params(deep), **own}
+        return {**super().get_params(deep), **own, **self._unknown}
 
     def set_params(self, **params: Any) -> Self:
-        self._take({name: params.pop(name) for name in list(params) if name.startswith(_PREFIX)})
+        vars(self).update({k: params.pop(k) for k in list(params) if k.startswith(_PREFIX)})
         super().set_params(**params)
         return self
 
@@ -141,6 +134,11 @@ class _TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
         self.module_, self.history_ = module.cpu().eval(), trainer.history
 
     def _new_module(self, X: Any, n_outputs: int, settings: Mapping[str, Any]) -> nn.Module:
+        for name in self._unknown:
+            raise TypeError(
+                f"unknown parameter {name!r} ({nearest(name, self._get_param_names())}); "
+                f"a setting of the module is given as {_PREFIX}{name}"
+            )
         if isinstance(self.module, nn.Module):
             raise TypeError(
                 "module must be a class or a function that makes the network from n_features and "
@@ -154,19 +152,21 @@ class _TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
     def _outputs(self, X: Any) -> Tensor:
         check_is_fitted(self)
         inputs, read = _inputs_of(validate_data(self, X, reset=False, **_INPUT))
+        estimator = Supervised(copy.deepcopy(self.module_), F.mse_loss)  # It goes to the device.
         trainer: Trainer[Any, Any] = Trainer(
-            Supervised(self.module_, F.mse_loss),
-            *(self.device, None, None),
-            precision=self.precision,
-            verbose=False,
+            estimator, self.device, None, None, precision=self.precision, verbose=False
         )
-        try:
-            outputs: Tensor = trainer.predict(
-                ArrayDataset(inputs), lambda b: {"inputs": read(b[0])}, batch_size=self.batch_size
-            )
-        finally:
-            self.module_.cpu()  # So that a pickle loads on any machine.
-        return outputs.reshape(len(inputs), -1).float()
+        # In float32 a row's last digits depend on its batch. A user's module may need that type.
+        is_exact = self.module is None and (trainer.device.type, self.precision) == ("cpu", "fp32")
+        dtype = torch.float64 if is_exact else torch.float32
+        if is_exact:
+            estimator.double()
+        outputs: Tensor = trainer.predict(
+            ArrayDataset(inputs),
+            lambda batch: {"inputs": read(batch[0]).to(dtype)},
+            batch_size=self.batch_size,
+        )
+        return outputs.reshape(len(inputs), -1).double()
 
 
 class TrainlibClassifier(ClassifierMixin, _TrainlibEstimator):  # type: ignore[misc]
@@ -202,8 +202,8 @@ class TrainlibClassifier(ClassifierMixin, _TrainlibEstimator):  # type: ignore[m
         module: Callable[..., nn.Module] | None = None,
         *,
         optimizer: Any = "Adam",
-        lr: float = 3e-3,
-        batch_size: int = 128,
+        lr: float = 1e-3,
+        batch_size: int = 200,
         max_epochs: int = 200,
         val_frac: float = 0.0,
         stop_after_epochs: int | None = 10,
