@@ -82,7 +82,8 @@ class Writer(Estimator[Batch]):
 
     def continued(self, start: Tensor) -> str:
         end = self.tokenizer.eos_token_id
-        written = self.model.generate(
+        model: Any = self.model
+        written = model.generate(
             start[None],
             attention_mask=torch.ones_like(start[None]),
             max_length=self.longest,

@@ -1,137 +1,71 @@
-"""Predict who sees a doctor ten times a year (6% do), with k-fold and an Optuna search."""
+"""Forecast a country's fertility rate ten years ahead, from a World Bank table with gaps."""
 
 import argparse
-from collections.abc import Mapping
 from typing import Any
 
-import optuna
+import numpy as np
+import pandas as pd
 import torch
 import torch.nn.functional as F
-from sklearn.linear_model import LogisticRegression
-from sklearn.metrics import average_precision_score, roc_auc_score
+from sklearn.impute import KNNImputer
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from statsmodels.datasets import randhie
-from torch import Tensor, nn
+from statsmodels.datasets import fertility
+from torch import nn
 
-from trainlib import (
-    ArrayDataset,
-    BatchedDataset,
-    Callback,
-    Estimator,
-    EstimatorKwargs,
-    Metrics,
-    Pooled,
-    Trainer,
-)
+from trainlib import ArrayDataset, BatchedDataset, Study, Supervised, SupervisedBatch
 
-EPOCHS = 4
+PAST, AHEAD = 12, 10  # In years.
 
 
-class Batch(EstimatorKwargs):
-    inputs: Tensor
-    labels: Tensor
+class Net(Supervised):
+    """Its preprocessing is fitted on one member's training part, so no fold leaks into it."""
+
+    def __init__(self, train_data: BatchedDataset[Any], width: int) -> None:
+        layers = nn.Sequential(nn.Linear(PAST, width), nn.ReLU(), nn.Linear(width, 1))
+        super().__init__(layers, F.l1_loss)
+        rates = train_data.batch(range(len(train_data)))[0]
+        self.prepare = make_pipeline(KNNImputer(), StandardScaler()).fit(rates.numpy())
 
 
-class Net(Estimator[Batch]):
-    def __init__(self, train_inputs: Tensor, width: int, dropout: float) -> None:
-        super().__init__()
-        # The scaling is part of the model, so it is saved and exported with it.
-        self.mean, self.std = nn.Buffer(train_inputs.mean(0)), nn.Buffer(train_inputs.std(0))
-        self.net = nn.Sequential(
-            nn.Linear(len(self.mean), width), nn.ReLU(), nn.Dropout(dropout), nn.Linear(width, 1)
-        )
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        logits: Tensor = self.net((inputs - self.mean) / self.std)
-        return logits.squeeze(1)
-
-    def loss(self, inputs: Tensor, labels: Tensor) -> Tensor:
-        return F.binary_cross_entropy_with_logits(self(inputs), labels.float())
-
-    def metrics(self, inputs: Tensor, labels: Tensor) -> Metrics:
-        logits = self(inputs)
-        return {
-            "auc": Pooled(roc_auc_score, labels, logits),
-            "ap": Pooled(average_precision_score, labels, logits),
-        }
+def to_batch(batch: Any, trainer: Any) -> SupervisedBatch:
+    inputs = trainer.estimator.prepare.transform(batch[0].numpy())
+    return {"inputs": torch.from_numpy(inputs), "labels": batch[-1]}
 
 
-class Prune(Callback):
-    """Give up a trial that trails the others. One object counts the epochs of all its folds."""
-
-    def __init__(self, trial: optuna.Trial) -> None:
-        self.trial, self.reports = trial, 0
-
-    def on_epoch_end(self, trainer: Trainer[Any, Any], row: Mapping[str, float]) -> None:
-        if trainer.epoch > 0:
-            self.reports += 1
-            self.trial.report(row["val/auc"], self.reports)
-            if self.trial.should_prune():
-                raise optuna.TrialPruned
-
-
-def fit(
-    train: BatchedDataset[Batch],
-    val: BatchedDataset[Batch] | None,
-    params: Mapping[str, Any],
-    *callbacks: Callback,
-) -> Trainer[Batch, Batch]:
-    net = Net(train.batch(range(len(train)))["inputs"], params["width"], params["dropout"])
-    trainer: Trainer[Batch, Batch] = Trainer(
-        net, chkpt_dir=None, tblog_dir=None, callbacks=callbacks, verbose=False
-    )
-    trainer.train(
-        train.balance("labels"),
-        val_data=val,
-        val_frac=0,
-        lr=params["lr"],
-        max_epochs=EPOCHS,
-        eval_train="none",
-    )
-    return trainer
+def years_up_to(table: pd.DataFrame, year: int) -> pd.DataFrame:
+    """A row for each country that has a rate in that year. Earlier years may be missing."""
+    rates = table[[str(each) for each in range(year - PAST + 1, year + 1)]]
+    return rates.set_axis(range(1 - PAST, 1), axis=1).dropna(subset=0)
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quick", action="store_true", help="a short run, as a check")
-    args = parser.parse_args()
-    torch.manual_seed(0)
+    quick = parser.parse_args().quick
 
-    frame = randhie.load_pandas().data
-    frame["frequent"] = frame.pop("mdvis") >= 10
-    features = [name for name in frame.columns if name != "frequent"]
-    # A person has a row for each year, and no id. Equal rows stay on one side of every split.
-    frame["person"] = frame.groupby(features).ngroup()
-    dataset = ArrayDataset.from_frame(frame, inputs=features, labels="frequent", person="person")
-    known, test = dataset.split([0.75, 0.25], stratify="labels", groups="person")
-    folds = known.kfold(2 if args.quick else 5, stratify="labels", groups="person")
+    table = fertility.load_pandas().data.set_index("Country Name")
+    cases = pd.concat(
+        years_up_to(table, year).assign(change=table[str(year + AHEAD)] - table[str(year)])
+        for year in range(1971, 2002, 2)
+    ).dropna(subset="change")
+    data = ArrayDataset(cases.drop(columns="change").to_numpy(), cases[["change"]].to_numpy())
 
-    def objective(trial: optuna.Trial) -> float:
-        trial.suggest_float("lr", 1e-4, 3e-2, log=True)
-        trial.suggest_int("width", 8, 128, log=True)
-        trial.suggest_float("dropout", 0, 0.5)
-        prune = Prune(trial)
-        scores = [fit(*fold, trial.params, prune).history["val/auc"][-1] for fold in folds]
-        return sum(scores) / len(scores)
-
-    study = optuna.create_study(
-        direction="maximize",
-        sampler=optuna.samplers.TPESampler(seed=0),
-        pruner=optuna.pruners.MedianPruner(
-            n_startup_trials=2 if args.quick else 5, n_warmup_steps=EPOCHS
-        ),
+    grid = {"width": [64] if quick else [16, 64], "lr": [0.003, 0.01]}
+    study: Study[Any, SupervisedBatch] = Study(Net, grid=grid, name="births", tblog_dir=None)
+    by_country = cases.index.to_numpy()  # A country's rows are alike, so they stay together.
+    folds, epochs = (2, 8) if quick else (5, 100)
+    study.train(
+        data, to_batch, folds=folds, dataset_split_kwargs={"groups": by_country}, max_epochs=epochs
     )
-    study.optimize(objective, n_trials=5 if args.quick else 20)
-    pruned = len(study.get_trials(states=[optuna.trial.TrialState.PRUNED]))
-    print(f"Pruned {pruned} of {len(study.trials)} trials. The best: {study.best_params}")
+    print(study.summary(), study.best, sep="\n")
 
-    scores = fit(known, None, study.best_params).evaluate(test)
-    print(f"Network on the test set: AUC {scores['auc']:.3f}, average precision {scores['ap']:.3f}")
+    error = np.abs(study.out_of_fold().numpy()[:, 0] - cases["change"]).mean()
+    naive = np.abs(cases["change"] - cases["change"].median()).mean()
+    print(f"Error for unseen countries: {error:.3f} births per woman; {naive:.3f} for the median")
 
-    baseline = make_pipeline(StandardScaler(), LogisticRegression(class_weight="balanced"))
-    baseline.fit(frame[features].iloc[known.indices], frame["frequent"].iloc[known.indices])
-    truth = frame["frequent"].iloc[test.indices]
-    logits = baseline.decision_function(frame[features].iloc[test.indices])
-    auc, ap = roc_auc_score(truth, logits), average_precision_score(truth, logits)
-    print(f"Logistic regression: AUC {auc:.3f}, average precision {ap:.3f}")
+    years_up_to(table, 2011).to_csv("latest.csv")  # Stands in for the file that arrives next.
+    latest = pd.read_csv("latest.csv", index_col=0)
+    change = study.predict(ArrayDataset(latest.to_numpy()), to_batch).numpy()[:, 0]
+    (latest["0"] + change).rename("2021").round(2).to_csv("forecast.csv")
+    print(f"Wrote the mean forecast of {folds} members for {len(latest)} countries to forecast.csv")

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 import torch
 from checked_first import checked_first
-from sklearn.metrics import f1_score, precision_score, recall_score, roc_auc_score
+from sklearn.metrics import f1_score, precision_score, recall_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -187,18 +187,23 @@ def test_the_backbone_is_frozen_and_then_trained(run, monkeypatch):
     torch.testing.assert_close(done.trainer.predict(done.val), alone, atol=1e-3, rtol=1e-3)
 
 
-def test_the_search_prunes_and_no_fold_leaks(run, capsys):
+def test_the_tabular_study_leaks_no_country_and_forecasts_a_new_file(run):
     done = run("tabular.py", "--quick")
-    assert re.search(r"Pruned [1-4] of 5 trials", capsys.readouterr().out)
-    for train, held_out in [*done.folds, (done.known, done.test)]:
-        assert not set(whole(train)["person"].tolist()) & set(whole(held_out)["person"].tolist())
-    train, val = done.folds[0]
-    trainer = done.fit(train, val, done.study.best_params)
-    means = done.frame[done.features].iloc[train.indices].mean()
-    assert trainer.estimator.mean.tolist() == pytest.approx(means.tolist(), rel=1e-4)
-    auc = roc_auc_score(whole(val)["labels"], trainer.predict(val))
-    assert trainer.history[-1]["val/auc"] == pytest.approx(auc, abs=1e-4)
-    assert done.scores["auc"] > done.auc - 0.03 > 0.6
+    inputs, countries = whole(done.data)[0].numpy(), done.by_country
+    assert np.isnan(inputs).any()
+    errors = np.abs(done.study.out_of_fold().numpy()[:, 0] - done.cases["change"].to_numpy())
+    rows = [row for row in done.study.results if row["lr"] == done.study.best["lr"]]
+    members, latest = done.study.estimators(), done.latest.to_numpy(np.float32)
+    for (train, test), row, member in zip(
+        done.data.kfold(2, groups=countries), rows, members, strict=True
+    ):
+        assert not set(countries[train.indices]) & set(countries[test.indices])
+        assert member.prepare[-1].n_samples_seen_ == pytest.approx(0.9 * len(train), rel=0.03)
+        assert row["test/loss"] == pytest.approx(errors[test.indices].mean(), rel=1e-4)
+    assert done.error < 0.9 * done.naive
+    changes = [each(torch.from_numpy(each.prepare.transform(latest))).detach() for each in members]
+    expected = latest[:, -1] + torch.stack(changes).mean(0).numpy()[:, 0]
+    np.testing.assert_allclose(pd.read_csv("forecast.csv")["2021"], expected, atol=0.006)
 
 
 def test_the_forecast_beats_the_naive_ones_on_later_weeks(run):

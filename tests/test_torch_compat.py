@@ -212,6 +212,13 @@ def test_the_timeout_that_the_script_has_chosen():
         dist.destroy_process_group()
 
 
+def test_attention_can_be_given_its_first_values():
+    attention = torch.nn.MultiheadAttention(8, 2)
+    torch.nn.init.ones_(attention.in_proj_bias)
+    torch_compat.reset_method(attention)()
+    assert not attention.in_proj_bias.any()
+
+
 def test_dynamo_is_imported_on_request():
     torch_compat.import_dynamo()
     assert "torch._dynamo" in sys.modules

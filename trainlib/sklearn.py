@@ -75,7 +75,7 @@ class _TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
         given = dict(locals())
         for name in _TrainlibEstimator._get_param_names():
             setattr(self, name, given[name])
-        vars(self).update({k: v for k, v in module_settings.items() if k.startswith(_PREFIX)})
+        self.__dict__.update({k: v for k, v in module_settings.items() if k.startswith(_PREFIX)})
         # scikit-learn wants no error before `fit`.
         self._unknown = {k: v for k, v in module_settings.items() if not k.startswith(_PREFIX)}
 
@@ -84,7 +84,7 @@ class _TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
         return {**super().get_params(deep), **own, **self._unknown}
 
     def set_params(self, **params: Any) -> Self:
-        vars(self).update({k: params.pop(k) for k in list(params) if k.startswith(_PREFIX)})
+        self.__dict__.update({k: params.pop(k) for k in list(params) if k.startswith(_PREFIX)})
         super().set_params(**params)
         return self
 

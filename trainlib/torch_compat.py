@@ -335,6 +335,11 @@ def broadcast_coalesced(tensors: list[Tensor], group: Any) -> None:
     dist._broadcast_coalesced(group, tensors, 2**22, 0)
 
 
+def reset_method(module: nn.Module) -> object:
+    """What gives a module its first values, or None. Attention layers keep theirs private."""
+    return getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
+
+
 def chosen_timeout() -> timedelta | None:
     """The default process group's timeout, unless it is the one that NCCL has by default."""
     group: Any = dist.group.WORLD

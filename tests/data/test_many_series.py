@@ -47,7 +47,7 @@ def test_the_windows_are_those_of_a_loop_over_the_series(kind, stride):
     days = frame["day"].dt
     changed = {
         "text": days.strftime(" %Y-%m-%d"),
-        "numbers": days.dayofyear,
+        "numbers": days.day_of_year,
         "zoned": days.tz_localize("CET"),
     }
     data = windows(frame.assign(day=changed[kind]) if kind in changed else given, stride=stride)

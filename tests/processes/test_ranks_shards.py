@@ -363,8 +363,8 @@ def test_first_values_are_drawn_as_the_constructors_draw_them():
     built, made = Attending().state_dict(), trainer_of(on_meta(Attending)).estimator
     for key, tensor in made.state_dict().items():
         if tensor.numel() > 1000:
-            assert tensor.std() == pytest.approx(built[key].std(), rel=0.1), key
-        elif len(built[key].unique()) == 1:
+            assert tensor.std().item() == pytest.approx(built[key].std().item(), rel=0.1), key
+        elif built[key].min() == built[key].max():
             assert tensor.equal(built[key]), key
     assert made.loss(torch.ones(2, 3, 64)).isfinite()
 

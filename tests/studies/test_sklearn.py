@@ -25,7 +25,7 @@ from torch import nn
 from trainlib import Callback, Session
 from trainlib.sklearn import TrainlibClassifier, TrainlibRegressor
 
-REASON = "a repeated row falls into other batches than a heavier one, so the steps differ"
+REASON = "weights and repeats give other batches, and other rounding in float32"
 EXPECTED_FAILURES = {
     "check_sample_weight_equivalence_on_dense_data": REASON,
     "check_sample_weight_equivalence_on_sparse_data": REASON,

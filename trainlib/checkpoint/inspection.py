@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from trainlib.checkpoint import sessions
 from trainlib.checkpoint.files import read_manifest, verify_file
-from trainlib.checkpoint.format import RECORD, STATE, CheckpointName, is_state_file
+from trainlib.checkpoint.format import MANIFEST, RECORD, STATE, CheckpointName, is_state_file
 from trainlib.checkpoint.history import History
 from trainlib.checkpoint.paths import AnyPath, RemoteError
 from trainlib.errors import CheckpointError, SessionError
@@ -114,7 +114,7 @@ class SessionReport:
                 raise
             except CheckpointError as error:
                 # Looked at only now, because a running trainer may have pruned it meanwhile.
-                is_pruned = name not in self._names()
+                is_pruned = not (path / MANIFEST).exists()
                 if is_state_file(file) and not (path / STATE).exists():  # The newest must have it.
                     is_pruned = is_pruned or not was_newest or self._names()[-1:] != [name]
                 if not is_pruned:

@@ -21,7 +21,7 @@ from trainlib.checkpoint.storage import Storage
 from trainlib.errors import CheckpointError, SessionError, listed, nearest
 from trainlib.tree import map_leaves
 
-_PATHS = "_paths"
+_PATHS = "paths and their options"  # No attribute has such a name.
 
 
 @dataclass(frozen=True)

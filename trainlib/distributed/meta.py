@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from trainlib.distributed.comm import Communicator
 from trainlib.errors import listed
 from trainlib.rng import draw_seed, fold_in, seeded
+from trainlib.torch_compat import reset_method
 
 _UNSET = 0x7F  # Every byte of a tensor that nothing has set. As a float32 it is 3e38.
 
@@ -43,7 +44,7 @@ def materialise(
                     made[old] = made[old] if old in made else _allocated(old, device)
                     uses[old] -= 1
                     setattr(module, name, made[old] if uses[old] else made.pop(old))
-            reset = getattr(module, "reset_parameters", getattr(module, "_reset_parameters", None))
+            reset = reset_method(module)
             if module in to_reset and callable(reset):
                 reset()
             on_built(module)

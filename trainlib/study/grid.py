@@ -12,7 +12,7 @@ from trainlib.config import plain_value
 from trainlib.errors import check_callable, check_count, nearest
 from trainlib.options import TrainOptions
 
-Grid: TypeAlias = Mapping[str, Iterable[Any]] | Sequence[Mapping[str, Any]]
+Grid: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 TRAIN_DATA = "train_data"
 _LONGEST_LABEL = 120
