@@ -4,7 +4,7 @@
 
 Each trains an MLP on digits for 20 epochs, with a tenth held out for validation: four points, four
 folds. trainlib writes its checkpoints and logs, and skorch writes nothing. The workers are started
-by a first round, which is not timed. `--accuracy` compares the scikit-learn estimators with its MLPs.
+by a first round, which is not timed. `--accuracy` scores the scikit-learn estimators.
 """
 
 import argparse
