@@ -3,15 +3,18 @@
 import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
+from weakref import WeakKeyDictionary
 
 from trainlib.errors import nearest
+
+_known: WeakKeyDictionary[Any, list[inspect.Parameter]] = WeakKeyDictionary()
 
 
 class Arguments:
     """The parameters of one bound method, after the first `skip`."""
 
     def __init__(self, method: Callable[..., Any], label: str, skip: int = 0) -> None:
-        parameters = list(inspect.signature(method).parameters.values())
+        parameters = _parameters_of(method)
         self.label = label
         self.takes_all = any(p.kind is p.VAR_KEYWORD for p in parameters)
         named = [p for p in parameters if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)][skip:]
@@ -34,6 +37,15 @@ class Arguments:
         if self.takes_all:
             return batch
         return {name: batch[name] for name in self.names if name in batch}
+
+
+def _parameters_of(method: Callable[..., Any]) -> list[inspect.Parameter]:
+    """Remembered by function, since `inspect` takes as long as a small model's evaluation."""
+    if not (inspect.ismethod(method) and inspect.isfunction(method.__func__)):
+        return list(inspect.signature(method).parameters.values())
+    if method.__func__ not in _known:
+        _known[method.__func__] = list(inspect.signature(method).parameters.values())
+    return _known[method.__func__]
 
 
 def arguments_of(owner: object, method: str, skip: int = 0) -> Arguments:

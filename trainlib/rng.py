@@ -2,6 +2,7 @@
 
 import hashlib
 import random
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -55,15 +56,42 @@ def set_rng_state(state: dict[str, Any], device: torch.device = CPU) -> None:
         torch.get_device_module(device).set_rng_state(state[device.type], device)
 
 
+class _Borrowed(threading.local):
+    """The device whose generators hold nothing that need be kept, if there is one."""
+
+    device: torch.device | None = None
+
+
+_borrowed = _Borrowed()
+
+
+@contextmanager
+def borrowed(device: torch.device) -> Iterator[None]:
+    """For code that draws random numbers only within `seeded` blocks.
+
+    The generators are put back once, at its end, which spares each of those blocks the cost.
+    """
+    before, outer = get_rng_state(device), _borrowed.device
+    _borrowed.device = device
+    try:
+        yield
+    finally:
+        _borrowed.device = outer
+        set_rng_state(before, device)
+
+
 @contextmanager
 def seeded(seed: int, device: torch.device = CPU) -> Iterator[None]:
     """Run a block from `seed`, and afterwards put the generators back where they were."""
-    before = get_rng_state(device)
+    free, _borrowed.device = _borrowed.device, None
+    before = None if free == device else get_rng_state(device)
     reseed(seed, device)
     try:
         yield
     finally:
-        set_rng_state(before, device)
+        _borrowed.device = free
+        if before is not None:
+            set_rng_state(before, device)
 
 
 class TrainingRNG:

@@ -157,8 +157,10 @@ class Supervised(Estimator[SupervisedBatch]):
         return own or bool(self._metrics)
 
     def _as_kwargs(self, batch: Any) -> Any:
-        if type(batch) is tuple and len(batch) == 2:  # The usual case, and `match` is slow.
+        if type(batch) is tuple and len(batch) == 2:  # The usual cases, and `match` is slow.
             return {"inputs": batch[0], "labels": batch[1]}
+        if type(batch) is tuple and len(batch) == 1:
+            return {"inputs": batch[0]}
         match batch:
             case tuple((inputs, labels)) | list((inputs, labels)):
                 return {"inputs": inputs, "labels": labels}

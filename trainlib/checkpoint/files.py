@@ -21,6 +21,8 @@ from trainlib.checkpoint.paths import AnyPath, local_copy, read_range, written_l
 from trainlib.errors import CheckpointError, listed
 from trainlib.plain import from_plain
 
+_PIECE = 2**18  # Bytes that are still in the processor's cache when their checksum is done.
+
 
 def write_file(file: AnyPath, value: Any, on_written: Callable[[int], None]) -> dict[str, int]:
     """Gives its entry in the manifest. The value of a file of shards is a list of tensors."""
@@ -31,6 +33,7 @@ def write_file(file: AnyPath, value: Any, on_written: Callable[[int], None]) -> 
                 summed.write(bytes_of(tensor))
         else:
             _save(value, summed)
+        summed.drain()
         opened.flush()
         if path is file:
             os.fsync(opened.fileno())
@@ -55,32 +58,46 @@ def _save(value: Any, summed: Any) -> None:
 
 
 class _ChecksummingFile:
-    """Takes a file's checksum as torch writes it, so that nothing is held twice or read back."""
+    """Takes a file's checksum as torch writes it, so that nothing is held twice or read back.
+
+    Small writes are joined, because each one would hand Python's lock to the training thread.
+    """
 
     def __init__(self, file: BinaryIO, on_written: Callable[[int], None]) -> None:
         self._file = file
         self._on_written = on_written
+        self._joined = bytearray()
         self.size = 0
         self.crc32 = 0
         self.error: BaseException | None = None
 
     def write(self, data: bytes | memoryview) -> int:
-        view = memoryview(data).cast("B")
+        """`data` is flat bytes."""
+        if len(self._joined) + len(data) < _PIECE:
+            self._joined += data
+            return len(data)
         try:
-            # In pieces, so that the bytes are still in the processor's cache when written.
-            for start in range(0, len(view), 2**18):
-                piece = view[start : start + 2**18]
-                self.crc32 = zlib.crc32(piece, self.crc32)
-                self._file.write(piece)
-                self._on_written(len(piece))
+            self.drain()
+            view = memoryview(data)
+            for start in range(0, len(view), _PIECE):
+                self._write(view[start : start + _PIECE])
         except BaseException as error:
             self.error = self.error or error
             raise
-        self.size += len(view)
-        return len(view)
+        return len(data)
+
+    def drain(self) -> None:
+        joined, self._joined = self._joined, bytearray()
+        self._write(joined)
+
+    def _write(self, piece: bytearray | memoryview) -> None:
+        self.crc32 = zlib.crc32(piece, self.crc32)
+        self._file.write(piece)
+        self.size += len(piece)
+        self._on_written(len(piece))
 
     def flush(self) -> None:
-        self._file.flush()
+        """Nothing: `write_file` does that once."""
 
 
 def read_manifest(checkpoint: AnyPath) -> dict[str, Any]:

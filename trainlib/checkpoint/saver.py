@@ -24,6 +24,8 @@ from trainlib.errors import CheckpointError, logger
 from trainlib.meter import Meter
 from trainlib.plain import from_plain, is_ordinary
 
+_NEVER_LARGE = 2**20
+
 
 class _Save(NamedTuple):
     """One checkpoint, ready to be written. `token` tells the ranks' messages about it apart."""
@@ -63,6 +65,7 @@ class Saver:
         self._strategy, self._comm = strategy, strategy.comm
         self._in_shards = settings.sharded and self._comm.world_size > 1
         self._buffers = HostBuffers()
+        self._size = 0  # Of the latest checkpoint, in bytes.
         self._outstanding: _Save | None = None
         self._write: BackgroundWrite | None = None
         self._has_told_of_failure = False
@@ -76,7 +79,10 @@ class Saver:
         self, files: Mapping[str, Any], about: Mapping[str, Any], point: SavePoint, may_defer: bool
     ) -> CheckpointName:
         assert self._outstanding is None
-        size = size_of(files)
+        # To walk a small checkpoint for its size would cost a tenth of its save.
+        if not (self._settings.frozen and 0 < self._size <= _NEVER_LARGE):
+            self._size = size_of(files)
+        size = self._size
         name, token, defers = self._comm.on_main(
             lambda: (
                 self.kept.next_name(point),
@@ -154,6 +160,7 @@ class Saver:
             if isinstance(report, str):
                 raise OSError(f"{report}, in process {rank}")
             sums |= report
+        self._size = sum(each["bytes"] for each in sums.values())
         return sums
 
     def _write_own_shards(self, save: _Save, on_written: Callable[[int], None]) -> None:
@@ -231,6 +238,7 @@ class Saver:
             self._join_own_write()
         finally:
             self._buffers.release()
+            self._size = 0  # The script may change the model before the next call.
             self.kept.confirm()
         error = self._write and self._write.error
         if isinstance(error, Exception) and not self._has_told_of_failure:

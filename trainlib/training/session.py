@@ -24,7 +24,7 @@ from trainlib.errors import CheckpointError, SessionError, TrainlibError, is_pru
 from trainlib.estimator import Estimator
 from trainlib.meter import Meter
 from trainlib.options import Options
-from trainlib.rng import draw_seed, fold_in, seeded
+from trainlib.rng import borrowed, draw_seed, fold_in, seeded
 from trainlib.training import calls
 from trainlib.training.batches import BatchPreparer
 from trainlib.training.fields import Fields
@@ -265,7 +265,7 @@ class TrainingSession:
                 with seeded(start_seed, self._setup.strategy.device):
                     callbacks.on_train_start()
                 checkpoints.frozen.keep_unfrozen()
-                with _errors_located(state):
+                with _errors_located(state), borrowed(self._setup.strategy.device):
                     yield
                     checkpoints.save_if_unsaved(state)
             if stop.signal is not None:
