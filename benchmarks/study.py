@@ -3,8 +3,8 @@
     python benchmarks/study.py [--rounds 5] [--accuracy]
 
 Each trains an MLP on digits for 20 epochs, with a tenth held out for validation: four points, four
-folds. trainlib writes its checkpoints and logs, and skorch writes nothing. The workers are started
-by a first round, which is not timed. `--accuracy` scores the scikit-learn estimators.
+folds. trainlib writes its checkpoints and logs, and skorch writes nothing. Before each timed run,
+one of a single epoch starts the workers. `--accuracy` scores the scikit-learn estimators.
 """
 
 import argparse
@@ -41,7 +41,7 @@ def build(width: int) -> Supervised:
     return Supervised(Mlp(width), nn.CrossEntropyLoss())
 
 
-def with_trainlib(x: Any, y: Any, n_jobs: int, files: bool) -> None:
+def with_trainlib(x: Any, y: Any, n_jobs: int, files: bool, epochs: int) -> None:
     with tempfile.TemporaryDirectory() as directory:
         root, grid = directory if files else None, {"width": WIDTHS, "lr": RATES}
         study: Study[Any, Any] = Study(
@@ -55,12 +55,12 @@ def with_trainlib(x: Any, y: Any, n_jobs: int, files: bool) -> None:
         )
         data = ArrayDataset(x, y)
         study.train(
-            data, folds=FOLDS, max_epochs=EPOCHS, batch_size=BATCH_SIZE, stop_after_epochs=None
+            data, folds=FOLDS, max_epochs=epochs, batch_size=BATCH_SIZE, stop_after_epochs=None
         )
-        assert max(row["test/loss"] for row in study.summary()) < 0.5
+        assert epochs < EPOCHS or max(row["test/loss"] for row in study.summary()) < 0.5
 
 
-def with_skorch(x: Any, y: Any, n_jobs: int) -> None:
+def with_skorch(x: Any, y: Any, n_jobs: int, epochs: int) -> None:
     from skorch import NeuralNetClassifier
     from skorch.dataset import ValidSplit
 
@@ -68,35 +68,37 @@ def with_skorch(x: Any, y: Any, n_jobs: int) -> None:
         Mlp,
         criterion=nn.CrossEntropyLoss,
         optimizer=torch.optim.Adam,
-        max_epochs=EPOCHS,
+        max_epochs=epochs,
         batch_size=BATCH_SIZE,
         iterator_train__shuffle=True,
         train_split=ValidSplit(0.1),
         verbose=0,
     )
     grid = {"module__width": WIDTHS, "lr": RATES}
-    assert GridSearchCV(net, grid, cv=FOLDS, n_jobs=n_jobs, refit=False).fit(x, y).best_score_ > 0.9
+    search = GridSearchCV(net, grid, cv=FOLDS, n_jobs=n_jobs, refit=False).fit(x, y)
+    assert epochs < EPOCHS or search.best_score_ > 0.9
 
 
 def speed(rounds: int) -> None:
     x, y = datasets.load_digits(return_X_y=True)
     data = (x / 16).astype(np.float32), y
-    contenders: dict[str, Callable[[], None]] = {
+    contenders: dict[str, Callable[[int], None]] = {
         "trainlib, 1 job": partial(with_trainlib, *data, 1, True),
         "trainlib, 2 jobs": partial(with_trainlib, *data, 2, True),
         "trainlib, 2 jobs, no files": partial(with_trainlib, *data, 2, False),
         "skorch, 2 jobs": partial(with_skorch, *data, 2),
     }
     times: dict[str, list[float]] = {name: [] for name in contenders}
-    for _ in range(rounds + 1):
+    for _ in range(rounds):
         for name, run in contenders.items():
+            run(1)
             started = time.perf_counter()
-            run()
+            run(EPOCHS)
             times[name].append(time.perf_counter() - started)
     for name, own in times.items():
-        ratios = [a / b for a, b in zip(own[1:], times["trainlib, 2 jobs"][1:], strict=True)]
+        ratios = [a / b for a, b in zip(own, times["trainlib, 2 jobs"], strict=True)]
         print(
-            f"{name:<28}{statistics.median(own[1:]):6.2f} s  {statistics.median(ratios):.2f}x "
+            f"{name:<28}{statistics.median(own):6.2f} s  {statistics.median(ratios):.2f}x "
             f"({min(ratios):.2f}-{max(ratios):.2f})"
         )
 
