@@ -5,6 +5,7 @@ nav:
   - Datasets: datasets.md
   - Training options: training.md
   - Before a long run: checking.md
+  - Folds, seeds and grids: studies.md
   - Sessions and checkpoints: sessions.md
   - Checkpoints for large models: large.md
   - GPUs and other devices: devices.md

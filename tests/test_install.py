@@ -54,6 +54,8 @@ def test_it_installs_and_trains(route, tmp_path):
 FEATURES = {
     "plot": "trainlib.plot_history(trainer.history).savefig('made')",
     "onnx": "trainer.export('made.onnx', data().batch([0]))",
+    "sklearn": "import pickle, trainlib.sklearn as s; model = s.TrainlibRegressor(max_epochs=1)\n"
+    "pickle.dump(model.fit([[0], [1]], [0, 1]), open('made.pickle', 'wb'))",
     "safetensors": "trainer.export('made.safetensors', data().batch([0]))",
 }
 

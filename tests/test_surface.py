@@ -70,6 +70,7 @@ def examples():
         "SequenceDataset": [[1]],
         "Session": ["name", None, None],
         "ShardedDataset": [[0], lambda shard: [1]],
+        "Study": [lambda: estimator],
         "Supervised": [model, nn.MSELoss()],
         "TimeLimit": [1],
         "Trainer": [estimator, "cpu"],

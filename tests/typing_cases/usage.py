@@ -20,6 +20,7 @@ from trainlib import (
     Pooled,
     Schedule,
     SequenceDataset,
+    Study,
     Supervised,
     Trainer,
     ZippedDataset,
@@ -111,6 +112,15 @@ loose.train(DataLoader(Texts(), collate_fn=encoded))
 assert_type(OwnRate()(inputs=x), Pair)
 Trainer(Supervised(nn.Linear(2, 2), F.cross_entropy)).evaluate(TensorDataset(x, y))
 
+study: Study[Pair, Batch] = Study(Classifier, grid={"lr": [0.1], "batch_size": [8]}, device="cpu")
+study.train(pairs, named, folds=3, max_epochs=1)
+study.train(pairs, lambda b: {"inputs": b[0], "labels": b[1]})
+assert_type(study.estimators(), list[Estimator[Batch]])
+
+study.train(pairs, lambda b: {"input": b[0], "labels": b[1]})  # wrong
+study.train(words, named)  # wrong
+study.train(pairs, named, max_epoch=1)  # wrong
+Study(Classifier, precision="fp8")  # wrong
 trainer.train(pairs, lambda b: {"input": b[0], "labels": b[1]})  # wrong
 trainer.train(pairs, lambda b: {"inputs": b[0]})  # wrong
 trainer.train(pairs, lambda b: {"inputs": b[0], "labels": "cat"})  # wrong
