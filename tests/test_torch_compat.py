@@ -32,6 +32,7 @@ SOURCES = {
 
 def test_no_other_file_uses_a_private_name_that_trainlib_does_not_define():
     own = {"_fields", "_asdict", "_replace", "_repr_png_", "_exit"}  # Python's and IPython's.
+    own |= {"_get_param_names", "_std"}  # scikit-learn's, and the end of a column's name.
     used = set()
     for path, tree in SOURCES.items():
         if path.name == "torch_compat.py":

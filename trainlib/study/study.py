@@ -116,7 +116,16 @@ class Study(Generic[I, K]):
     def train(
         self,
         dataset: BatchedDataset[I, B],
-        batch_map: Callable[[B, Trainer[I, K]], K] | Callable[[B], K],
+        batch_map: Callable[[B, Trainer[I, K]], K],
+        *,
+        folds: Folds = None,
+        **options: Unpack[TrainOptions],
+    ) -> None: ...
+    @overload
+    def train(
+        self,
+        dataset: BatchedDataset[I, B],
+        batch_map: Callable[[B], K],
         *,
         folds: Folds = None,
         **options: Unpack[TrainOptions],
@@ -143,7 +152,16 @@ class Study(Generic[I, K]):
     def train(
         self,
         dataset: TorchDataset[I],
-        batch_map: Callable[[Any, Trainer[I, K]], K] | Callable[[Any], K],
+        batch_map: Callable[[Any, Trainer[I, K]], K],
+        *,
+        folds: Folds = None,
+        **options: Unpack[TrainOptions],
+    ) -> None: ...
+    @overload
+    def train(
+        self,
+        dataset: TorchDataset[I],
+        batch_map: Callable[[Any], K],
         *,
         folds: Folds = None,
         **options: Unpack[TrainOptions],
