@@ -2,12 +2,14 @@
 
 A time is a whole run, from building the model to the last checkpoint. Contenders take turns, in
 another order each round, after one round that is not counted. A ratio is a time over the tuned
-loop's in the same round; the tables give the median, and the least and greatest.
+loop's in the same round; the tables give the median, and the quartiles. The slow peers run in a race
+of their own, with fewer rounds.
 """
 
 import argparse
 import contextlib
 import io
+import itertools
 import os
 import random
 import statistics
@@ -19,6 +21,7 @@ import warnings
 from functools import partial
 
 import contenders
+import numpy as np
 import torch
 from shapes import SHAPES, learnt
 from workloads import WORKLOADS
@@ -36,7 +39,19 @@ def timed(run, check, name):
     return seconds
 
 
-def race(title, runs, check, rounds):
+def python_calls(run):
+    """Of Python functions, in the thread that trains. Noise does not touch this count."""
+    count = itertools.count()
+    sys.setprofile(lambda frame, event, argument: event == "call" and next(count))
+    try:
+        with contextlib.redirect_stdout(io.StringIO()):
+            run()
+    finally:
+        sys.setprofile(None)
+    return next(count)
+
+
+def race(title, runs, check, rounds, steps=None):
     """Prints a table, and gives each contender's warm-up time and median time."""
     names, times = list(runs), {name: [] for name in runs}
     for number in range(rounds + 1):
@@ -45,8 +60,10 @@ def race(title, runs, check, rounds):
     print(f"\n{title}")
     for name in names:
         ratios = [a / b for a, b in zip(times[name][1:], times["tuned_loop"][1:], strict=True)]
-        spread = f"{statistics.median(ratios):5.2f}x ({min(ratios):.2f}-{max(ratios):.2f})"
-        print(f"  {name:15}{statistics.median(times[name][1:]):7.2f} s {spread}", flush=True)
+        low, middle, high = np.percentile(ratios, [25, 50, 75])
+        line = f"  {name:15}{statistics.median(times[name][1:]):7.2f} s {middle:5.2f}x"
+        calls = f"{python_calls(runs[name]) / steps:6.0f} calls a step" if steps else ""
+        print(f"{line} ({low:.2f}-{high:.2f}){calls}", flush=True)
     return {name: (each[0], statistics.median(each[1:])) for name, each in times.items()}
 
 
@@ -67,15 +84,17 @@ def peak_mib(contender, workload, device):
 def compare(name, arguments):
     work = WORKLOADS[name](arguments.device)
     field = [contenders.tuned_loop, contenders.trainlib, contenders.trainlib_tuned]
-    field += [] if arguments.no_peers else contenders.PEERS
-    runs = {each.__name__: partial(each, work) for each in field}
+    runs = {each.__name__: partial(each, work) for each in [*field, *contenders.TUNED_PEERS]}
     title = f"{name}: {work.steps} steps; tuned with {work.tuning}=True"
-    times = race(title, runs, learnt(work), arguments.rounds)
+    times = race(title, runs, learnt(work), arguments.rounds, work.steps)
     first, later = times["trainlib_tuned"]
     if work.tuning == "compile":
         gain = (times["trainlib"][1] - later) / work.steps
         even = f"after {(first - later) / gain:,.0f} steps" if gain > 0 else "never"
         print(f"  compiling took {first - later:.0f} s, and pays for itself {even}")
+    if not arguments.no_peers:
+        runs = {each.__name__: partial(each, work) for each in [field[0], *contenders.PEERS]}
+        race(f"{name}: the peers", runs, learnt(work), -(-arguments.rounds // 5), work.steps)
     if sys.platform == "linux" and arguments.device == "cpu" and not arguments.no_peers:
         loop, own = (peak_mib(each, name, arguments.device) for each in ("tuned_loop", "trainlib"))
         print(f"  peak memory {own:.0f} MiB, {own / loop:.2f}x the tuned loop's")
@@ -85,8 +104,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=f"any of {[*WORKLOADS, *SHAPES, 'import']}")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--no-peers", action="store_true", help="only trainlib and the tuned loop")
+    parser.add_argument("--rounds", type=int, default=21)
+    parser.add_argument("--no-peers", action="store_true", help="leave out the untuned peers")
     arguments = parser.parse_args()
     usual = [name for name in WORKLOADS if name != "resnet18" or arguments.device != "cpu"]
     warnings.simplefilter("ignore")

@@ -12,15 +12,46 @@ import torch.nn.functional as F
 from torch.utils.data import DataLoader, TensorDataset
 
 
+def accuracy(output, labels):
+    return (output.argmax(1) == labels).float().mean()
+
+
 def loader(work):
-    return DataLoader(TensorDataset(work.x, work.y), work.batch_size, shuffle=True)
+    items = TensorDataset(work.x[: work.trained_items], work.y[: work.trained_items])
+    return DataLoader(items, work.batch_size, shuffle=True)
+
+
+def held_out(work):
+    """The validation batches, as slices. There are none without `val_frac`."""
+    x, y = (each[work.trained_items :].to(work.device) for each in (work.x, work.y))
+    return (
+        list(zip(x.split(work.batch_size), y.split(work.batch_size), strict=True)) if len(x) else []
+    )
+
+
+def val_loader(work):
+    items = TensorDataset(work.x[work.trained_items :], work.y[work.trained_items :])
+    return DataLoader(items, work.batch_size) if len(items) else []
+
+
+class Gathered:
+    """Shuffled batches, each read with one gather."""
+
+    def __init__(self, work):
+        self.work, self.x, self.y = work, work.x.to(work.device), work.y.to(work.device)
+
+    def __len__(self):
+        return self.work.steps // self.work.epochs
+
+    def __iter__(self):
+        order = torch.randperm(self.work.trained_items, device=self.work.device)
+        for rows in order.split(self.work.batch_size):
+            yield self.x.index_select(0, rows), self.y.index_select(0, rows)
 
 
 def gathered(work):
-    x, y = work.x.to(work.device), work.y.to(work.device)
-    for _ in range(work.epochs):
-        for rows in torch.randperm(len(x), device=work.device).split(work.batch_size):
-            yield x.index_select(0, rows), y.index_select(0, rows)
+    batches = Gathered(work)
+    return (batch for _ in range(work.epochs) for batch in batches)
 
 
 def descend(model, optimizer, batches, device, backward=torch.Tensor.backward):
@@ -31,20 +62,38 @@ def descend(model, optimizer, batches, device, backward=torch.Tensor.backward):
     return model
 
 
+@torch.no_grad()
+def score(model, batches, device):
+    if not batches:
+        return
+    sums, count = torch.zeros(2, device=device), 0
+    model.eval()
+    for x, y in batches:
+        output, y, count = model(x.to(device)), y.to(device), count + len(x)
+        sums += len(x) * torch.stack([F.cross_entropy(output, y), accuracy(output, y)])
+    model.train()
+    print((sums / count).tolist())
+
+
 def tuned_loop(work):
-    model = work.model()
+    model, batches, val = work.model(), Gathered(work), held_out(work)
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
-    for x, y in gathered(work):
-        optimizer.zero_grad()
-        F.cross_entropy(model(x), y).backward()
-        optimizer.step()
+    for _ in range(work.epochs):
+        for x, y in batches:
+            optimizer.zero_grad()
+            F.cross_entropy(model(x), y).backward()
+            optimizer.step()
+        score(model, val, work.device)
     return model
 
 
 def plain_loop(work):
-    model, batches = work.model(), loader(work)
-    epochs = (batch for _ in range(work.epochs) for batch in batches)
-    return descend(model, torch.optim.Adam(model.parameters()), epochs, work.device)
+    model, batches, val = work.model(), loader(work), val_loader(work)
+    optimizer = torch.optim.Adam(model.parameters())
+    for _ in range(work.epochs):
+        descend(model, optimizer, batches, work.device)
+        score(model, val, work.device)
+    return model
 
 
 def lightning(work):
@@ -58,6 +107,12 @@ def lightning(work):
         def training_step(self, batch):
             return F.cross_entropy(self.model(batch[0]), batch[1])
 
+        def validation_step(self, batch):
+            output = self.model(batch[0])
+            self.log_dict(
+                {"loss": F.cross_entropy(output, batch[1]), "accuracy": accuracy(output, batch[1])}
+            )
+
         def configure_optimizers(self):
             return torch.optim.Adam(self.parameters())
 
@@ -67,19 +122,33 @@ def lightning(work):
     )
     module = Module()
     lightning.Trainer(accelerator=work.device, devices=1, max_epochs=work.epochs, **off).fit(
-        module, loader(work)
+        module, loader(work), val_loader(work) or None
     )
     return module.model
 
 
-def ignite(work):
-    from ignite.engine import create_supervised_trainer
+def with_ignite(work, batches, val, **settings):
+    from ignite.engine import Events, create_supervised_evaluator, create_supervised_trainer
+    from ignite.metrics import Accuracy, Loss
 
     model = work.model()
-    optimizer = torch.optim.Adam(model.parameters())
+    optimizer = torch.optim.Adam(model.parameters(), **settings)
     engine = create_supervised_trainer(model, optimizer, F.cross_entropy, work.device)
-    engine.run(loader(work), max_epochs=work.epochs)
+    if val:
+        metrics = {"loss": Loss(F.cross_entropy), "accuracy": Accuracy()}
+        evaluator = create_supervised_evaluator(model, metrics, work.device)
+        engine.add_event_handler(Events.EPOCH_COMPLETED, lambda: evaluator.run(val))
+    engine.run(batches, max_epochs=work.epochs)
     return model
+
+
+def ignite(work):
+    return with_ignite(work, loader(work), val_loader(work))
+
+
+def ignite_tuned(work):
+    """The fastest peer, given the tuned loop's batches and fused Adam."""
+    return with_ignite(work, Gathered(work), held_out(work), fused=True)
 
 
 def accelerate(work):
@@ -89,20 +158,24 @@ def accelerate(work):
     model, optimizer, batches = accelerator.prepare(
         model, torch.optim.Adam(model.parameters()), loader(work)
     )
-    epochs = (batch for _ in range(work.epochs) for batch in batches)
-    return descend(model, optimizer, epochs, work.device, accelerator.backward)
+    val = val_loader(work)
+    for _ in range(work.epochs):
+        descend(model, optimizer, batches, work.device, accelerator.backward)
+        score(model, val, work.device)
+    return model
 
 
 def skorch(work):
-    from skorch import NeuralNet
+    from skorch import NeuralNetClassifier
+    from skorch.dataset import ValidSplit
 
     settings = {"batch_size": work.batch_size, "max_epochs": work.epochs, "device": work.device}
-    net = NeuralNet(
+    net = NeuralNetClassifier(
         work.model(),
-        torch.nn.CrossEntropyLoss,
-        torch.optim.Adam,
+        criterion=torch.nn.CrossEntropyLoss,
+        optimizer=torch.optim.Adam,
         lr=1e-3,
-        train_split=None,
+        train_split=ValidSplit(work.val_frac) if work.val_frac else None,
         iterator_train__shuffle=True,
         verbose=0,
         **settings,
@@ -114,14 +187,17 @@ def fitted(trainer, work):
     from trainlib import ArrayDataset
 
     data = ArrayDataset(work.x, work.y).to(work.device)
-    trainer.train(data, batch_size=work.batch_size, max_epochs=work.epochs, val_frac=0)
+    options = {"batch_size": work.batch_size, "max_epochs": work.epochs, "val_frac": work.val_frac}
+    trainer.train(data, stop_after_epochs=None, **options)
     return trainer.estimator.model
 
 
 def new_trainer(work, **settings):
     from trainlib import Supervised, Trainer
 
-    return Trainer(Supervised(work.model(), F.cross_entropy), work.device, **settings)
+    metrics = {"accuracy": accuracy} if work.val_frac else None
+    estimator = Supervised(work.model(), F.cross_entropy, metrics=metrics)
+    return Trainer(estimator, work.device, **settings)
 
 
 def trainlib(work):
@@ -140,3 +216,4 @@ def trainlib_tuned(work):
 FRAMEWORKS = [lightning, ignite, accelerate, skorch]  # Each is named after its package.
 ABSENT = [each.__name__ for each in FRAMEWORKS if find_spec(each.__name__) is None]
 PEERS = [plain_loop, *(each for each in FRAMEWORKS if each.__name__ not in ABSENT)]
+TUNED_PEERS = [] if "ignite" in ABSENT else [ignite_tuned]

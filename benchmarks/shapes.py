@@ -2,15 +2,11 @@
 
 import torch
 import torch.nn.functional as F
-from contenders import descend, gathered, new_trainer
+from contenders import accuracy, descend, gathered, new_trainer
 from torch.utils.data import DataLoader, Dataset
 from workloads import dense
 
-from trainlib import ArrayDataset, Estimator, Supervised, Trainer
-
-
-def accuracy(output, labels):
-    return (output.argmax(1) == labels).float().mean()
+from trainlib import ArrayDataset, Estimator, Trainer
 
 
 def learnt(work):
@@ -59,32 +55,6 @@ def gan(work):
     return tuned_loop, trainlib, lambda model: model(work.x[:2000].to(work.device)).std() > 0.5
 
 
-def validated(work):
-    """A tenth is held out. The loop scores loss and accuracy on it after each epoch."""
-    x, y = work.x.to(work.device), work.y.to(work.device)
-
-    def tuned_loop():
-        model, held = work.model(), len(x) // 10
-        optimizer = torch.optim.Adam(model.parameters(), fused=True)
-        for _ in range(work.epochs):
-            order = (held + torch.randperm(len(x) - held, device=x.device)).split(work.batch_size)
-            batches = ((x.index_select(0, rows), y.index_select(0, rows)) for rows in order)
-            descend(model, optimizer, batches, work.device)
-            with torch.no_grad():
-                sums = torch.zeros(2, device=x.device)
-                for a, b in zip(x[:held].split(256), y[:held].split(256), strict=True):
-                    output = model(a)
-                    sums += len(a) * torch.stack([F.cross_entropy(output, b), accuracy(output, b)])
-                print((sums / held).tolist())
-        return model
-
-    def trainlib():
-        estimator = Supervised(work.model(), F.cross_entropy, metrics={"accuracy": accuracy})
-        return Trainer(estimator, work.device).train(ArrayDataset(x, y), max_epochs=work.epochs)
-
-    return tuned_loop, trainlib, learnt(work)
-
-
 def predict(work):
     trainer, x = new_trainer(work), work.x.repeat(5, 1)
 
@@ -129,4 +99,4 @@ def item_workers(work):
     return tuned_loop, trainlib, learnt(work)
 
 
-SHAPES = {each.__name__: each for each in (gan, validated, predict, item_workers)}
+SHAPES = {each.__name__: each for each in (gan, predict, item_workers)}

@@ -22,14 +22,19 @@ class Workload:
     epochs: int
     device: str
     tuning: str  # The Trainer argument that "trainlib tuned" turns on.
+    val_frac: float = 0  # With more, every contender scores loss and accuracy after each epoch.
 
     def model(self):
         torch.manual_seed(0)
         return self.layers().to(self.device)
 
     @property
+    def trained_items(self):
+        return len(self.x) - round(self.val_frac * len(self.x))
+
+    @property
     def steps(self):
-        return self.epochs * -(-len(self.x) // self.batch_size)
+        return self.epochs * -(-self.trained_items // self.batch_size)
 
 
 def fashion(count):
@@ -44,6 +49,14 @@ def fashion(count):
 def dense(*widths):
     pairs = zip(widths, widths[1:], strict=False)  # noqa: RUF007
     return nn.Sequential(*[layer for p in pairs for layer in (nn.Linear(*p), nn.ReLU())][:-1])
+
+
+def digits(device):
+    """The README's example as a whole job: many short epochs, each scored and saved."""
+    from sklearn.datasets import load_digits
+
+    x, y = map(torch.tensor, load_digits(return_X_y=True))
+    return Workload(lambda: dense(64, 128, 10), x.float() / 16, y, 64, 30, device, "compile", 0.1)
 
 
 def small_mlp(device):
@@ -67,6 +80,24 @@ def fashion_cnn(device):
         return nn.Sequential(*blocks[0], *blocks[1], nn.Flatten(), nn.Linear(32 * 7 * 7, 10))
 
     return Workload(layers, *fashion(12_800), 128, 1, device, "channels_last")
+
+
+class RowTransformer(nn.Module):
+    """Reads an image as a sequence of its 28 rows."""
+
+    def __init__(self):
+        super().__init__()
+        self.embed, self.head = nn.Linear(28, 64), nn.Linear(64, 10)
+        self.positions = nn.Parameter(torch.randn(28, 64) / 4)
+        layer = nn.TransformerEncoderLayer(64, 4, 128, dropout=0, batch_first=True)
+        self.encoder = nn.TransformerEncoder(layer, 2)
+
+    def forward(self, x):
+        return self.head(self.encoder(self.embed(x[:, 0]) + self.positions).mean(1))
+
+
+def transformer(device):
+    return Workload(RowTransformer, *fashion(9_600), 64, 1, device, "compile")
 
 
 class Residual(nn.Module):
@@ -102,4 +133,7 @@ def resnet18(device):
     return Workload(layers, x, y, 256, 2, device, "compile")
 
 
-WORKLOADS = {each.__name__: each for each in (small_mlp, fashion_mlp, fashion_cnn, resnet18)}
+WORKLOADS = {
+    each.__name__: each
+    for each in (digits, small_mlp, fashion_mlp, fashion_cnn, transformer, resnet18)
+}

@@ -28,6 +28,7 @@ from trainlib.data.dataset import BatchedDataset, I
 from trainlib.data.loader import plain_dataloaders
 from trainlib.data.sequence import ExternalData, NamedData, PairDataset, TorchDataset
 from trainlib.devices import as_current
+from trainlib.diagnostics.benchmark import Timings, benchmark
 from trainlib.diagnostics.check import CheckReport, check
 from trainlib.diagnostics.find_lr import RangeTest, find_lr
 from trainlib.diagnostics.rehearsal import Rehearsal
@@ -314,6 +315,19 @@ class Trainer(Generic[I, K]):
         """
         rehearsal = self._rehearsal("find_lr", dataset, batch_map, options)
         return find_lr(rehearsal, min_lr, max_lr, steps)
+
+    def benchmark(
+        self,
+        dataset: BatchedDataset[I, Any] | ExternalData[I],
+        batch_map: Callable[..., K] | None = None,
+        **options: Unpack[TrainOptions],
+    ) -> Timings:
+        """Time a copy under each `precision`, `channels_last`, `num_workers` and `compile`.
+
+        It takes `train`'s arguments and changes nothing. The result's `fastest` holds keywords for
+        `Trainer`. Compiling can take minutes.
+        """
+        return benchmark(self._rehearsal("benchmark", dataset, batch_map, options))
 
     def _rehearsal(
         self, name: str, dataset: Any, batch_map: Any, options: Mapping[str, Any]

@@ -220,8 +220,7 @@ class EvalLoader:
         return self._read_pass(self._reader)
 
     def _read_pass(self, reader: BatchReader) -> Iterator[Batch]:
-        sizes = (len(request.positions) for request in self._requests)
-        yield from map(Batch, reader.read(self._requests), sizes)
+        yield from map(Batch, reader.read(self._requests), self._requests.sizes())
         if reader.restarts_workers:
             reader.close()
 
@@ -244,6 +243,9 @@ class _RequestsInOrder:
 
     def __len__(self) -> int:
         return len(self._starts)
+
+    def sizes(self) -> list[int]:
+        return [min(self._size, self._starts.stop - start) for start in self._starts]
 
     def __iter__(self) -> Iterator[BatchRequest]:
         for start in self._starts:
