@@ -2,8 +2,8 @@
 
 A time is a whole run, from building the model to the last checkpoint. Contenders take turns, in
 another order each round, after one round that is not counted. A ratio is a time over the tuned
-loop's in the same round; the tables give the median, and the quartiles. The slow peers run in a race
-of their own, with fewer rounds.
+loop's in the same round; the tables give the median, and the quartiles. The slow peers run in a
+race of their own, with fewer rounds.
 """
 
 import argparse

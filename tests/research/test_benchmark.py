@@ -6,7 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 import toys
-from rank_models import Net, items, trainer_of
+from rank_models import Net, items, trainer_of, weights
 from ranks import launch
 from torch import nn
 from torch.utils.data import DataLoader
@@ -72,7 +72,7 @@ def timed(estimator, data=None, **options):
 @pytest.mark.parametrize(("max_steps", "compiles"), [(5000, False), (7000, True)])
 def test_it_finds_the_fastest_and_changes_nothing(max_steps, compiles):
     estimator = Convolution()
-    before, state = toys.values(estimator), torch.get_rng_state()
+    before, state = weights(estimator), torch.get_rng_state()
     timings = timed(estimator, batch_size=8, val_frac=0, max_steps=max_steps)
     assert [each["seconds"] for each in timings.trials] == pytest.approx(
         [0.1, 0.04, 0.05, 0.02, 0.01]
@@ -81,7 +81,8 @@ def test_it_finds_the_fastest_and_changes_nothing(max_steps, compiles):
     assert f"pays for itself after 6,001 steps; this run has {max_steps:,}" in str(timings)
     differences = [each["loss_difference"] for each in timings.trials]
     assert differences[0] == 0 and differences[1] < 1e-5 < differences[2] < 0.02
-    assert toys.values(estimator) == before and estimator.layer.weight.is_contiguous()
+    torch.testing.assert_close(weights(estimator), before, rtol=0, atol=0)
+    assert estimator.layer.weight.is_contiguous()
     assert torch.get_rng_state().equal(state) and os.listdir() == []
     Trainer(estimator, **timings.fastest)
 

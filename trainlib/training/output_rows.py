@@ -24,11 +24,12 @@ class OutputRows:
         self, output: Any, items: int | None, autocast_dtype: torch.dtype | None
     ) -> dict[int, Tensor]:
         """By their ids, where those of a batch's tensors can go that have a row for each item."""
-        places = {}
+        places: dict[int, Tensor] = {}
         for path, tensor in _plain_tensors(output, ()):
             if id(tensor) not in places:
                 place = self.place_for(path, tensor, items, autocast_dtype)
-                places |= {} if place is None else {id(tensor): place}
+                if place is not None:
+                    places[id(tensor)] = place
         return places
 
     def place_for(
