@@ -17,7 +17,7 @@ from trainlib.training.counting import ItemCounter, fields
 from trainlib.training.joining import Layout, join_outputs
 from trainlib.training.losses import EstimatorCaller
 from trainlib.training.objects import ObjectMover
-from trainlib.training.output_rows import OutputRows, is_plain_tensor
+from trainlib.training.output_rows import OutputRows
 from trainlib.tree import leaves
 
 
@@ -69,10 +69,6 @@ class Predictor:
         items = batch.size or self._counter.count(kwargs, batch.data, batch.sampled)
         output, results = self._forward(kwargs)
         autocast_dtype = self._caller.precision.dtype
-        if rows and batch.size and not results and is_plain_tensor(output):  # The usual case.
-            place = rows.place_for((), output, items, autocast_dtype)
-            if place is not None:
-                return place.copy_(output), Layout(items, [])
         places = rows.places_for(output, items, autocast_dtype) if rows else {}
         copied = self._on_cpu(output, places)
         if batch.size is None:
@@ -88,8 +84,6 @@ class Predictor:
     def _forward(self, kwargs: Mapping[str, Any]) -> tuple[Any, list[Tensor]]:
         """The output, and what RNNs gave with items on axis 1: states, and time-first sequences."""
         found: list[Tensor] = []
-        if not self._rnns:
-            return self._caller.call("forward", kwargs), found
 
         def collect(rnn: Any, inputs: Any, output: Any) -> None:
             if isinstance(output, tuple):
