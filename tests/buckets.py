@@ -88,7 +88,8 @@ ENVIRONMENT = {
 def serving():
     """A client that is given no options finds this server too, and so reaches no other."""
     pytest.importorskip("moto")
-    pytest.importorskip("s3fs")
+    # fsspec reuses clients, and one without options would still have an earlier server's port.
+    pytest.importorskip("s3fs").S3FileSystem.clear_instance_cache()
     logging.getLogger("werkzeug").setLevel(logging.ERROR)
     with pytest.MonkeyPatch.context() as patch:
         server = Server()
