@@ -6,7 +6,9 @@ import random
 from pathlib import Path
 
 import numpy as np
+import pretend_device
 import torch
+import toys
 from children import CONTEXT
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from torch import nn
@@ -212,14 +214,17 @@ def curve(directory, tag):
     return [(event.step, event.value) for event in reader.Scalars(tag)]
 
 
-def _child(function, args, kwargs):
+def _child(device, function, args, kwargs):
+    if device == pretend_device.NAME:
+        pretend_device.install()
+    toys.DEVICE = device  # The parent's, since a logged norm's last digits depend on it.
     multiprocessing.set_start_method("fork", force=True)
     os.setpgid(0, 0)  # So that a test may signal the child's whole group.
     function(*args, **kwargs)
 
 
 def start(function, *args, **kwargs):
-    process = CONTEXT.Process(target=_child, args=(function, args, kwargs))
+    process = CONTEXT.Process(target=_child, args=(toys.DEVICE, function, args, kwargs))
     process.start()
     return process
 
