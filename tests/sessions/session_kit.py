@@ -214,10 +214,15 @@ def curve(directory, tag):
     return [(event.step, event.value) for event in reader.Scalars(tag)]
 
 
-def _child(device, function, args, kwargs):
+def use_device(device):
+    """In a child, its parent's, since the last digits of a logged norm depend on it."""
     if device == pretend_device.NAME:
         pretend_device.install()
-    toys.DEVICE = device  # The parent's, since a logged norm's last digits depend on it.
+    toys.DEVICE = device
+
+
+def _child(device, function, args, kwargs):
+    use_device(device)
     multiprocessing.set_start_method("fork", force=True)
     os.setpgid(0, 0)  # So that a test may signal the child's whole group.
     function(*args, **kwargs)

@@ -74,7 +74,8 @@ def test_a_run_stopped_after_every_step_goes_on_in_the_same_process(root):
 
 def test_two_epochs_in_each_of_three_processes_equal_six():
     assert in_child(train_until, 2) == 0
-    script = "import session_kit; assert session_kit.resume(max_epochs=4).epoch == 4"
+    script = f"import session_kit; session_kit.use_device({current_device()!r})\n"
+    script += "assert session_kit.resume(max_epochs=4).epoch == 4"
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path), "PYTHONHASHSEED": "5"}
     subprocess.run([sys.executable, "-c", script], env=environment, check=True)
     assert outcome(resume(max_epochs=6)) == expected(6)
