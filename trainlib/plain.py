@@ -64,8 +64,13 @@ class HostCopies:
 
 def is_ordinary(tensor: Any) -> bool:
     """Whether it is an ordinary tensor, which its shape, dtype and bytes describe in full."""
-    is_ordinary = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
-    return is_ordinary and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+    is_strided = type(tensor) in (Tensor, nn.Parameter) and tensor.layout is torch.strided
+    return is_strided and not (tensor.is_quantized or tensor.is_nested or tensor.is_meta)
+
+
+def raw_bytes(tensor: Tensor) -> Tensor:
+    """Its values in row-major order, as flat uint8. Of a contiguous tensor this is a view."""
+    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
 
 
 def to_plain(

@@ -19,7 +19,7 @@ from trainlib.checkpoint.format import (
 )
 from trainlib.checkpoint.paths import AnyPath, local_copy, read_range, written_locally
 from trainlib.errors import CheckpointError, listed
-from trainlib.plain import from_plain
+from trainlib.plain import from_plain, raw_bytes
 
 _PIECE = 2**18  # Bytes that are still in the processor's cache when their checksum is done.
 
@@ -42,8 +42,7 @@ def write_file(file: AnyPath, value: Any, on_written: Callable[[int], None]) -> 
 
 def bytes_of(tensor: Tensor) -> memoryview:
     """Its values in row-major order, copied only if they are not on the CPU in that order."""
-    flat = tensor.detach().cpu().contiguous().as_strided((tensor.numel(),), (1,))
-    return flat.view(torch.uint8).numpy().data
+    return raw_bytes(tensor.detach().cpu()).numpy().data
 
 
 def _save(value: Any, summed: Any) -> None:

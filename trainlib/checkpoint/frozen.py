@@ -12,7 +12,7 @@ from trainlib.checkpoint.files import bytes_of
 from trainlib.checkpoint.format import EMA_WEIGHTS, FROZEN, WEIGHTS
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError, listed
-from trainlib.plain import is_ordinary
+from trainlib.plain import is_ordinary, raw_bytes
 from trainlib.torch_compat import module_versions, set_module_versions, uncompiled_name
 
 
@@ -52,8 +52,7 @@ class FrozenWeights:
 
     def _witness(self, parameter: Tensor) -> tuple[object, ...]:
         """Shows a change at a fraction of a checksum's cost, and without leaving the device."""
-        local = self._strategy.local_part(parameter.detach())
-        raw = local.contiguous().as_strided((local.numel(),), (1,)).view(torch.uint8)
+        raw = raw_bytes(self._strategy.local_part(parameter.detach()))
         whole = 0 if raw.storage_offset() % 8 else len(raw) // 8 * 8
         words = raw[:whole].view(torch.int64).sum() if whole else 0
         return parameter.shape, parameter.dtype, int(words + raw[whole:].sum())

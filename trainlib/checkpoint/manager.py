@@ -192,7 +192,6 @@ class CheckpointManager:
             self.wait()
         except (CheckpointError, SessionError) as error:
             assert self._saver is not None
-            self._saved_at = None
             if unwritten := self._saver.give_up():
                 self._keep_in_memory_only(*unwritten, error)
         if state is not None:

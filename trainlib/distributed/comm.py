@@ -23,6 +23,7 @@ from torch import Tensor
 from trainlib import torch_compat
 from trainlib.distributed.mailbox import CLOSED, Mailbox, StoreMailbox
 from trainlib.errors import logger
+from trainlib.plain import raw_bytes
 
 T = TypeVar("T")
 
@@ -222,7 +223,7 @@ def _as_bytes(tensor: Tensor) -> Tensor:
     """A view of the bytes, if there is one, since each dtype needs a broadcast of its own."""
     if tensor.layout is not torch.strided or not tensor.is_contiguous():
         return tensor
-    return tensor.as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    return raw_bytes(tensor)
 
 
 def _from_main(record: logging.LogRecord) -> bool:

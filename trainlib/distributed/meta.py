@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from trainlib.distributed.comm import Communicator
 from trainlib.errors import listed
+from trainlib.plain import raw_bytes
 from trainlib.rng import draw_seed, fold_in, seeded
 from trainlib.torch_compat import reset_method
 
@@ -98,5 +99,5 @@ def _allocated(like: Tensor, device: torch.device) -> Tensor:
 
 
 def _is_unset(tensor: Tensor) -> bool:
-    raw = tensor.contiguous().view(-1).view(torch.uint8) if tensor.numel() else None
-    return raw is not None and int(raw.min()) == int(raw.max()) == _UNSET
+    raw = raw_bytes(tensor)
+    return len(raw) > 0 and int(raw.min()) == int(raw.max()) == _UNSET

@@ -23,7 +23,7 @@ from torch import Tensor
 
 from trainlib.checkpoint.lock import Lock
 from trainlib.errors import SessionError
-from trainlib.plain import is_ordinary
+from trainlib.plain import is_ordinary, raw_bytes
 from trainlib.study.grid import Member
 from trainlib.study.member import Outcome, Plan
 
@@ -150,7 +150,7 @@ def _shareable(value: Any) -> NDArray[Any] | None:
         return value if value.nbytes > _SMALLEST_SHARED else None
     is_data = type(value) is Tensor and is_ordinary(value) and not value.requires_grad
     if is_data and value.is_cpu and value.nbytes > _SMALLEST_SHARED:
-        array: NDArray[Any] = value.contiguous().view(-1).view(torch.uint8).numpy()
+        array: NDArray[Any] = raw_bytes(value).numpy()
         return array
     return None
 
