@@ -1,3 +1,4 @@
+import multiprocessing
 import os
 import signal
 
@@ -21,6 +22,16 @@ def isolated(tmp_path, monkeypatch):
     """Each test runs in its own directory, from the same seed."""
     monkeypatch.chdir(tmp_path)
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True, scope="module")
+def no_idle_jobs():
+    """joblib keeps its workers for later, and other tests assert that no child process is left."""
+    yield
+    if any(type(each).__name__ == "LokyProcess" for each in multiprocessing.active_children()):
+        from joblib.externals.loky import get_reusable_executor
+
+        get_reusable_executor(reuse=True).shutdown(wait=True)
 
 
 @pytest.fixture

@@ -222,6 +222,13 @@ def test_members_of_other_data_or_options_are_never_mixed(changes, message):
         studied(grid=None, **changes)
 
 
+def test_without_a_name_each_call_makes_a_study_of_its_own():
+    study = studied(name=None, grid=None)
+    first = study.name
+    study.train(items(), **OPTIONS)
+    assert sorted(os.listdir("chkpt")) == [first, study.name]
+
+
 def killed_at(moment):
     counter = count()
 
