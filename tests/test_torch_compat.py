@@ -105,8 +105,10 @@ def test_the_adam_kernel_is_adams_step_and_can_skip(kind):
 
     (ours, optimizer), (theirs, plain) = stepped_once(), stepped_once()
     gradients, states = [p.grad for p in ours], list(optimizer.state.values())
+    moments = [[state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step")]
+    tensors = torch_compat.AdamTensors(optimizer.param_groups[0], ours, gradients, *moments)
     for skip in (torch.ones(()), None):
-        torch_compat.fused_adam_(optimizer.param_groups[0], ours, gradients, states, skip)
+        torch_compat.fused_adam_(tensors, skip)
     plain.step()
     torch.testing.assert_close((ours, states), (theirs, list(plain.state.values())))
     assert torch.is_grad_enabled()

@@ -308,4 +308,5 @@ def modes_kept(root: nn.Module) -> Iterator[None]:
     finally:
         root.train(before[0][1])  # Through `train`, which a module may have overridden.
         for module, training in before:
-            module.training = training
+            if module.training != training:  # To set a module's attribute is slow.
+                module.training = training

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 T = TypeVar("T")
 
-_AS_IS = (type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size)
+_AS_IS = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size}
 _TAG = "__trainlib__"
 
 
@@ -79,6 +79,10 @@ def to_plain(
     """A copy of the containers, with each tensor as `store` gives it. `path` is for errors."""
     if type(value) in _AS_IS:
         return value
+    if type(value) is dict:  # Most of a snapshot, and so ahead of the slower tests.
+        return _plain_items(value, path, store)
+    if type(value) in (list, tuple) and _AS_IS.issuperset(map(type, value)):
+        return value[:]
     if isinstance(value, Tensor):
         return {_TAG: "unbuilt"} if nn.parameter.is_lazy(value) else store(value)
     if isinstance(value, InMemory):
@@ -97,8 +101,7 @@ def to_plain(
     if isinstance(value, array):
         return {_TAG: "typed list", "typecode": value.typecode, "items": value.tolist()}
     if isinstance(value, Mapping):
-        items = {to_plain(k, path): to_plain(v, f"{path}[{k!r}]", store) for k, v in value.items()}
-        return _mapping_like(value, items)
+        return _mapping_like(value, _plain_items(value, path, store))
     if isinstance(value, Sequence | Set) and not isinstance(value, str | bytes):
         kind = tuple if isinstance(value, tuple) else set if isinstance(value, Set) else list
         return kind(each if type(each) in _AS_IS else to_plain(each, path, store) for each in value)
@@ -106,6 +109,16 @@ def to_plain(
         f"{path} is a {type(value).__name__}, which a checkpoint cannot hold; "
         "use tensors, arrays, numbers, text, and lists or dicts of them"
     )
+
+
+def _plain_items(
+    mapping: Mapping[Any, Any], path: str, store: Callable[[Tensor], Any]
+) -> dict[Any, Any]:
+    items = {}
+    for key, value in mapping.items():
+        plain = value if type(value) in _AS_IS else to_plain(value, f"{path}[{key!r}]", store)
+        items[key if type(key) in _AS_IS else to_plain(key, path)] = plain
+    return items
 
 
 def from_plain(value: Any) -> Any:

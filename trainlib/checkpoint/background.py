@@ -1,9 +1,11 @@
 """What a save in the background needs: host memory for the copy, and a thread."""
 
+import queue
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -83,26 +85,54 @@ def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return free
 
 
+class WriterThread:
+    """Runs jobs in turn until it is closed. Starting a thread takes a fifth of a small save.
+
+    A `ThreadPoolExecutor` would refuse a trainer whose thread outlives the main one.
+    """
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._thread = threading.Thread(target=self._serve, name="trainlib checkpoint", daemon=True)
+        self._thread.start()
+
+    def _serve(self) -> None:
+        while job := self._jobs.get():
+            job()
+            del job  # It holds a checkpoint's copy.
+
+    def submit(self, job: Callable[[], None]) -> None:
+        self._jobs.put(job)
+
+    def close(self) -> None:
+        self._jobs.put(None)
+        self._thread.join()
+
+
 class _Cancelled(KeyboardInterrupt):
     """Ends a write in the thread as a second Ctrl-C ends one in the foreground."""
 
 
 class BackgroundWrite:
-    """One write in a thread. `write` is given a function to call with each amount written.
+    """One write in the `WriterThread`.
+
+    `write` is given a function to call with each amount written.
 
     Attributes:
         error: What has ended it, if it has failed.
     """
 
     def __init__(
-        self, write: Callable[[Callable[[int], None]], None], on_failure: Callable[[], None]
+        self,
+        thread: WriterThread,
+        write: Callable[[Callable[[int], None]], None],
+        on_failure: Callable[[], None],
     ) -> None:
         self.error: BaseException | None = None
         self._written = 0
         self._is_cancelled = False
         self._done = threading.Event()
-        arguments = write, on_failure
-        threading.Thread(target=self._run, args=arguments, name="trainlib checkpoint").start()
+        thread.submit(partial(self._run, write, on_failure))
 
     @property
     def is_done(self) -> bool:

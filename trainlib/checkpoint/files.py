@@ -1,5 +1,6 @@
 """Writing and reading the single files of a checkpoint, each against its size and checksum."""
 
+import io
 import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping
@@ -24,11 +25,24 @@ from trainlib.plain import from_plain, raw_bytes
 _PIECE = 2**18  # Bytes that are still in the processor's cache when their checksum is done.
 
 
+class Serialised:
+    """A file's value, already as the bytes that `torch.save` makes of it."""
+
+    def __init__(self, value: Any) -> None:
+        torch.save(value, buffer := io.BytesIO())
+        self.content = buffer.getvalue()
+
+    def value(self) -> Any:
+        return torch.load(io.BytesIO(self.content), weights_only=True)
+
+
 def write_file(file: AnyPath, value: Any, on_written: Callable[[int], None]) -> dict[str, int]:
     """Gives its entry in the manifest. The value of a file of shards is a list of tensors."""
     with written_locally(file, lambda: on_written(0)) as path, path.open("wb") as opened:
         summed: Any = _ChecksummingFile(opened, on_written)
-        if is_shard_file(file.name):
+        if isinstance(value, Serialised):
+            summed.write(value.content)
+        elif is_shard_file(file.name):
             for tensor in value:
                 summed.write(bytes_of(tensor))
         else:

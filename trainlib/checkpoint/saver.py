@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from trainlib.checkpoint.background import BackgroundWrite, HostBuffers
+from trainlib.checkpoint.background import BackgroundWrite, HostBuffers, WriterThread
+from trainlib.checkpoint.files import Serialised
 from trainlib.checkpoint.format import STATE, CheckpointName, is_shard_file
 from trainlib.checkpoint.frozen import with_omitted
 from trainlib.checkpoint.packing import packed, size_of
@@ -24,7 +25,7 @@ from trainlib.errors import CheckpointError, logger
 from trainlib.meter import Meter
 from trainlib.plain import from_plain, is_ordinary
 
-_NEVER_LARGE = 2**20
+_SMALL_CHECKPOINT = 2**19
 
 
 class _Save(NamedTuple):
@@ -67,6 +68,7 @@ class Saver:
         self._buffers = HostBuffers()
         self._size = 0  # Of the latest checkpoint, in bytes.
         self._outstanding: _Save | None = None
+        self._thread: WriterThread | None = None
         self._write: BackgroundWrite | None = None
         self._has_told_of_failure = False
 
@@ -80,7 +82,7 @@ class Saver:
     ) -> CheckpointName:
         assert self._outstanding is None
         # To walk a small checkpoint for its size would cost a tenth of its save.
-        if not (self._settings.frozen and 0 < self._size <= _NEVER_LARGE):
+        if not (self._settings.frozen and 0 < self._size <= _SMALL_CHECKPOINT):
             self._size = size_of(files)
         size = self._size
         name, token, defers = self._comm.on_main(
@@ -90,9 +92,7 @@ class Saver:
                 may_defer and self._defers(size),
             )
         )
-        self._buffers.reuse()
-        copy_tensor = self._buffers.copy if defers else None
-        contents = packed(files, self._strategy, copy_tensor, self._in_shards)
+        contents = self._copy_of(files, size) if defers else self._packed(files, None)
         about, point = copy.deepcopy((about, point))
         save = _Save(name, contents, about, point, size, token, self._mailbox())
         if not defers:
@@ -101,8 +101,23 @@ class Saver:
         self._outstanding, self._write, self._has_told_of_failure = save, None, False
         if self._comm.is_main or self._in_shards:
             write = self._commit if self._comm.is_main else self._write_own_shards
-            self._write = BackgroundWrite(partial(write, save), self.on_failure)
+            self._thread = self._thread or WriterThread()
+            self._write = BackgroundWrite(self._thread, partial(write, save), self.on_failure)
         return name
+
+    def _packed(
+        self, files: Mapping[str, Any], copy_tensor: Callable[[Tensor], Tensor] | None
+    ) -> dict[str, Any]:
+        self._buffers.reuse()
+        return packed(files, self._strategy, copy_tensor, self._in_shards)
+
+    def _copy_of(self, files: Mapping[str, Any], size: int) -> dict[str, Any]:
+        """Contents that training can no longer change."""
+        if size > _SMALL_CHECKPOINT or self._in_shards:
+            return self._packed(files, self._buffers.copy)
+        # Here `torch.save` is nearly all Python, and in the thread it would only slow the steps.
+        contents = self._packed(files, None)
+        return {file: Serialised(value) for file, value in contents.items()}
 
     def prepare_for(self, tensors: Iterable[Tensor]) -> None:
         """Make room for the copy of a save that will come. It involves no other rank."""
@@ -229,7 +244,11 @@ class Saver:
         save, self._outstanding, self._write = self._outstanding, None, None
         if save is None or not save.point.is_best:
             return None
-        weights = {file: value for file, value in save.files.items() if file != STATE}
+        weights = {
+            file: value.value() if isinstance(value, Serialised) else value
+            for file, value in save.files.items()
+            if file != STATE
+        }
         return with_omitted(from_plain(weights)), save.point
 
     def close(self) -> None:
@@ -237,6 +256,9 @@ class Saver:
         try:
             self._join_own_write()
         finally:
+            thread, self._thread = self._thread, None
+            if thread is not None:
+                thread.close()
             self._buffers.release()
             self._size = 0  # The script may change the model before the next call.
             self.kept.confirm()

@@ -220,7 +220,12 @@ class EvalLoader:
         return self._read_pass(self._reader)
 
     def _read_pass(self, reader: BatchReader) -> Iterator[Batch]:
-        yield from map(Batch, reader.read(self._requests), self._requests.sizes())
+        requests = self._requests
+        if requests.are_adjacent:
+            batches = reader.read_adjacent(requests, requests.starts)
+        else:
+            batches = reader.read(requests)
+        yield from map(Batch, batches, requests.sizes())
         if reader.restarts_workers:
             reader.close()
 
@@ -231,25 +236,30 @@ class EvalLoader:
 
 
 class _RequestsInOrder:
-    """This rank's part of one pass for evaluation."""
+    """This rank's part of one pass for evaluation.
+
+    Attributes:
+        are_adjacent: Whether the batches are a run of items, which may be read ahead.
+    """
 
     def __init__(
         self, size: int, batch_size: int, comm: Communicator, in_turns: bool = False
     ) -> None:
+        self.are_adjacent = not in_turns
         self._size = ceil_div(batch_size, comm.world_size)
-        self._starts = range(*comm.own_range(size), self._size)
+        self.starts = range(*comm.own_range(size), self._size)
         if in_turns:
-            self._starts = range(comm.rank * self._size, size, comm.world_size * self._size)
+            self.starts = range(comm.rank * self._size, size, comm.world_size * self._size)
 
     def __len__(self) -> int:
-        return len(self._starts)
+        return len(self.starts)
 
     def sizes(self) -> list[int]:
-        return [min(self._size, self._starts.stop - start) for start in self._starts]
+        return [min(self._size, self.starts.stop - start) for start in self.starts]
 
     def __iter__(self) -> Iterator[BatchRequest]:
-        for start in self._starts:
-            stop = min(start + self._size, self._starts.stop)
+        for start in self.starts:
+            stop = min(start + self._size, self.starts.stop)
             # One seed for all passes, so that a random transform does not move the score.
             yield BatchRequest(np.arange(start, stop), BatchContext(start, None), seed=0)
 

@@ -1,9 +1,10 @@
-"""Read a batch row by row from the arrays of many datasets, as a long sum of them needs.
+"""Quicker ways to read datasets whose items are rows of arrays.
 
-Gathering from each dataset and joining the results costs far more when each gives only one row.
+A long sum of datasets reads row by row, since gathering from each and joining the results costs far
+more when each gives only one row. An evaluation reads many small batches at once.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,6 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trainlib.data.collate import as_tensor
+from trainlib.plain import is_ordinary
+
+_BYTES_READ_AT_ONCE = 2**19
 
 
 class StoredRows(NamedTuple):
@@ -52,3 +56,26 @@ def stack_rows(parts: Sequence[StoredRows], positions: Sequence[int]) -> Any:
         fields.append(torch.stack(rows) if is_tensor else as_tensor(np.array(rows, first.dtype)))
     names = parts[0].names
     return tuple(fields) if names is None else dict(zip(names, fields, strict=True))
+
+
+def read_adjacent(
+    stored: StoredRows, gather: Callable[[NDArray[np.int64]], Any], starts: range
+) -> Iterator[Any]:
+    """The batches that begin at `starts`. `gather` gives the items at some positions as one."""
+    split_copy: Any = torch.split_copy
+    can_slice = stored.chosen is None and all(map(is_ordinary, stored.arrays))
+    start, size, count = starts.start, starts.step, 1
+    while start < starts.stop:
+        stop = min(start + count * size, starts.stop)
+        if can_slice and count > 1:
+            fields = [array[start:stop] for array in stored.arrays]
+        else:
+            rows = gather(np.arange(start, stop))
+            fields = list(rows.values() if stored.names else rows)
+        # Copies, because a batch may be changed in place, and one that is kept must hold no other.
+        columns = [split_copy(each, size) if count > 1 else [each] for each in fields]
+        for batch in zip(*columns, strict=True):
+            yield dict(zip(stored.names, batch, strict=True)) if stored.names else batch
+        if start == starts.start and all(map(is_ordinary, fields)):
+            count = max(1, _BYTES_READ_AT_ONCE // (sum(each.nbytes for each in fields) or 1))
+        start = stop

@@ -15,6 +15,7 @@ from torch.utils.data import DataLoader
 
 from trainlib import torch_compat
 from trainlib.data.dataset import BatchRequest, DatasetView
+from trainlib.data.rows import read_adjacent
 
 _SIGNAL_NAMES = ("SIGINT", "SIGTERM", "SIGUSR1", "SIGHUP")
 STOP_SIGNALS = tuple(getattr(signal, name) for name in _SIGNAL_NAMES if hasattr(signal, name))
@@ -79,6 +80,14 @@ class BatchReader:
             options = {**self._options, "worker_init_fn": start, "persistent_workers": True}
             self._dataloader = dataloader_over(view, self._sampler, options, self._worker_seeds)
         return iter(self._dataloader)
+
+    def read_adjacent(self, requests: Iterable[BatchRequest], starts: range) -> Iterator[Any]:
+        """As `read`, for requests that follow one another from `starts` and may be read ahead."""
+        view = self._view
+        is_plain = view._is_plain_gather() and not self._options.get("num_workers")
+        if is_plain and (stored := view._stored_rows()) is not None:
+            return read_adjacent(stored, partial(view._batch_at, context=None), starts)
+        return self.read(requests)
 
     def close(self) -> None:
         # Left to the collector, workers would live as long as any traceback that passed through.

@@ -17,9 +17,10 @@ from trainlib import torch_compat
 from trainlib.devices import has_float64, has_streams
 from trainlib.errors import NonFiniteError, first_line
 from trainlib.torch_compat import profiled
+from trainlib.training.adam import is_plain_adam
 from trainlib.training.batches import MicroBatch
 from trainlib.training.compiler import Compiler
-from trainlib.training.fused import is_plain_adam, with_strides_of
+from trainlib.training.fused import with_strides_of
 from trainlib.training.graph import OWN_BACKWARD, AdamGroup
 from trainlib.training.losses import LossGenerator
 from trainlib.training.optimizers import NamedOptimizer

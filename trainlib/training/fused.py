@@ -81,7 +81,7 @@ def make_safe(optimizer: Optimizer, group: dict[str, Any]) -> None:
         for name, value in states.get(parameter, _NO_STATE).items():
             if name != "step" and isinstance(value, Tensor):
                 is_usual = is_usual and value.is_contiguous() and value.shape == size
-        if not is_usual and not _align(parameter, states.get(parameter, {})):
+        if not is_usual and not align(parameter, states.get(parameter, {})):
             logger.info(
                 "%s steps without its fused kernel from here on, because a parameter is now a "
                 "slice of another tensor, or has changed its shape",
@@ -91,7 +91,7 @@ def make_safe(optimizer: Optimizer, group: dict[str, Any]) -> None:
             return
 
 
-def _align(parameter: Tensor, state: dict[str, Any]) -> bool:
+def align(parameter: Tensor, state: dict[str, Any]) -> bool:
     """Give the gradient and the state the parameter's strides. False if that cannot be done."""
     tensors = {k: v for k, v in state.items() if k != "step" and isinstance(v, Tensor)}
     has_changed_shape = any(each.shape != parameter.shape for each in tensors.values())
@@ -123,20 +123,8 @@ def can_skip_on(device: torch.device, optimizer: Optimizer) -> bool:
     return _has_kernel(kind, device)
 
 
-def is_plain_adam(optimizer: Optimizer) -> bool:
-    """Whether a step is the arithmetic of fused Adam or AdamW, and nothing else."""
-    if type(optimizer) not in (Adam, AdamW) or torch_compat.step_is_customised(optimizer):
-        return False
-    for group in optimizer.param_groups:  # noqa: SIM110 (a loop is faster, and this runs each step)
-        if not group["fused"] or group["amsgrad"]:
-            return False
-    return True
-
-
 def step_optimizer(optimizer: Any, skip: Tensor | None) -> None:
     """`optimizer.step()`, unless `skip` holds 1."""
-    if is_plain_adam(optimizer) and _call_adam_kernel(optimizer, skip):
-        return
     if isinstance(optimizer, SGD):
         _start_momentum(optimizer)
     if skip is None:
@@ -147,31 +135,6 @@ def step_optimizer(optimizer: Any, skip: Tensor | None) -> None:
         optimizer.step()
     finally:
         del optimizer.grad_scale, optimizer.found_inf
-
-
-def _call_adam_kernel(optimizer: Optimizer, skip: Tensor | None) -> bool:
-    """Spare a small model the Python in `optimizer.step`. The state and the result are the same.
-
-    Gives False, with nothing done, if `step` has state to create or tensors to sort by kind.
-    """
-    calls, all_states = [], optimizer.state
-    for group in optimizer.param_groups:
-        parameters, gradients, states, is_on_cpu = [], [], [], True
-        for parameter in group["params"]:
-            if (gradient := parameter.grad) is not None:
-                parameters.append(parameter)
-                gradients.append(gradient)
-                states.append(all_states[parameter])
-                is_on_cpu &= gradient.is_cpu
-        # The CPU's kernel takes one tensor after another, and so does not mind mixed dtypes.
-        is_mixed = not is_on_cpu and len({(each.dtype, each.device) for each in gradients}) > 1
-        if is_mixed or not all(states) or isinstance(group["lr"], Tensor):
-            return False
-        if parameters:
-            calls.append((group, parameters, gradients, states))
-    for arguments in calls:
-        torch_compat.fused_adam_(*arguments, skip)
-    return True
 
 
 def _start_momentum(optimizer: SGD) -> None:

@@ -33,7 +33,7 @@ def join_outputs(parts: Sequence[Any], layouts: Sequence[Layout], path: str = "o
     if isinstance(first, np.ndarray) and first.dtype.kind not in "biufc":
         return np.concatenate([np.atleast_1d(part) for part in parts])
     if isinstance(first, Tensor | np.ndarray):
-        return _join_tensors([torch.as_tensor(part) for part in parts], layouts, path)
+        return _join_tensors(list(map(torch.as_tensor, parts)), layouts, path)
     if isinstance(first, PackedSequence):
         sequences = [each for part in parts for each in unpack_sequence(part)]
         return pack_sequence(sequences, enforce_sorted=False)
@@ -103,7 +103,7 @@ def _item_axis(tensors: list[Tensor], layouts: Sequence[Layout], path: str) -> i
     rank = max(each.ndim for each in tensors)
     fitting = [axis for axis in range(rank) if _has_lengths(tensors, counts, axis, rank)]
     is_time_first = [
-        any(each is known for known in layout.time_first)
+        layout.time_first and any(each is known for known in layout.time_first)
         for each, layout in zip(tensors, layouts, strict=True)
     ]
     if all(is_time_first) or (any(is_time_first) and 0 not in fitting):

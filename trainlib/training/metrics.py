@@ -109,6 +109,9 @@ class MetricAccumulator:
                 f"{name!r} had the shape {tuple(before)} and now has {tuple(shape)}; "
                 "if it holds one value for each item, record its mean"
             )
+        if not shape and value.is_cpu:
+            self.add_scalars([(name, weight)], [value.item()])
+            return
         names = element_names(name, value)
         for each in names:
             self.reserve(each, source)

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from itertools import chain
 from typing import Any
 
 from torch import Tensor
@@ -13,8 +14,9 @@ from trainlib.distributed.strategy import Strategy
 from trainlib.errors import check_number, logger, nearest
 from trainlib.estimator import Estimator
 from trainlib.options import GradNormLimits
-from trainlib.torch_compat import import_dynamo
+from trainlib.torch_compat import AdamTensors, fused_adam_, import_dynamo
 from trainlib.training import fused
+from trainlib.training.adam import adam_tensors
 from trainlib.training.calls import SessionSettings
 from trainlib.training.carrying import (
     allow_adding_again,
@@ -79,6 +81,7 @@ class NamedOptimizer:
         self.has_stepped = False
         self.points = TwoPoints(optimizer) if has_two_points(optimizer) else None
         self.lr_factors: list[float] = []
+        self._for_kernel: list[AdamTensors] | None = None  # From `gradients`, for `step`.
 
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
@@ -92,13 +95,19 @@ class NamedOptimizer:
         }
 
     def zero_grad(self) -> None:
+        self._for_kernel = None
         for group in self.optimizer.param_groups:
             for parameter in group["params"]:
                 parameter.grad = None
 
     def gradients(self) -> list[Tensor]:
         """Dense tensors through which the gradients can be measured and scaled."""
-        found = []
+        found: list[Tensor] = []
+        self._for_kernel = adam_tensors(self.optimizer)
+        if self._for_kernel is not None:
+            for tensors in self._for_kernel:
+                found += tensors.gradients
+            return found
         for group in self.optimizer.param_groups:
             if group.get("fused"):
                 fused.make_safe(self.optimizer, group)
@@ -112,10 +121,15 @@ class NamedOptimizer:
         return found
 
     def step(self, skip: Tensor | None) -> None:
-        """`optimizer.step()`, unless `skip` holds 1. For plain Adam, its kernel directly."""
+        """`optimizer.step()`, unless `skip` holds 1. Call `gradients` first."""
         if self.points is not None:  # A gradient hook may have evaluated.
             self.points.to_training()
-        fused.step_optimizer(self.optimizer, skip)
+        for_kernel, self._for_kernel = self._for_kernel, None
+        if for_kernel is None:
+            fused.step_optimizer(self.optimizer, skip)
+        else:
+            for tensors in for_kernel:
+                fused_adam_(tensors, skip)
         self.has_stepped = True
 
 
@@ -200,23 +214,24 @@ class OptimizerList(list[NamedOptimizer]):
         return list(map(self._state_of, self))
 
     def _state_of(self, named: NamedOptimizer) -> OptimizerState:
+        keys = self._keys(named)
+        by_key = list(zip(chain(*keys), named.parameters(), strict=True))
         state: OptimizerState = {
             "name": named.name,
             "kind": named.kind,
-            "keys": self._keys(named),
+            "keys": keys,
             "initial_groups": named.initial_groups,
             "state_dict": named.optimizer.state_dict(),
             "has_stepped": named.has_stepped,
-            "dtypes": {key: str(p.dtype) for key, p in self._by_key(named).items()},
+            "dtypes": {key: str(p.dtype) for key, p in by_key},
         }
         if wrapped := named.wrapped():
-            by_key = self._by_key(named).items()
             state["wrapped"] = {
                 name: {key: each.state[p] for key, p in by_key if p in each.state}
                 for name, each in wrapped.items()
             }
         if named.points is not None and (point := named.points.training_point):
-            values = {key: point[p] for key, p in self._by_key(named).items() if p in point}
+            values = {key: point[p] for key, p in by_key if p in point}
             state["training_point"] = values
         return state
 

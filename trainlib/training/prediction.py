@@ -1,6 +1,8 @@
 """The outputs of `forward` for a batch, or for all of some data."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import lru_cache
+from itertools import chain
 from operator import length_hint
 from typing import Any
 
@@ -41,12 +43,18 @@ class Predictor:
         rows = None  # Outputs that go to other ranks are copied in any case.
         if self._comm.world_size == 1:
             items = len(given.data) if isinstance(given.data, DatasetView) else None
-            rows = OutputRows(items, length_hint(given.data))
-        own = [self._output_and_layout(batch, rows) for batch in batches]
-        pairs = [pair for each in self._comm.all_gather(own) for pair in each]
-        if not pairs:
+            rows = OutputRows(items, length_hint(given.data), self._caller.precision.dtype)
+        outputs: list[Any] = []
+        layouts: list[Layout] = []
+        for batch in batches:
+            output, layout = self._output_and_layout(batch, rows)
+            outputs.append(output)
+            layouts.append(layout)
+        of_each_rank = self._comm.all_gather((outputs, layouts))
+        outputs, layouts = (list(chain(*each)) for each in zip(*of_each_rank, strict=True))
+        if not outputs:
             raise ValueError("the data gave no batch")
-        return join_outputs(*zip(*pairs, strict=True))
+        return join_outputs(outputs, layouts)
 
     def _on_cpu(self, output: Any, places: Mapping[int, Tensor]) -> Any:
         """A copy that shares no tensor with the graph, the model or the batch."""
@@ -68,22 +76,26 @@ class Predictor:
         kwargs = self._prepare.kwargs(batch.data)
         items = batch.size or self._counter.count(kwargs, batch.data, batch.sampled)
         output, results = self._forward(kwargs)
-        autocast_dtype = self._caller.precision.dtype
-        places = rows.places_for(output, items, autocast_dtype) if rows else {}
-        copied = self._on_cpu(output, places)
+        if rows and type(output) is Tensor:  # The usual case, which needs no walk.
+            place = rows.place(output, items)
+            copied = self._on_cpu(output, {}) if place is None else place.copy_(output)
+        else:
+            copied = self._on_cpu(output, rows.places_for(output, items) if rows else {})
         if batch.size is None:
             if results and batch.sampled is None:
                 items = _items_seen_by_rnn(kwargs, results) or items
             results += _time_first_inputs(kwargs, items)
-        results = [each for each in results if each.size(1) == items]
+        results = results and [each for each in results if each.size(1) == items]
         if not results:
-            return copied, Layout(items, [])
+            return copied, _items_first(items)
         pairs = zip(leaves(output), leaves(copied), strict=False)
         return copied, Layout(items, [copy for leaf, copy in pairs if _is_like(leaf, results)])
 
     def _forward(self, kwargs: Mapping[str, Any]) -> tuple[Any, list[Tensor]]:
         """The output, and what RNNs gave with items on axis 1: states, and time-first sequences."""
         found: list[Tensor] = []
+        if not self._rnns:
+            return self._caller.call("forward", kwargs), found
 
         def collect(rnn: Any, inputs: Any, output: Any) -> None:
             if isinstance(output, tuple):
@@ -96,6 +108,11 @@ class Predictor:
         finally:
             for hook in hooks:
                 hook.remove()
+
+
+@lru_cache(1)  # An object for each of many small batches would keep the collector busy.
+def _items_first(items: int | None) -> Layout:
+    return Layout(items, [])
 
 
 def _items_seen_by_rnn(kwargs: Mapping[str, Any], results: list[Tensor]) -> int | None:
