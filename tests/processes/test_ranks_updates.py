@@ -12,6 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torchmetrics.classification import MulticlassAccuracy
 
 from trainlib import ArrayDataset, Supervised
+from trainlib.distributed import ddp
 
 IN_ORDER = {"dataloader_kwargs": {"shuffle": False}}
 BOTH = {
@@ -49,9 +50,19 @@ REPLICATED = {
     ],
 )
 def test_weights_and_history_are_those_of_one_process(size, strategy, case):
-    results = launch(size, train_case, case, strategy)
-    assert_same(results[0], train_case(case, "auto"))
-    assert_same(results[1:], results[:-1], 0)
+    expected = train_case(case, "auto")
+    for results in zip(*launch(size, train_each_way, case, strategy), strict=True):
+        assert_same(results[0], expected)
+        assert_same(results[1:], results[:-1], 0)
+
+
+def train_each_way(case, strategy):
+    """Small models average their gradients in one round, and others by an all-reduce."""
+    results = [train_case(case, strategy)]
+    if strategy == "auto":
+        ddp._MOST_EXCHANGED = 0
+        results.append(train_case(case, strategy))
+    return results
 
 
 def train_case(case, strategy):

@@ -24,6 +24,9 @@ from trainlib.distributed.strategy import (
     with_nan_gradient_if_non_finite,
 )
 
+# Up to so many bytes for a rank to send, gloo's ring spends its time waiting for messages.
+_MOST_EXCHANGED = 2**19
+
 
 class DDPStrategy(DataParallelStrategy):
     """Every rank holds all the weights and all the optimizer state."""
@@ -182,6 +185,9 @@ class _DDPReducer(GradientReducer):
             init_sync=False,
             gradient_as_bucket_view=True,
         )
+        size = sum(each.nbytes for each in parameters) * (self._strategy.comm.world_size - 1)
+        if size <= _MOST_EXCHANGED and not sparse and _is_on_gloo(parameters):
+            self._ddp.register_comm_hook(process_group("device"), _average_in_one_round)
         # DDP rebuilds its buckets after one pass, which changes the order of its sums.
         # Spending that pass here makes the first step after a resume round like any other.
         sums = [parameter.sum().real.float() for parameter in holder.dense]
@@ -189,6 +195,22 @@ class _DDPReducer(GradientReducer):
         self._backward_through_ddp(loss, 1, list(holder.sparse.parameters()))
         for parameter, gradient in zip(parameters, gradients, strict=True):
             parameter.grad = gradient
+
+
+def _is_on_gloo(parameters: list[Tensor]) -> bool:
+    is_real_on_cpu = all(each.is_cpu and each.is_floating_point() for each in parameters)
+    return is_real_on_cpu and "gloo" in dist.get_backend(process_group("device"))
+
+
+def _average_in_one_round(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
+    """Each rank sends its gradients to all the others, and all add them up in the same order."""
+    own, size = bucket.buffer(), group.size()
+    sent = own.expand(size, -1) / size
+    received = torch.empty_like(sent)
+    dist.all_to_all_single(received, sent, group=group)
+    result = torch.futures.Future[Tensor]()
+    result.set_result(torch.sum(received, 0, out=own))
+    return result
 
 
 def _is_sparse(module: nn.Module) -> bool:
