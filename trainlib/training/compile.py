@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import UninitializedParameter
+from torch.nn.parameter import is_lazy
 
 from trainlib import torch_compat
 from trainlib.devices import has_float64, has_streams
@@ -97,7 +97,7 @@ class CompiledStep(Step):
             return f"loss yields between updates, and {why_not_updates}"
         for optimizer in self._optimizers:
             for parameter in optimizer.parameters():
-                if isinstance(parameter, UninitializedParameter):
+                if is_lazy(parameter):
                     return "the model has lazy layers that are not built yet"
                 if torch_compat.has_gradient_hooks(parameter):
                     return "a parameter has a gradient hook, which a graph would not call"
@@ -153,6 +153,8 @@ class CompiledStep(Step):
         """The graph has applied each update that was finite, and has left no `.grad` to update."""
         for update, own in zip(output.updates, stats, strict=True):
             update.norm_and_losses = own
+            if own is not None and self._guard.reads_are_free:
+                update.norm_and_losses = own.tolist()
         try:
             for update in output.updates:
                 if update.norm_and_losses is not None:
@@ -184,7 +186,7 @@ class _AdamGroups:
         groups = self._optimizer.param_groups
         if self._contents() != self._made_for:
             self._groups = [self._make_group(group) for group in groups]
-            self._made_for = self._contents()  # The groups keep these ids' tensors alive.
+            self._made_for = self._contents()  # The groups keep the state's tensors alive.
             self._numbers = [None] * len(groups)
         for index, group in enumerate(groups):
             numbers = [float(group["lr"]), *map(float, group["betas"]), group["eps"]]
@@ -217,7 +219,6 @@ class _AdamGroups:
         device = group["params"][0].device
         dtype = torch.float64 if has_float64(device) else torch.float32
         return AdamGroup(
-            parameters,
             exp_avgs=[state["exp_avg"] for state in states],
             exp_avg_sqs=[state["exp_avg_sq"] for state in states],
             steps=[state["step"] for state in states],

@@ -14,9 +14,11 @@ OWN_BACKWARD = "loss calls backward() itself"
 
 
 class AdamGroup(NamedTuple):
-    """An Adam parameter group. `numbers` is a tensor, so that a new rate needs no new graph."""
+    """An Adam parameter group. `numbers` is a tensor, so that a new rate needs no new graph.
 
-    parameters: list[Tensor]
+    Its parameters are not here, since dynamo checks in Python that a tensor given twice is one.
+    """
+
     exp_avgs: list[Tensor]
     exp_avg_sqs: list[Tensor]
     steps: list[Tensor]
@@ -62,7 +64,7 @@ def traced_step(
     if adams is None:
         return losses, gradients, []
     stats = [
-        _update(groups, gradients[i], losses[i if len(losses) > 1 else 0][1], skip)
+        _update(groups, parameters[i], gradients[i], losses[i if len(losses) > 1 else 0][1], skip)
         for i, groups in enumerate(adams)
     ]
     return losses, _on_cpu(gradients), stats
@@ -82,7 +84,7 @@ def _yielded_in_order(
         _refuse_own_backward(parameters)
         losses.append((index, _detached(loss)))
         gradients.append(_gradients(loss, parameters[index], None))
-        stats.append(_update(groups, gradients[-1], losses[-1][1], skip))
+        stats.append(_update(groups, parameters[index], gradients[-1], losses[-1][1], skip))
     assert not _under(autocast, lambda: list(generator)), "more losses than optimizers"
     return losses, _on_cpu(gradients), stats
 
@@ -118,7 +120,11 @@ def _gradients(loss: Tensor | None, parameters: list[Tensor], factor: Tensor | N
 
 @torch.no_grad()
 def _update(
-    groups: list[AdamGroup], gradients: list[Any], loss: Any, skip: Tensor | None
+    groups: list[AdamGroup],
+    parameters: list[Tensor],
+    gradients: list[Any],
+    loss: Any,
+    skip: Tensor | None,
 ) -> Tensor | None:
     present = [gradient for gradient in gradients if gradient is not None]
     if not present:
@@ -128,25 +134,28 @@ def _update(
     stats = torch.stack([norm, loss.to(norm.dtype)])
     one = torch.ones_like(norm)
     applies = one if skip is None else one * ((norm + loss).isfinite() & (skip == 0))
+    start = 0
     for group in groups:
-        count = len(group.parameters)
-        own, gradients = gradients[:count], gradients[count:]
         factor = clip_factor(norm, group.numbers[5].to(norm.dtype)) if group.clips else one
-        for index, gradient in enumerate(own):
-            if gradient is not None:
-                _adam(group, index, gradient, -factor if group.maximize else factor, applies)
+        factor = -factor if group.maximize else factor
+        for index in range(len(group.steps)):
+            if (gradient := gradients[start + index]) is not None:
+                _adam(group, index, parameters[start + index], gradient, factor, applies)
+        start += len(group.steps)
     return stats
 
 
-def _adam(group: AdamGroup, index: int, gradient: Tensor, factor: Tensor, applies: Tensor) -> None:
+def _adam(
+    group: AdamGroup,
+    index: int,
+    parameter: Tensor,
+    gradient: Tensor,
+    factor: Tensor,
+    applies: Tensor,
+) -> None:
     """The arithmetic of `torch.optim.Adam` on `factor * gradient`, applied if `applies` is 1."""
     lr, beta1, beta2, eps, decay, _ = group.numbers.unbind()
-    before = (
-        group.parameters[index],
-        group.exp_avgs[index],
-        group.exp_avg_sqs[index],
-        group.steps[index],
-    )
+    before = parameter, group.exp_avgs[index], group.exp_avg_sqs[index], group.steps[index]
     weight, exp_avg, exp_avg_sq, step = before
     step = step + 1
     decay = 1 - lr * decay if group.decay == "decoupled" else decay
