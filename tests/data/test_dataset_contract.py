@@ -13,11 +13,14 @@ from torch.utils.data import DataLoader, TensorDataset
 from trainlib import (
     ArrayDataset,
     BatchedDataset,
+    Estimator,
     SequenceDataset,
     ShardedDataset,
+    Trainer,
     WindowDataset,
     ZippedDataset,
 )
+from trainlib.data import rows as row_reads
 from trainlib.tree import leaves, map_tensors
 
 N = 30
@@ -127,6 +130,27 @@ def test_a_batch_is_its_items_stacked(data, kind):
         rows = zip(*(leaves(data[index]) for index in wanted), strict=True)
         assert ids(batch) == wanted
         torch.testing.assert_close(list(leaves(batch)), [torch.stack(row) for row in rows])
+
+
+@pytest.mark.parametrize("bytes_at_once", [1, 200, 2**19])
+def test_predict_gets_each_batch_as_a_copy_however_far_it_reads_ahead(
+    data, bytes_at_once, monkeypatch
+):
+    class Meddling(Estimator):
+        def forward(self, batch):
+            seen.append(map_tensors(torch.clone, batch))
+            return next(leaves(add_in_place(batch)))
+
+        def loss(self, batch):
+            return self(batch).sum()
+
+    monkeypatch.setattr(row_reads, "_BYTES_READ_AT_ONCE", bytes_at_once)
+    trainer, seen = Trainer(Meddling(), "cpu", None, None, verbose=False), []
+    trainer.predict(data, lambda batch, _: {"batch": batch}, batch_size=4)
+    expected = [data.batch(range(start, min(start + 4, N))) for start in range(0, N, 4)]
+    torch.testing.assert_close(seen, expected)
+    assert [type(each) for each in seen] == [type(each) for each in expected]
+    assert ids(everything(data)) == list(range(N))
 
 
 def test_bad_indices_are_refused(data):

@@ -30,7 +30,7 @@ from session_kit import (
 from torch import nn
 
 from trainlib import Callback, CheckpointError
-from trainlib.checkpoint import background
+from trainlib.checkpoint import background, saver
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -178,6 +178,7 @@ def test_train_does_not_end_before_the_save_has(monkeypatch, end, error):
     with pytest.raises(error):
         train(make(AtStep(6, gate.open_soon), AtStep(6, end), AtEnd()), session_name="run")
     assert seen == (["epoch-1"] if error is Crash else ["epoch-1", "step-6"])
+    assert "trainlib checkpoint" not in [thread.name for thread in threading.enumerate()]
     assert outcome(resume()) == outcome(unbroken())
 
 
@@ -209,7 +210,9 @@ def test_a_failed_save_raises_after_the_step_under_way_and_is_made_good(monkeypa
     assert weights(trainer.estimator) == weights(unbroken(max_epochs=1).estimator)
 
 
-def test_a_best_epoch_that_cannot_be_written_still_loads(monkeypatch, caplog):
+@pytest.mark.parametrize("is_small", [True, False])
+def test_a_best_epoch_that_cannot_be_written_still_loads(monkeypatch, caplog, is_small):
+    monkeypatch.setattr(saver, "_SMALL_CHECKPOINT", 2**30 if is_small else 0)
     trainer = failing_in_step_6(monkeypatch)
     with pytest.raises(CheckpointError):
         train(trainer, session_name="run", monitor="score")
