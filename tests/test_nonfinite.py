@@ -19,7 +19,7 @@ from toys import (
 )
 
 from trainlib import NonFiniteError, Trainer
-from trainlib.training import nonfinite
+from trainlib.training import metrics, nonfinite
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -51,7 +51,8 @@ def trained_on(data, optimizer):
 
 @pytest.fixture
 def as_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(nonfinite, "reads_are_free", lambda device: False)
+    for module in (metrics, nonfinite):
+        monkeypatch.setattr(module, "reads_are_free", lambda device: False)
 
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)

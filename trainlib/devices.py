@@ -18,6 +18,11 @@ def has_streams(device: torch.device) -> bool:
     return device.type not in ("cpu", "meta") and hasattr(torch.get_device_module(device), "Stream")
 
 
+def reads_are_free(device: torch.device) -> bool:
+    """Whether Python gets a tensor's numbers without waiting for the device."""
+    return device.type == "cpu"
+
+
 @cache
 def has_float64(device: torch.device) -> bool:
     try:

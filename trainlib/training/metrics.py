@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from trainlib.checkpoint.schema import MetricObjectState, MetricsState, Sums, ValueSource
+from trainlib.devices import reads_are_free
 from trainlib.distributed.comm import Communicator
 from trainlib.errors import logger
 from trainlib.estimator import PATH_END, Pooled, is_metric_object
@@ -109,7 +110,7 @@ class MetricAccumulator:
                 f"{name!r} had the shape {tuple(before)} and now has {tuple(shape)}; "
                 "if it holds one value for each item, record its mean"
             )
-        if not shape and value.is_cpu:
+        if not shape and reads_are_free(value.device):
             self.add_scalars([(name, weight)], [value.item()])
             return
         names = element_names(name, value)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainlib import torch_compat
 from trainlib.backup import BufferBackup
-from trainlib.devices import together
+from trainlib.devices import reads_are_free, together
 from trainlib.distributed.comm import Communicator
 from trainlib.errors import NonFiniteError
 from trainlib.estimator import Estimator
@@ -19,10 +19,6 @@ from trainlib.training.optimizers import NamedOptimizer
 from trainlib.training.precision import LossScale
 
 _MOST_UNREAD = 256
-
-
-def reads_are_free(device: torch.device) -> bool:
-    return device.type == "cpu"
 
 
 class NonFiniteGuard:
