@@ -58,10 +58,11 @@ def race(title, runs, check, rounds, steps=None):
         for name in random.Random(number).sample(names, len(names)):
             times[name].append(timed(runs[name], check, name))
     print(f"\n{title}")
+    width = max(map(len, names))
     for name in names:
         ratios = [a / b for a, b in zip(times[name][1:], times["tuned_loop"][1:], strict=True)]
         low, middle, high = np.percentile(ratios, [25, 50, 75])
-        line = f"  {name:15}{statistics.median(times[name][1:]):7.2f} s {middle:5.2f}x"
+        line = f"  {name:{width}}{statistics.median(times[name][1:]):7.2f} s {middle:5.2f}x"
         calls = f"{python_calls(runs[name]) / steps:6.0f} calls a step" if steps else ""
         print(f"{line} ({low:.2f}-{high:.2f}){calls}", flush=True)
     return {name: (each[0], statistics.median(each[1:])) for name, each in times.items()}

@@ -208,9 +208,13 @@ def trainlib_tuned(work):
     """Keeps its trainer between rounds, so that only the warm-up round compiles."""
     if not hasattr(work, "trainer"):
         work.trainer = new_trainer(work, **{work.tuning: True})
-    work.trainer.reset()
-    work.trainer.estimator.model.load_state_dict(work.model().state_dict())
-    return fitted(work.trainer, work)
+    return retrained(work.trainer, work)
+
+
+def retrained(trainer, work):
+    trainer.reset()
+    trainer.estimator.model.load_state_dict(work.model().state_dict())
+    return fitted(trainer, work)
 
 
 FRAMEWORKS = [lightning, ignite, accelerate, skorch]  # Each is named after its package.

@@ -34,6 +34,8 @@ def clock(monkeypatch):
 
         return run
 
+    monkeypatch.setattr(Clock, "now", 0.0)
+    monkeypatch.setattr(benchmark, "WINDOW_SECONDS", 0.045)
     for module in (benchmark, compiler):
         monkeypatch.setattr(module, "perf_counter", lambda: Clock.now)
     monkeypatch.setattr(compiler._Backend, "__call__", compiled)
@@ -79,6 +81,7 @@ def test_it_finds_the_fastest_and_changes_nothing(max_steps, compiles):
     )
     assert timings.fastest == {"precision": "bf16", "channels_last": True, "compile": compiles}
     assert f"pays for itself after 6,001 steps; this run has {max_steps:,}" in str(timings)
+    assert 60 < Clock.now < 120  # It has compiled once, for all the rounds.
     differences = [each["loss_difference"] for each in timings.trials]
     assert differences[0] == 0 and differences[1] < 1e-5 < differences[2] < 0.02
     torch.testing.assert_close(weights(estimator), before, rtol=0, atol=0)
@@ -99,6 +102,22 @@ def test_a_setting_that_changes_the_loss_is_not_advised():
     assert timings.trials[2]["loss_difference"] == pytest.approx(1, abs=0.05)
 
 
+def test_a_moment_in_which_the_machine_is_fast_misleads_nothing(monkeypatch):
+    """The first run of all seems ten times as fast as it is."""
+    monkeypatch.setattr(benchmark, "perf_counter", lambda: max(Clock.now / 10, Clock.now - 2.7))
+    timings = timed(Convolution(), batch_size=8, val_frac=0, max_steps=10)
+    assert timings.trials[0]["seconds"] == pytest.approx(0.1)
+    assert timings.fastest == {"precision": "bf16", "channels_last": True, "compile": False}
+
+
+def test_a_machine_that_slows_down_is_not_held_against_the_last_setting(monkeypatch):
+    """From the first compilation on, everything takes three times as long."""
+    monkeypatch.setattr(benchmark, "perf_counter", lambda: max(Clock.now, 3 * Clock.now - 100))
+    timings = timed(Convolution(), batch_size=8, val_frac=0, max_steps=10**5)
+    assert [each["seconds"] for each in timings.trials[-2:]] == pytest.approx([0.02, 0.01])
+    assert timings.fastest["compile"]
+
+
 def slowly(item):
     Clock.now += 0.05  # In a worker, that is not the training process's clock.
     return item
@@ -116,7 +135,7 @@ def test_a_fault_of_the_set_up_itself_is_raised():
 
 
 def on_ranks():
-    benchmark.WINDOW_SECONDS = 0.01
+    benchmark.WINDOW_SECONDS, benchmark._MOST_ROUNDS = 0.01, 3
     compiler._Backend.__call__ = lambda self, graph, inputs: graph
     timings = trainer_of(Net()).benchmark(items(32), batch_size=8, val_frac=0)
     return timings.fastest, timings.trials

@@ -20,12 +20,14 @@ from trainlib.diagnostics.rehearsal import Rehearsal
 from trainlib.diagnostics.samples import sample
 from trainlib.errors import first_line
 from trainlib.report import Report
+from trainlib.training.compiler import Compiler
 
 if TYPE_CHECKING:
     from trainlib.trainer import Trainer
 
 WINDOW_SECONDS = 0.25
 _WINDOWS = 4
+_LEAST_ROUNDS, _MOST_ROUNDS = 3, 7
 _FIRST_STEPS = 6  # They are not timed, and their losses are compared.
 _KEPT_BATCHES = 16  # Of an iterable.
 _LEAST_GAIN = 1.03  # Less than this is noise, and the plainer setting is advised.
@@ -34,7 +36,7 @@ _OF_WORKERS = ("prefetch_factor", "persistent_workers", "timeout")
 _PLAIN = {"precision": "fp32", "channels_last": False, "compile": False}
 
 
-@dataclass
+@dataclass(eq=False)
 class _Trial:
     """One combination of settings, and what was measured of it."""
 
@@ -44,15 +46,18 @@ class _Trial:
     losses: list[float] = field(default_factory=list)
     compile_seconds: float = 0.0
     error: str | None = None
+    compiler: Compiler | None = None  # Kept between rounds, with its graphs.
 
     def loss_difference(self, plain: _Trial) -> float:
         """The mean over the first steps, relative to the plain run's loss."""
         gap = sum(abs(a - b) for a, b in zip(self.losses, plain.losses, strict=False))
         return math.nan if self.error else gap / (sum(map(abs, plain.losses)) or 1.0)
 
+    def is_faithful(self, plain: _Trial) -> bool:
+        return self is plain or self.loss_difference(plain) <= _MOST_LOSS_DIFFERENCE
+
     def beats(self, other: _Trial, plain: _Trial) -> bool:
-        is_faithful = self.loss_difference(plain) <= _MOST_LOSS_DIFFERENCE
-        return is_faithful and self.seconds * _LEAST_GAIN < other.seconds
+        return self.is_faithful(plain) and self.seconds * _LEAST_GAIN < other.seconds
 
     def break_even(self, eager: _Trial) -> float:
         """The steps after which its compiling has paid for itself."""
@@ -134,18 +139,14 @@ def benchmark(rehearsal: Rehearsal) -> Timings:
     with rehearsal():
         workers = rehearsal.options.dataloader_kwargs.get("num_workers", 0)
         trials = [_Trial(settings, workers) for settings in _eager_settings(rehearsal)]
-        # Twice, in opposite orders, so that a machine whose speed drifts favours none.
-        for trial in [*trials, *reversed(trials)]:
-            _measure(rehearsal, trial, may_fail=trial is not trials[0])
-        best = plain = trials[0]
-        for trial in trials:
-            best = trial if trial.beats(best, plain) else best
-        for count in _worker_counts(rehearsal, workers):
-            trials.append(trial := _Trial(best.settings, count))
-            _measure(rehearsal, trial)
-            best = trial if trial.beats(best, plain) else best
+        plain = trials[0]
+        best = _race(rehearsal, plain, trials[1:], plain)
+        if others := [_Trial(best.settings, n) for n in _worker_counts(rehearsal, workers)]:
+            trials += others
+            best = _race(rehearsal, best, others, plain)
         trials.append(compiled := _Trial({**best.settings, "compile": True}, best.num_workers))
-        _measure(rehearsal, compiled)
+        _race(rehearsal, best, [compiled], plain)
+        compiled.compiler = None
     remarks, steps = [], rehearsal.totals.total_steps
     if compiled.beats(best, plain):
         even = compiled.break_even(best)
@@ -156,6 +157,32 @@ def benchmark(rehearsal: Rehearsal) -> Timings:
         )
         best = compiled if steps is None or even < steps else best
     return Timings(trials, best, remarks)
+
+
+def _race(rehearsal: Rehearsal, holder: _Trial, rivals: list[_Trial], plain: _Trial) -> _Trial:
+    """Set the rivals' times, and give the first trial that no later one beats.
+
+    A machine's speed wanders by more than settings differ. So the trials take turns, and a rival's
+    time is the holder's times the ratio of their medians. A trial that is clearly slower drops out.
+    """
+    times: dict[_Trial, list[float]] = {trial: [] for trial in [holder, *rivals]}
+    running = list(times)
+    for number in range(1, _MOST_ROUNDS + 1):
+        for trial in running if number % 2 else reversed(running):
+            times[trial].append(_measure(rehearsal, trial, may_fail=trial is not holder))
+        running = [trial for trial in running if trial is holder or trial.is_faithful(plain)]
+        if number >= _LEAST_ROUNDS:
+            limit = min((max(times[trial]) for trial in running), default=0)
+            running = [trial for trial in running if min(times[trial]) <= limit]
+        if len(running) < 2:
+            break
+    if math.isnan(holder.seconds):
+        holder.seconds = statistics.median(times[holder])
+    best, scale = holder, holder.seconds / statistics.median(times[holder])
+    for rival in rivals:
+        rival.seconds = math.nan if rival.error else scale * statistics.median(times[rival])
+        best = rival if rival.beats(best, plain) else best
+    return best
 
 
 def _eager_settings(rehearsal: Rehearsal) -> list[dict[str, Any]]:
@@ -180,10 +207,8 @@ def _worker_counts(rehearsal: Rehearsal, current: int) -> list[int]:
     return sorted(set(counts) - {current})
 
 
-def _measure(rehearsal: Rehearsal, trial: _Trial, may_fail: bool = True) -> None:
-    """Keeps the lower time, if it has been measured before."""
-    if trial.error is not None:
-        return
+def _measure(rehearsal: Rehearsal, trial: _Trial, may_fail: bool) -> float:
+    """The seconds of a step, as the main rank has timed it."""
     train, clock = rehearsal.data.train, _Clock()
     if not isinstance(train.data, DatasetView):
         train = sample(train, _KEPT_BATCHES)
@@ -193,21 +218,24 @@ def _measure(rehearsal: Rehearsal, trial: _Trial, may_fail: bool = True) -> None
     data = rehearsal.data._replace(train=train, eval_sets={}, monitors=[])
     try:
         trainer = rehearsal.trainer(clock, steps_only=True, **trial.settings)
+        trainer._compiler = trial.compiler or trainer._compiler
         vars(trainer.estimator)["schedulers"] = lambda: ()  # It may go on for longer than they do.
         rehearsal.train(trainer, data, steps_per_epoch=2**40, max_epochs=1, on_nonfinite="skip")
     except Exception as error:
         if not may_fail:
             raise
         trial.error = f"{type(error).__name__}: {first_line(error)}"
-        return
-    compiler = trainer._compiler
+        return math.nan
+    is_first, compiler = not trial.losses, trainer._compiler
     if compiler is not None and compiler.has_given_up:
         trial.error = "the step cannot be compiled"
-    seconds, trial.losses, trial.compile_seconds = rehearsal.setup.strategy.comm.on_main(
+    seconds, losses, compile_seconds = rehearsal.setup.strategy.comm.on_main(
         lambda: (
             statistics.median(clock.windows),
             clock.losses,
             compiler.seconds if compiler else 0,
         )
     )
-    trial.seconds = seconds if math.isnan(trial.seconds) else min(seconds, trial.seconds)
+    if is_first:
+        trial.losses, trial.compile_seconds, trial.compiler = losses, compile_seconds, compiler
+    return seconds
