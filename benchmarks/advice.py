@@ -34,17 +34,17 @@ def compare_with_every_setting(work, rounds):
     for values in itertools.product(*SETTINGS.values()):
         settings = dict(zip(SETTINGS, values, strict=True))
         runs[label(settings)] = partial(retrained, new_trainer(work, **settings), work)
-    times = race("whole runs", runs, learnt(work), rounds)
-    seconds = {name: median for name, (_, median) in times.items() if name != "tuned_loop"}
-    advised, best = label(timings.fastest), min(seconds, key=seconds.get)
-    print(f"{advised} takes {seconds[advised] / seconds[best]:.2f}x the time of the best, {best}")
+    results = race("whole runs", runs, learnt(work), rounds)
+    ratios = {name: each.ratio for name, each in results.items() if name != "tuned_loop"}
+    advised, best = label(timings.fastest), min(ratios, key=ratios.get)
+    print(f"{advised} takes {ratios[advised] / ratios[best]:.2f}x the time of the best, {best}")
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("workload", nargs="?", default="fashion_cnn", choices=WORKLOADS)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=11)
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         work = WORKLOADS[arguments.workload](arguments.device)

@@ -19,6 +19,7 @@ import tempfile
 import time
 import warnings
 from functools import partial
+from typing import NamedTuple
 
 import contenders
 import numpy as np
@@ -51,9 +52,15 @@ def python_calls(run):
     return next(count)
 
 
+class Result(NamedTuple):
+    warm_up_seconds: float
+    seconds: float
+    ratio: float
+
+
 def race(title, runs, check, rounds, steps=None):
-    """Prints a table, and gives each contender's warm-up time and median time."""
-    names, times = list(runs), {name: [] for name in runs}
+    """Prints a table, and gives each contender's `Result`."""
+    names, times, results = list(runs), {name: [] for name in runs}, {}
     for number in range(rounds + 1):
         for name in random.Random(number).sample(names, len(names)):
             times[name].append(timed(runs[name], check, name))
@@ -62,10 +69,11 @@ def race(title, runs, check, rounds, steps=None):
     for name in names:
         ratios = [a / b for a, b in zip(times[name][1:], times["tuned_loop"][1:], strict=True)]
         low, middle, high = np.percentile(ratios, [25, 50, 75])
-        line = f"  {name:{width}}{statistics.median(times[name][1:]):7.2f} s {middle:5.2f}x"
+        results[name] = Result(times[name][0], statistics.median(times[name][1:]), middle)
+        line = f"  {name:{width}}{results[name].seconds:7.2f} s {middle:5.2f}x"
         calls = f"{python_calls(runs[name]) / steps:6.0f} calls a step" if steps else ""
         print(f"{line} ({low:.2f}-{high:.2f}){calls}", flush=True)
-    return {name: (each[0], statistics.median(each[1:])) for name, each in times.items()}
+    return results
 
 
 def in_new_process(code):
@@ -87,10 +95,10 @@ def compare(name, arguments):
     field = [contenders.tuned_loop, contenders.trainlib, contenders.trainlib_tuned]
     runs = {each.__name__: partial(each, work) for each in [*field, *contenders.TUNED_PEERS]}
     title = f"{name}: {work.steps} steps; tuned with {work.tuning}=True"
-    times = race(title, runs, learnt(work), arguments.rounds, work.steps)
-    first, later = times["trainlib_tuned"]
+    results = race(title, runs, learnt(work), arguments.rounds, work.steps)
+    first, later, _ = results["trainlib_tuned"]
     if work.tuning == "compile":
-        gain = (times["trainlib"][1] - later) / work.steps
+        gain = (results["trainlib"].seconds - later) / work.steps
         even = f"after {(first - later) / gain:,.0f} steps" if gain > 0 else "never"
         print(f"  compiling took {first - later:.0f} s, and pays for itself {even}")
     if not arguments.no_peers:
