@@ -106,6 +106,7 @@ class CompiledStep(Step):
     def _forward_backward(
         self, microbatch: MicroBatch, is_last: bool, output: StepOutput
     ) -> LossGenerator | None:
+        """With `_adams` the graph also updates, and `_update` then finds no gradients."""
         if self._is_eager or not self._suits_graph(microbatch):
             return super()._forward_backward(microbatch, is_last, output)
         trainable = [[p for p in each.parameters() if p.requires_grad] for each in self._optimizers]

@@ -101,7 +101,10 @@ class NamedOptimizer:
                 parameter.grad = None
 
     def gradients(self) -> list[Tensor]:
-        """Dense tensors through which the gradients can be measured and scaled."""
+        """Dense tensors through which the gradients can be measured and scaled.
+
+        It also checks the tensors' strides, and keeps the fused kernel's arguments for `step`.
+        """
         found: list[Tensor] = []
         self._for_kernel = adam_tensors(self.optimizer)
         if self._for_kernel is not None:
