@@ -91,6 +91,18 @@ def test_a_save_between_replayed_calls_does_not_take_the_session_back():
     assert two_calls(between=halve_and_save) == two_calls(root="unbroken", between=halve_and_save)
 
 
+@pytest.mark.parametrize("restore_best", ["never", "always"])
+def test_a_change_saved_after_the_last_call_is_made_once_however_often_it_runs(restore_best):
+    def script():
+        trainer = make(SCORES)
+        train(trainer, **PATIENT, max_epochs=3, restore_best=restore_best)
+        halve_and_save(trainer)
+        return outcome(trainer)
+
+    first = script()
+    assert [script() for _ in range(3)] == [first] * 3
+
+
 def test_a_pruned_call_warns_and_the_script_still_ends_the_same(caplog):
     options = {"keep_last": 1, "between": BETWEEN["best"]}
     with pytest.raises(Crash):

@@ -121,11 +121,13 @@ class TrainingSession:
                 self._resumed.snapshot["progress"]["step"],
             )
 
-        latest = self._latest_snapshot(made[-1]["end"] if is_resumed_call else None)
+        end = made[-1]["end"] if is_resumed_call else None
+        first_end = end if end is not None and end["reason"] != "stopped" else None
+        latest = self._latest_snapshot(first_end)
         snapshot = calls.for_call(latest, made, is_resumed_call, arguments, options)
         state = self._build_state(snapshot, data, options)
         if state.is_finished():
-            self._end_idle_call(state, data, is_resumed_call)
+            self._end_idle_call(state, data, is_resumed_call, first_end)
             return None
         self._check_interrupted_step(state)
         self._adopt(state, data)
@@ -133,14 +135,14 @@ class TrainingSession:
         self.first_step_to_log = _first_step_to_log(state, latest)
         return state
 
-    def _latest_snapshot(self, end: CallEnd | None) -> Snapshot:
-        """Where the session stands. `end` is that of the resumed call, if it had one."""
+    def _latest_snapshot(self, first_end: CallEnd | None) -> Snapshot:
+        """Where the session stands. `first_end` is that of the resumed call, if it had finished."""
         if self._resumed is None:
             # The estimator and the callbacks hold their own state from the last call.
             return self.state.snapshot(without=("weights", "callbacks")) if self.state else {}
-        if end is not None and end["reason"] != "stopped":
+        if first_end is not None:
             # The checkpoint is from a later `save_model`, and may hold the script's own changes.
-            return {**self._resumed.snapshot, **self._weights_at(end)}
+            return {**self._resumed.snapshot, **self._weights_at(first_end)}
         return self._resumed.snapshot
 
     def _build_state(self, snapshot: Snapshot, data: DataSplits, options: Options) -> TrainState:
@@ -204,13 +206,17 @@ class TrainingSession:
             return {}
         return from_files({**files, WEIGHTS: files[file]})
 
-    def _end_idle_call(self, idle: TrainState, data: DataSplits, is_resumed_call: bool) -> None:
+    def _end_idle_call(
+        self, idle: TrainState, data: DataSplits, is_resumed_call: bool, first_end: CallEnd | None
+    ) -> None:
         """End a call that has nothing left to do."""
         logger.warning("nothing left to do: %s", _why_finished(idle))
         if self._resumed is not None and self._resumed.has_weights:
             # It has loaded the checkpoint, and ends as a call that had trained up to there would.
             self._adopt(idle, data)
             end = self._end_call(idle, may_restore=not idle.limits.are_exceeded(idle.progress))
+            if first_end is not None and not end["restored_best"]:
+                end["weights"] = first_end["weights"]  # They were loaded, and not the newest.
             if is_resumed_call or end["restored_best"]:
                 self._resumed = None
             else:
