@@ -54,7 +54,7 @@ class _Trial:
         return math.nan if self.error else gap / (sum(map(abs, plain.losses)) or 1.0)
 
     def is_faithful(self, plain: _Trial) -> bool:
-        return self is plain or self.loss_difference(plain) <= _MOST_LOSS_DIFFERENCE
+        return self.loss_difference(plain) <= _MOST_LOSS_DIFFERENCE
 
     def beats(self, other: _Trial, plain: _Trial) -> bool:
         return self.is_faithful(plain) and self.seconds * _LEAST_GAIN < other.seconds
