@@ -5,7 +5,6 @@ the features that do not need it. tests/test_torch_compat.py tests each function
 """
 
 import copy
-import ctypes
 import gc
 import importlib
 import math
@@ -65,6 +64,8 @@ def flag_non_finite_(values: Tensor, flag: Tensor, one: Tensor) -> None:
 
 # Optimizers and schedulers.
 
+_CPU_ONE = torch.ones((), dtype=torch.float32, device="cpu")
+
 SCHEDULER_RATE_LISTS = ("base_lrs", "max_lrs", "_last_lr")
 """The keys of a scheduler's state dict that hold one learning rate for each parameter group."""
 
@@ -83,12 +84,8 @@ class AdamTensors(NamedTuple):
 def fused_adam_(tensors: AdamTensors, skip: Tensor | None) -> None:
     """What fused Adam's `step` does for one parameter group, unless `skip` holds 1."""
     group, parameters, gradients, exp_avgs, exp_avg_sqs, steps = tensors
-    if steps[0].is_cpu:  # There, torch takes half as long to count as to update a small model.
-        for step in steps:
-            if type(step) is Tensor and step.dtype is torch.float32 and step.is_cpu:
-                ctypes.c_float.from_address(step.data_ptr()).value += 1
-            else:
-                step.add_(1)
+    if steps[0].is_cpu:  # There, a plain 1 would be made into a tensor once for each parameter.
+        torch._foreach_add_(steps, _CPU_ONE, alpha=1.0)
     else:
         torch._foreach_add_(steps, 1)
     kernel = torch._fused_adamw_ if group["decoupled_weight_decay"] else torch._fused_adam_
