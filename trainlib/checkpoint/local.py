@@ -21,7 +21,7 @@ from trainlib.checkpoint.format import (
     manifest_text,
 )
 from trainlib.checkpoint.lock import Lock, is_locked
-from trainlib.checkpoint.storage import Storage, Sums
+from trainlib.checkpoint.storage import Checksums, Storage
 from trainlib.errors import CheckpointError
 
 _DRAFT, _PRUNING = ".draft-", ".pruning-"
@@ -111,7 +111,7 @@ class LocalStorage(Storage):
         return draft
 
     def commit(
-        self, name: CheckpointName, about: Mapping[str, Any], write: Callable[[], Sums]
+        self, name: CheckpointName, about: Mapping[str, Any], write: Callable[[], Checksums]
     ) -> None:
         if self._lock is not None:
             self._lock.renew()

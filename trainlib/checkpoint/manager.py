@@ -101,7 +101,7 @@ class CheckpointManager:
         self.is_open = True
         try:
             if self._saver is not None and (point := self._saver.finish_or_repeat()):
-                self._saved_at = point.moment
+                self._saved_at = point.position
             yield
         finally:
             self.is_open = False
@@ -168,14 +168,14 @@ class CheckpointManager:
     def _save_if_unsaved(self, state: Savable, may_defer: bool) -> None:
         state.check_finite()
         point = state.save_point()
-        if self._saved_at == point.moment or point.step == 0:
+        if self._saved_at == point.position or point.step == 0:
             return
         if self._saver is not None:
             with self.opened():
                 self._save(state.snapshot(), point, may_defer)
         elif point.is_best:
             self._save_in_memory(self._weights_of(state), point)
-        self._saved_at = point.moment
+        self._saved_at = point.position
 
     def save_manual(self, snapshot: Snapshot, point: SavePoint) -> str:
         """Write a checkpoint whose weights are never pruned, and give its path."""
@@ -200,7 +200,7 @@ class CheckpointManager:
             except (CheckpointError, SessionError) as error:
                 point = state.save_point()
                 self._keep_in_memory_only(self._weights_of(state), point, error)
-                self._saved_at = point.moment
+                self._saved_at = point.position
 
     # Saves in the background.
 

@@ -36,8 +36,8 @@ class SavePoint(NamedTuple):
     best_epochs: Collection[int]
 
     @property
-    def moment(self) -> tuple[int, bool]:
-        """The step, and whether its epoch has been recorded. Each moment is saved only once."""
+    def position(self) -> tuple[int, bool]:
+        """The step, and whether its epoch has been recorded. Each position is saved only once."""
         return self.step, self.kind != "step"
 
     @property

@@ -15,7 +15,7 @@ from trainlib.checkpoint.format import (
 )
 from trainlib.checkpoint.lease import Lease, is_leased
 from trainlib.checkpoint.paths import FILE_ERRORS, RemoteError, RemotePath
-from trainlib.checkpoint.storage import Storage, Sums
+from trainlib.checkpoint.storage import Checksums, Storage
 from trainlib.checkpoint.uploader import Uploader
 from trainlib.errors import CheckpointError
 
@@ -103,7 +103,7 @@ class RemoteStorage(Storage):
         return self.path(name)
 
     def commit(
-        self, name: CheckpointName, about: Mapping[str, Any], write: Callable[[], Sums]
+        self, name: CheckpointName, about: Mapping[str, Any], write: Callable[[], Checksums]
     ) -> None:
         assert self._lease is not None
         try:

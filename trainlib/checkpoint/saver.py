@@ -18,7 +18,7 @@ from trainlib.checkpoint.packing import packed, size_of
 from trainlib.checkpoint.policy import SavePoint
 from trainlib.checkpoint.retention import KeptCheckpoints
 from trainlib.checkpoint.settings import CheckpointSettings
-from trainlib.checkpoint.storage import Storage, Sums
+from trainlib.checkpoint.storage import Checksums, Storage
 from trainlib.distributed.mailbox import Mailbox
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError, logger
@@ -164,7 +164,7 @@ class Saver:
         finally:
             save.mailbox.post(save.token)
 
-    def _write_all(self, save: _Save, on_written: Callable[[int], None]) -> Sums:
+    def _write_all(self, save: _Save, on_written: Callable[[int], None]) -> Checksums:
         others = range(1, self._comm.world_size) if self._in_shards else ()
         try:
             sums = self._storage.write(save.name, save.files, on_written)
@@ -181,7 +181,7 @@ class Saver:
     def _write_own_shards(self, save: _Save, on_written: Callable[[int], None]) -> None:
         """On any other rank. The main rank raises its error for all."""
         shards = {file: value for file, value in save.files.items() if is_shard_file(file)}
-        report: Sums | str = "the write was interrupted"
+        report: Checksums | str = "the write was interrupted"
         try:
             report = self._storage.write(save.name, shards, on_written)
         except Exception as error:

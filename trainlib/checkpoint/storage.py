@@ -8,7 +8,7 @@ from trainlib.checkpoint.files import write_file
 from trainlib.checkpoint.format import CheckpointName
 from trainlib.checkpoint.paths import AnyPath
 
-Sums: TypeAlias = dict[str, dict[str, int]]
+Checksums: TypeAlias = dict[str, dict[str, int]]
 """For each file, its "bytes" and "crc32"."""
 
 
@@ -73,7 +73,7 @@ class Storage(ABC):
 
     def write(
         self, name: CheckpointName, files: Mapping[str, Any], on_written: Callable[[int], None]
-    ) -> Sums:
+    ) -> Checksums:
         """Write files of a checkpoint that does not exist yet. Several ranks may, side by side."""
         draft = self._draft(name)
         return {file: write_file(draft / file, value, on_written) for file, value in files.items()}
@@ -84,7 +84,7 @@ class Storage(ABC):
 
     @abstractmethod
     def commit(
-        self, name: CheckpointName, about: Mapping[str, Any], write: Callable[[], Sums]
+        self, name: CheckpointName, about: Mapping[str, Any], write: Callable[[], Checksums]
     ) -> None:
         """Call `write` and add a manifest. The checkpoint then exists whole, or not at all."""
 

@@ -71,7 +71,10 @@ class BatchPreparer:
         self._counter, self._silent_counter = ItemCounter(), ItemCounter(warns=False)
 
     def for_step(self, step: StepBatches) -> tuple[list[MicroBatch], float]:
-        """This rank's micro-batches for a training step, and their weight over all ranks."""
+        """This rank's micro-batches for a training step, and their weight over all ranks.
+
+        The number of items may stand in for that weight, which `Step` then corrects.
+        """
         microbatches = list(map(self.microbatch, step.batches))
         if microbatches and self._estimator._link.step == 0:
             self.example = microbatches[0].kwargs

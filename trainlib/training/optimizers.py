@@ -81,7 +81,7 @@ class NamedOptimizer:
         self.has_stepped = False
         self.points = TwoPoints(optimizer) if has_two_points(optimizer) else None
         self.lr_factors: list[float] = []
-        self._for_kernel: list[AdamTensors] | None = None  # From `gradients`, for `step`.
+        self._for_kernel: list[AdamTensors] | None = None  # From `prepare_gradients`.
 
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
@@ -100,7 +100,7 @@ class NamedOptimizer:
             for parameter in group["params"]:
                 parameter.grad = None
 
-    def gradients(self) -> list[Tensor]:
+    def prepare_gradients(self) -> list[Tensor]:
         """Dense tensors through which the gradients can be measured and scaled.
 
         It also checks the tensors' strides, and keeps the fused kernel's arguments for `step`.
@@ -124,7 +124,7 @@ class NamedOptimizer:
         return found
 
     def step(self, skip: Tensor | None) -> None:
-        """`optimizer.step()`, unless `skip` holds 1. Call `gradients` first."""
+        """`optimizer.step()`, unless `skip` holds 1. Call `prepare_gradients` first."""
         if self.points is not None:  # A gradient hook may have evaluated.
             self.points.to_training()
         for_kernel, self._for_kernel = self._for_kernel, None
@@ -316,8 +316,8 @@ class OptimizerList(list[NamedOptimizer]):
     def _load_one(self, named: NamedOptimizer, saved: OptimizerState) -> None:
         """Fill a state dict in the new optimizer's layout from the saved one, and load that."""
         optimizer, keys = named.optimizer, self._keys(named)
-        fresh, saved_states = optimizer.state_dict(), states_by_key(saved)
-        groups = fresh["param_groups"]
+        to_load, saved_states = optimizer.state_dict(), states_by_key(saved)
+        groups = to_load["param_groups"]
         named.lr_factors = carry_groups(groups, keys, named.initial_groups, saved)
         flat_keys = [key for group in keys for key in group]
         indices = [index for group in groups for index in group["params"]]
@@ -327,14 +327,14 @@ class OptimizerList(list[NamedOptimizer]):
             if key in saved_states
         ]
         for parameter, index, key in found:
-            fresh["state"][index] = {
+            to_load["state"][index] = {
                 name: self._strategy.scatter_like(value, parameter)
                 for name, value in saved_states[key].items()
                 if torch_can_load(value)
             }
         # Some optimizers put keys of their own beside these two.
         optimizer.load_state_dict(
-            {**saved["state_dict"], "state": fresh["state"], "param_groups": groups}
+            {**saved["state_dict"], "state": to_load["state"], "param_groups": groups}
         )
         for parameter, _, key in found:
             loaded, values = optimizer.state[parameter], saved_states[key]

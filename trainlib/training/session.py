@@ -100,20 +100,24 @@ class TrainingSession:
     # Before the loop.
 
     def begin_call(self, data: DataSplits, options: Options) -> TrainState | None:
-        """The state to train. None if the call is replayed, or its limits have been reached."""
+        """The state to train. None if the call is replayed, or its limits have been reached.
+
+        A script that is run again repeats its calls. Those that had ended before the checkpoint's
+        own are replayed without training. A script of one call has none, and simply resumes.
+        """
         arguments = calls.identifying_arguments(data, options)
-        made = list(self.state.calls) if self.state else []
-        if self.state and options.resume_latest and calls.starts_over(made, arguments):
+        calls_so_far = list(self.state.calls) if self.state else []
+        if self.state and options.resume_latest and calls.starts_over(calls_so_far, arguments):
             live = self.state.snapshot()
             live["weights"] = copy.deepcopy(live["weights"])  # A replayed call overwrites them.
-            self._resumed, made = calls.ResumedCheckpoint(live), []
+            self._resumed, calls_so_far = calls.ResumedCheckpoint(live), []
         is_resumed_call = False
-        if self._resumed and (saved := self._resumed.calls_through(arguments, start=len(made))):
+        if self._resumed and (saved := self._resumed.calls_through(arguments, len(calls_so_far))):
             if len(saved) < len(self._resumed.snapshot["calls"]):
                 self._replay(saved, data, options)
                 return None
-            made, is_resumed_call = saved, True  # This is the call that saved the checkpoint.
-        elif self._resumed and self._resumed.has_weights and made:
+            calls_so_far, is_resumed_call = saved, True  # This call saved the checkpoint.
+        elif self._resumed and self._resumed.has_weights and calls_so_far:
             logger.warning(
                 "this call of train is not one that the session has seen, so it goes on from the "
                 "session's step %d, whose weights replace any that the script has set since the "
@@ -121,10 +125,10 @@ class TrainingSession:
                 self._resumed.snapshot["progress"]["step"],
             )
 
-        end = made[-1]["end"] if is_resumed_call else None
+        end = calls_so_far[-1]["end"] if is_resumed_call else None
         first_end = end if end is not None and end["reason"] != "stopped" else None
         latest = self._latest_snapshot(first_end)
-        snapshot = calls.for_call(latest, made, is_resumed_call, arguments, options)
+        snapshot = calls.for_call(latest, calls_so_far, is_resumed_call, arguments, options)
         state = self._build_state(snapshot, data, options)
         if state.is_finished():
             self._end_idle_call(state, data, is_resumed_call, first_end)

@@ -115,7 +115,7 @@ class TrainState:
 
     def snapshot(self, without: Collection[str] = ()) -> Snapshot:
         """The state as it stands, sharing its tensors. "ranks" has this rank's parts alone."""
-        self.optimizers.to_evaluation_point()
+        self.optimizers.to_evaluation_point()  # Only a schedule-free optimizer has two points.
 
         def states_of(names: Sequence[str]) -> Any:
             parts = {name: getattr(self, name) for name in names if name not in without}
@@ -232,7 +232,7 @@ class TrainState:
             step_input = self._read(prepare)
             if step_input is not None:
                 progress.data_seconds += perf_counter() - self.step_started
-                self.optimizers.to_training_point()
+                self.optimizers.to_training_point()  # For schedule-free optimizers.
                 if self.ema is not None:
                     self.ema.before_step()
                 if self.guard.may_skip:

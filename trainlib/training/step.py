@@ -142,7 +142,8 @@ class Step:
     ) -> None:
         """Add the gradient of optimizer `index`'s loss, or with None of a loss that all share.
 
-        `is_final` says that this optimizer gets no other backward pass in this step.
+        A shared loss takes one backward pass, through the first optimizer's reducer. `is_final`
+        says that this optimizer gets no other backward pass in this step.
         """
         if loss is not None and weight:
             if not loss.requires_grad:
@@ -203,11 +204,11 @@ class Step:
         update = output.updates[index]
         optimizer, strategy = update.optimizer, self._strategy
         weight = self._reducers[index].finish(update.weight)
-        gradients = optimizer.gradients()
+        gradients = optimizer.prepare_gradients()
         if not gradients or not weight:
             return
-        # Unscale first, because the clipping limit is in true gradient units. Micro-batches whose
-        # loss was None have added no gradient, so also rescale to a mean over the others.
+        # Unscale first, because the clipping limit is in true gradient units. Also rescale to the
+        # true weight: a loss of None has added none, and `total_weight` may be a count of items.
         factor = output.total_weight / weight / self._loss_scale.value
         if factor != 1:
             strategy.scale_gradients(gradients, factor)
@@ -218,7 +219,7 @@ class Step:
         if optimizer.max_grad_norm is None and self._guard.reads_are_free:
             stats = [strategy.gradient_norm_on_host(gradients), *map(Tensor.item, update.losses)]
             update.norm_and_losses = stats
-        else:
+        else:  # To clip, or to check on the device, the norm must be a tensor.
             norm = strategy.gradient_norm(gradients)
             update.norm_and_losses = self._guard.norm_and_losses(norm, update.losses)
         if not self._guard.allows(optimizer, update.norm_and_losses):
@@ -236,7 +237,7 @@ class Step:
         """Gives the gradients as the hooks have left them."""
         for hook in self._gradient_hooks:
             hook(optimizer.optimizer)
-        return optimizer.gradients()
+        return optimizer.prepare_gradients()
 
     def _step_optimizer(self, optimizer: NamedOptimizer) -> None:
         # Skip an optimizer that stepped before an exception interrupted this same step.
