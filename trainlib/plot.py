@@ -182,11 +182,8 @@ def _draw(axes: Any, runs: Sequence[History], names: Sequence[str], x: str, look
             if name != (marked or present[0]):
                 continue
             if isinstance(run, MeanHistory):
-                spreads = [row[name] for row in run.spread if name in row]
-                band = [
-                    (at, mean - by, mean + by)
-                    for (at, mean), by in zip(points, spreads, strict=True)
-                ]
+                edges = zip(rows, run.lows, run.highs, strict=True)
+                band = [(row[x], low[name], high[name]) for row, low, high in edges if name in row]
                 axes.fill_between(*zip(*band, strict=True), color=look["color"], alpha=0.2, lw=0)
             for row in rows:
                 if row["epoch"] == run.best_epoch and name in row:

@@ -16,13 +16,14 @@ from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
 from sklearn.utils import check_array, check_random_state, column_or_1d
 from sklearn.utils.class_weight import compute_sample_weight
-from sklearn.utils.multiclass import check_classification_targets, type_of_target
+from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 from torch import Tensor, nn
 
 from trainlib.callback import Callback
 from trainlib.data.arrays import ArrayDataset
-from trainlib.errors import nearest
+from trainlib.data.values import warn_of_similar_classes
+from trainlib.errors import NonFiniteError, listed, nearest
 from trainlib.options import Monitor
 from trainlib.rng import seeded
 from trainlib.supervised import Supervised
@@ -85,6 +86,7 @@ class _TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
 
     def set_params(self, **params: Any) -> Self:
         self.__dict__.update({k: params.pop(k) for k in list(params) if k.startswith(_PREFIX)})
+        _refuse_optimizer_settings(params)
         super().set_params(**params)
         return self
 
@@ -129,11 +131,16 @@ class _TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
             options["restore_best"] = "never"
         inputs, read = _inputs_of(X)
         dataset = ArrayDataset(inputs, targets, weights / weights.mean())
-        trainer.train(dataset, lambda b: {"inputs": read(b[0]), "labels": b[1:]}, **options)
+        try:
+            trainer.train(dataset, lambda b: {"inputs": read(b[0]), "labels": b[1:]}, **options)
+        except NonFiniteError as error:  # Its own advice names an option that is not offered here.
+            cause = str(error).partition(";")[0]
+            raise NonFiniteError(f"{cause}; scale the data, or lower lr") from None
         module.zero_grad()
         self.module_, self.history_ = module.cpu().eval(), trainer.history
 
     def _new_module(self, X: Any, n_outputs: int, settings: Mapping[str, Any]) -> nn.Module:
+        _refuse_optimizer_settings(self._unknown)
         for name in self._unknown:
             raise TypeError(
                 f"unknown parameter {name!r} ({nearest(name, self._get_param_names())}); "
@@ -236,7 +243,12 @@ class TrainlibClassifier(ClassifierMixin, _TrainlibEstimator):  # type: ignore[m
         X, y = validate_data(self, X, y, multi_output=True, **_INPUT)
         y = y.toarray() if sparse.issparse(y) else y
         check_classification_targets(y)
-        self._is_multilabel = type_of_target(y) == "multilabel-indicator"
+        self._is_multilabel = y.ndim == 2 and y.shape[1] > 1
+        if self._is_multilabel and (odd := set(np.unique(y).tolist()) - {0, 1}):
+            raise ValueError(
+                f"a y of several columns must hold only 0 and 1, not {listed(odd, 3)}; encode it "
+                "with MultiLabelBinarizer, or wrap the classifier in MultiOutputClassifier"
+            )
         y = y if self._is_multilabel else column_or_1d(y, warn=True)
         weights = _weights_of(sample_weight, len(y))
         if self.class_weight is not None:
@@ -246,8 +258,9 @@ class TrainlibClassifier(ClassifierMixin, _TrainlibEstimator):  # type: ignore[m
             self._fit(X, y.astype(np.float32), weights, y.shape[1], _loss_by_label)
         else:
             self.classes_, codes = np.unique(y, return_inverse=True)
+            warn_of_similar_classes(self.classes_.tolist(), "y", advice="spell them alike")
             losses = partial(F.cross_entropy, reduction="none")
-            self._fit(X, codes.astype(np.int64), weights, len(self.classes_), losses, strata=codes)
+            self._fit(X, codes.astype(np.int64), weights, len(self.classes_), losses, strata=y)
         return self
 
     def predict_log_proba(self, X: Any) -> NDArray[Any]:
@@ -299,6 +312,17 @@ class TrainlibRegressor(RegressorMixin, _TrainlibEstimator):  # type: ignore[mis
         """Values in the shape of the `y` that it was fitted on."""
         outputs = self._outputs(X)
         return outputs.reshape(len(outputs), *self._target_shape).numpy()
+
+
+def _refuse_optimizer_settings(params: Mapping[str, Any]) -> None:
+    """skorch takes these, and so people try them."""
+    for name in params:
+        if name.startswith("optimizer__"):
+            raise TypeError(
+                f"unknown parameter {name!r}; give the optimizer with its settings, as in "
+                f"optimizer=partial(torch.optim.AdamW, {name.removeprefix('optimizer__')}=...), "
+                "and in a search a list of those"
+            )
 
 
 def _inputs_of(X: Any) -> tuple[NDArray[Any], Callable[[Tensor], Tensor]]:

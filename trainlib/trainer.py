@@ -38,6 +38,7 @@ from trainlib.distributed.strategy import Strategy
 from trainlib.errors import check_choice, check_count, check_names
 from trainlib.estimator import Estimator, K
 from trainlib.export import export
+from trainlib.fields import Fields
 from trainlib.meter import Meter
 from trainlib.options import DataOptions, Options, PassOptions, TrainOptions
 from trainlib.rng import draw_seed
@@ -48,7 +49,6 @@ from trainlib.training.compile import CompiledStep
 from trainlib.training.compiler import Compiler
 from trainlib.training.device import resolve_device, weights_to_channels_last
 from trainlib.training.evaluation import EpochEvaluator
-from trainlib.training.fields import Fields
 from trainlib.training.foreign_names import warn_of_foreign_names
 from trainlib.training.hooks import CallbackList
 from trainlib.training.interrupts import StopRequest

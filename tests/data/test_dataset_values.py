@@ -122,3 +122,13 @@ def test_classes_may_name_a_field_that_the_frame_lacks(library, caplog):
     assert test[0] == {"city": 1} and not caplog.text
     with pytest.raises(TypeError, match="'labels'; did you mean 'label'"):
         ArrayDataset.from_frame(frame, label="pet", classes=train.classes)
+
+
+@pytest.mark.parametrize("option", ["groups", "stratify"])
+@pytest.mark.parametrize("kind", ["array", "function", "field"])
+def test_a_key_that_is_spelt_in_two_ways_is_named(option, kind, caplog):
+    farms = ["north", "south", "east", "North "] * 5
+    data = SequenceDataset([{"farm": farm} for farm in farms])
+    key = {"array": farms, "function": lambda item: item["farm"], "field": "farm"}[kind]
+    data.split([0.5, 0.5], **{option: key})
+    assert_one_message(caplog, "differ only in letter case or spaces, 'North ', 'north'")

@@ -107,6 +107,29 @@ def test_a_study_has_rolling_origins_and_the_columns_travel():
     assert Session.open(study.results[0]["session"]).columns == data.columns
 
 
+@pytest.mark.parametrize(
+    ("times", "message"),
+    [
+        (DAYS.delete([20, 21, 50]), "2 gaps, the first from 2024-01-20"),
+        (DAYS.delete([20]).tz_localize("UTC"), "1 gaps, the first from 2024-01-20"),
+        (DAYS.delete([20]).strftime("%Y-%m-%d"), "1 gaps, the first from 2024-01-20"),
+        (np.delete(np.arange(60, dtype=np.uint8), 7), "1 gaps, the first from 6 to 8"),
+        (pd.bdate_range("2024-01-01", periods=120), None),
+        (pd.date_range("2020-01-01", periods=40, freq="MS"), None),
+        (pd.period_range("2020-01", periods=40, freq="M"), None),
+        (np.arange(60) / 10, None),
+    ],
+)
+def test_a_gap_in_even_times_is_named_but_weekends_and_months_are_not(times, message, caplog):
+    windows(pd.DataFrame({"day": times, "sales": 1.0, "price": 2.0}), series=None)
+    assert message in caplog.text if message else not caplog.text
+
+
+def test_a_gap_between_two_series_is_crossed_by_no_window(caplog):
+    windows(long_frame(((0, 40), (60, 120))))
+    assert not caplog.text
+
+
 def test_short_gapped_and_misspelt_series_are_named(caplog):
     frame = long_frame(((0, 40), (0, 9), (0, 40), (0, 40)))
     frame = frame[frame["sales"] != 2020].replace({"shop": {"s3": "S0 "}})

@@ -22,7 +22,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 from torch import nn
 
-from trainlib import Callback, Session
+from trainlib import Callback, NonFiniteError, Session
 from trainlib.sklearn import TrainlibClassifier, TrainlibRegressor
 
 REASON = "weights and repeats give other batches, and other rounding in float32"
@@ -186,6 +186,9 @@ def test_images():
     [
         (lambda: TrainlibClassifier(nn.Linear(4, 3)), TypeError, "not a network that is already"),
         (lambda: TrainlibClassifier(dropout=0.1), TypeError, "given as module__dropout"),
+        (lambda: TrainlibClassifier(optimizer__eps=1), TypeError, r"partial\(.*eps="),
+        (lambda: TrainlibClassifier().set_params(optimizer__eps=1), TypeError, r"partial\(.*eps="),
+        (lambda: TrainlibClassifier(optimizer="SGD", lr=1e30), NonFiniteError, "or lower lr$"),
         (lambda: TrainlibClassifier(module__width=3), TypeError, "width"),
         (lambda: TrainlibClassifier(lambda **_: nn.Linear(4, 2)), ValueError, "n_outputs=3"),
     ],
@@ -193,3 +196,19 @@ def test_images():
 def test_mistakes_are_named(make, error, message):
     with pytest.raises(error, match=message):
         make().fit(*iris())
+
+
+@pytest.mark.parametrize("values", [(1, 2), (-1, 1), ("no", "yes")])
+def test_several_labels_that_are_not_0_and_1_are_refused(values):
+    X, y = datasets.load_iris(return_X_y=True)
+    with pytest.raises(ValueError, match="must hold only 0 and 1"):
+        TrainlibClassifier().fit(X, np.array(values)[np.eye(3, dtype=int)[y]])
+
+
+def test_warnings_name_the_users_own_labels(caplog):
+    X, y = datasets.load_iris(return_X_y=True)
+    labels = np.array(["a", "b", "c"], dtype=object)[y]
+    labels[0] = "A "
+    TrainlibClassifier(val_frac=0.2, max_epochs=1).fit(X, labels)
+    assert "y has classes that differ only in letter case or spaces, 'A ', 'a'" in caplog.text
+    assert "to reach every part, such as 'A '" in caplog.text

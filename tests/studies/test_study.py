@@ -19,7 +19,7 @@ import pytest
 import torch
 from buckets import Bucket, serving
 from sessions.session_kit import finish, in_child, start
-from sklearn.model_selection import KFold, RepeatedKFold
+from sklearn.model_selection import GroupKFold, KFold, RepeatedKFold
 from study_kit import OPTIONS, Classifier, KillAt, items, studied, table
 
 from trainlib import (
@@ -166,6 +166,27 @@ def test_given_folds_that_repeat_or_leave_items_out():
     torch.testing.assert_close(study.out_of_fold(), expected, equal_nan=True)
 
 
+@pytest.mark.parametrize("splitter", [KFold(2), GroupKFold(2)])
+def test_given_folds_that_divide_a_group_get_a_warning(splitter, caplog):
+    groups = np.arange(90) % 10
+    pairs = splitter.split(groups, groups=groups if isinstance(splitter, GroupKFold) else None)
+    studied(grid=None, options={"folds": pairs, "dataset_split_kwargs": {"groups": groups}})
+    expected = ["fold 0 has 10 groups in both its parts"] if isinstance(splitter, KFold) else []
+    assert [message.partition(",")[0] for message in caplog.messages] == expected
+
+
+@pytest.mark.parametrize("root", ["chkpt", None])
+def test_the_ensemble_says_once_that_columns_are_in_another_order(root, caplog):
+    fields, names = whole(items()), list("abcdef")
+    frame = pd.DataFrame(fields["x"].numpy(), columns=names).assign(y=fields["y"].numpy())
+    study = studied(data=ArrayDataset.from_frame(frame, x=names, y="y"), chkpt_dir=root)
+    study.predict(ArrayDataset.from_frame(frame, x=names))
+    assert not caplog.messages
+    study.predict(ArrayDataset.from_frame(frame, x=names[::-1]))
+    (message,) = caplog.messages
+    assert "columns in another order" in message
+
+
 def test_without_folds_there_is_no_test_and_without_validation_no_best():
     study = studied(options={"folds": None}, seeds=2)
     assert not any("test" in name for name in study.summary()[0]) and len(study.estimators()) == 2
@@ -220,6 +241,21 @@ def test_members_of_other_data_or_options_are_never_mixed(changes, message):
     studied(grid=None)
     with pytest.raises(SessionError, match=message):
         studied(grid=None, **changes)
+
+
+def test_one_corrected_value_anywhere_is_other_data():
+    studied(grid=None)
+    for row in range(90):
+        fields = whole(items())
+        fields["y"][row] = 1 - fields["y"][row]
+        with pytest.raises(SessionError, match="the data's checksum was"):
+            studied(grid=None, data=ArrayDataset(fields))
+
+
+def test_a_change_outside_the_studys_subset_is_the_same_data():
+    expected, fields = table(studied(grid=None, data=items().subset(range(80)))), whole(items())
+    fields["x"][85] = 0
+    assert table(studied(grid=None, data=ArrayDataset(fields).subset(range(80)))) == expected
 
 
 def test_without_a_name_each_call_makes_a_study_of_its_own():
@@ -483,8 +519,11 @@ def test_compare_and_the_plot_show_each_points_mean_and_spread(capsys):
             rows = study.results[4 * index :][:4]
             curves = np.array([Session.open(row["session"]).history["val/loss"] for row in rows])
             np.testing.assert_allclose(line.get_ydata(), curves.mean(0))
-            top = (curves.mean(0) + curves.std(0, ddof=1)).max()
-            assert band.get_paths()[0].vertices[:, 1].max() == pytest.approx(top)
+            mean, spread = curves.mean(0), curves.std(0, ddof=1)
+            edges = np.clip([mean - spread, mean + spread], curves.min(0), curves.max(0))
+            x, y = band.get_paths()[0].vertices.T
+            drawn = [(y[x == at].min(), y[x == at].max()) for at in line.get_xdata()]
+            np.testing.assert_allclose(drawn, edges.T)
 
 
 def test_a_pruned_trial_is_not_listed_as_failed(capsys):

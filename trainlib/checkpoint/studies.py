@@ -73,18 +73,26 @@ class MeanHistory(History):
     """The mean of several histories, for as long as at least half of them go on.
 
     Attributes:
-        spread: The standard deviation of each value.
+        lows, highs: A standard deviation to either side, but within the histories' own range.
     """
 
     def __init__(self, histories: Sequence[History], name: str) -> None:
-        means, spreads = [], []
+        means: list[dict[str, float]] = []
+        self.lows: list[dict[str, float]] = []
+        self.highs: list[dict[str, float]] = []
         for index in range(statistics.median_high(map(len, histories))):
-            row = _means([each[index] for each in histories if index < len(each)])
+            rows = [each[index] for each in histories if index < len(each)]
+            row = _means(rows)
             counters = {key: round(row[key][0]) for key in ("epoch", "step")}
             means.append({key: mean for key, (mean, _) in row.items()} | counters)
-            spreads.append({key: spread for key, (_, spread) in row.items()} | counters)
+            low, high = {}, {}
+            for key, (mean, spread) in row.items():
+                values = [each[key] for each in rows if key in each]
+                low[key] = max(mean - spread, min(values))
+                high[key] = min(mean + spread, max(values))
+            self.lows.append(low)
+            self.highs.append(high)
         super().__init__(means, name)
-        self.spread = History(spreads)
 
 
 def _means(rows: Sequence[Mapping[str, float]]) -> dict[str, tuple[float, float]]:

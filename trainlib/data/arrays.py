@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import difflib
+import math
 import mmap
 import os
 from collections.abc import Hashable, Mapping, Sequence
@@ -32,6 +33,7 @@ from trainlib.errors import check_names
 M = TypeVar("M", bound=Mapping[str, object])
 Field: TypeAlias = Tensor | ArrayLike
 
+_VALUES_SUMMED_AT_ONCE = 2**22
 _MAPPED_ROWS_CHECKED = 32  # A memory map is never read whole.
 
 
@@ -190,6 +192,9 @@ class ArrayDataset(BatchedDataset[I, I]):
         rows = sample_positions(positions, 32)
         return digest([column.gather(rows) for column in self._columns.values()])
 
+    def _checksum(self, positions: Positions) -> str:
+        return digest([column.checksum(positions) for column in self._columns.values()])
+
 
 class Column:
     """One field of an array-backed dataset, with a row for each item.
@@ -265,6 +270,13 @@ class Column:
         if not values.is_cpu:
             index = moved(index, values.device)
         return values.index_select(0, index)
+
+    def checksum(self, positions: Positions) -> str | None:
+        """Of every one of these rows. None for an array on disk, which may be of any size."""
+        if isinstance(self.values, LazyArray) or _memory_map_behind(self.values) is not None:
+            return None
+        count = 1 + len(positions) * math.prod(self.values.shape[1:]) // _VALUES_SUMMED_AT_ONCE
+        return digest([digest(self.gather(rows)) for rows in np.array_split(positions, count)])
 
     def key_values(self, positions: Positions) -> Any:
         """Values to split or balance by: text stays text, and float64 keeps all of its digits."""

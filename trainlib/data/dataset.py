@@ -25,6 +25,7 @@ from trainlib.data.source import (
     Roots,
     ShardLayout,
     check_same_classes,
+    warn_of_column_order,
 )
 from trainlib.data.split import Key, Splitter, balanced_positions, field_of, scan_items
 from trainlib.data.transforms import Transform, TransformChain, read_transformed, with_empty_caches
@@ -427,6 +428,7 @@ def _check_can_concatenate(left: DatasetView, right: DatasetView) -> None:
             "will mix their items; add them first, then call with_collate or with_batch_transform"
         )
     check_same_classes(left._classes_by_field(), right._classes_by_field(), "these datasets")
+    warn_of_column_order(left._columns_by_field(), right._columns_by_field())
     if left._is_plain_gather() and right._is_plain_gather() and len(left) and len(right):
         left_dims = map_tensors(lambda field: field.ndim - 1, left.batch([0]))
         right_dims = map_tensors(lambda field: field.ndim - 1, right.batch([0]))

@@ -12,6 +12,8 @@ from trainlib.data.source import Positions
 from trainlib.data.values import warn_of_similar_classes
 from trainlib.errors import listed, logger
 
+_MOST_GAPS = 0.1  # As a fraction of the steps between times.
+
 
 class Panel(NamedTuple):
     """The rows of a frame in order of series and then of time, and where its windows begin.
@@ -57,9 +59,31 @@ def panel_of(frame: Any, time: Any, series: Any, span: int, stride: int) -> Pane
             "fill in those rows if a step must always be as long",
             listed(gapped, 5),
         )
+    _warn_of_shared_gaps(times, ranks[:-1][is_same_series & (steps == 1)], time)
     place = np.arange(len(codes)) - (np.cumsum(lengths) - lengths)[codes]
     starts = np.flatnonzero((place % stride == 0) & (place + span <= lengths[codes]))
     return Panel(order, ranks, times, starts, int((lengths >= span).sum()))
+
+
+def _warn_of_shared_gaps(times: NDArray[Any], followed: Positions, column: Any) -> None:
+    """`followed` are the places in `times` from which some series goes on to the next one.
+
+    Long steps that are frequent, as weekends are among trading days, are taken to be meant.
+    """
+    if len(times) < 2:
+        return
+    try:
+        steps = np.diff(times)
+        is_long = steps > 1.5 * np.sort(steps)[len(steps) // 2]
+    except TypeError:  # Periods and times of day, say, have an order but no such distances.
+        return
+    gaps = np.intersect1d(np.flatnonzero(is_long), followed)
+    if gaps.size and is_long.mean() <= _MOST_GAPS:
+        logger.warning(
+            "column %r is evenly spaced but for %d gaps, the first from %s to %s, and windows run "
+            "across them; fill in those rows if a step must always be as long",
+            *(column, gaps.size, times[gaps[0]], times[gaps[0] + 1]),
+        )
 
 
 def _report_short(names: Sequence[Any], lengths: Positions, span: int) -> None:

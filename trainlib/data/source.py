@@ -20,7 +20,7 @@ from trainlib.data.fingerprint import digest, sample_positions
 from trainlib.data.frames import column_values
 from trainlib.data.rows import StoredRows, can_stack, stack_rows
 from trainlib.data.values import warning_once
-from trainlib.errors import listed
+from trainlib.errors import listed, logger
 from trainlib.rng import seeded
 from trainlib.tree import join, map_tensors
 
@@ -142,6 +142,10 @@ class DataSource(ABC):
 
     def _columns_by_field(self) -> ColumnsByField:
         return {}
+
+    def _checksum(self, positions: Positions) -> str | None:
+        """Of all that these items hold, where a fingerprint samples. None if that needs reading."""
+        return None
 
     def _identity(self) -> Hashable:
         """A value that is equal for two sources that hold the same items."""
@@ -370,4 +374,17 @@ def check_same_classes(one: ClassesByField, other: ClassesByField, what: str) ->
             raise ValueError(
                 f"{what} number the classes of field {field!r} differently, [{listed(one[field])}] "
                 f"and [{listed(other[field])}]; give both the same from_frame(..., classes=...)"
+            )
+
+
+def warn_of_column_order(one: ColumnsByField, other: ColumnsByField) -> None:
+    """For a sum, whose parts may well be made from different columns, but hardly in two orders."""
+    for field, names in one.items():
+        theirs = other.get(field)
+        are_lists = isinstance(names, list) and isinstance(theirs, list)
+        if are_lists and names != theirs and set(names) == set(other[field]):
+            logger.warning(
+                "these datasets have the columns of field %r in different orders, [%s] and [%s], "
+                "and a model takes columns by position; list them alike",
+                *(field, listed(names), listed(other[field])),
             )

@@ -17,6 +17,7 @@ from trainlib.data.frames import column_values, factorize
 from trainlib.data.partition import Fractions, IntArray
 from trainlib.data.source import DataSource, Positions, Roots
 from trainlib.data.time_split import TimeSplitter
+from trainlib.data.values import warn_of_similar_classes
 from trainlib.errors import check_choice, check_count, check_number, listed, logger, nearest
 from trainlib.rng import seeded
 from trainlib.tree import children
@@ -354,7 +355,7 @@ def _key_columns(source: DataSource, key: Any, option: str) -> list[NDArray[Any]
     size = len(source)
     if _is_list_of_keys(key, size):
         return [column for each in key for column in _key_columns(source, each, option)]
-    if isinstance(key, Integral | str):
+    if is_field := isinstance(key, Integral | str):
         key = source._field_at(key if isinstance(key, str) else int(key), np.arange(size))
     elif callable(key):
         key = scan_items(source, np.arange(size), key)
@@ -362,6 +363,10 @@ def _key_columns(source: DataSource, key: Any, option: str) -> list[NDArray[Any]
     if values.ndim == 0 or len(values) != size:
         count = len(values) if values.ndim else 1
         raise ValueError(f"{option} has {count} values for {size} items; give one per item")
+    # A field of arrays was checked when its classes were numbered.
+    if values.dtype.kind in "OUT" and not (is_field and source._classes_by_field()):
+        names = sorted({each for each in values.ravel().tolist() if isinstance(each, str)})
+        warn_of_similar_classes(names, option, "values", "spell them alike")
     return list(values.reshape(size, -1).T)
 
 

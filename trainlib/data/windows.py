@@ -181,6 +181,10 @@ class WindowDataset(BatchedDataset[tuple[Tensor, Tensor]]):
     def _fingerprint(self, positions: Positions, may_read: bool) -> str:
         return digest(self._windows(sample_positions(positions, 8)))
 
+    def _checksum(self, positions: Positions) -> str:
+        steps = np.arange(len(self._series))
+        return digest([self._series.checksum(steps), self._targets.checksum(steps)])
+
 
 def _gather_windows(column: Column, steps: Positions) -> Tensor:
     """The column's values at `steps`, a matrix with the time steps of one window in each row."""

@@ -8,7 +8,8 @@ import numpy as np
 
 from trainlib.data.dataset import BatchedDataset
 from trainlib.data.source import Indices
-from trainlib.data.split import key_for_subset
+from trainlib.data.split import Key, encode_key, key_for_subset
+from trainlib.errors import listed, logger
 from trainlib.options import Options
 
 Folds: TypeAlias = int | Iterable[tuple[Indices, Indices]] | None
@@ -33,10 +34,27 @@ def folds_of(dataset: Data, folds: Folds, split_kwargs: Mapping[str, Any]) -> li
             "folds must be None, a number, or pairs of training and test indices, "
             f"not {type(folds).__name__}{advice}"
         )
-    found = [_given_fold(dataset, number, *pair) for number, pair in enumerate(folds)]
+    pairs = list(folds)
+    found = [_given_fold(dataset, number, *pair) for number, pair in enumerate(pairs)]
     if not found:
         raise ValueError("folds is empty; a generator gives its pairs only once, so make it a list")
+    if (groups := split_kwargs.get("groups")) is not None:
+        _warn_of_divided_groups(dataset, pairs, groups)
     return found
+
+
+def _warn_of_divided_groups(dataset: Data, pairs: list[tuple[Indices, Indices]], key: Key) -> None:
+    """No error, because folds in time may be meant to have the same groups on both sides."""
+    groups = encode_key(dataset, key, "groups")
+    for number, pair in enumerate(pairs):
+        train, test = (groups.codes[dataset._as_positions(part)] for part in pair)
+        if (divided := np.intersect1d(train, test)).size:
+            logger.warning(
+                "fold %d has %d groups in both its parts, such as %s, so its test score is not "
+                "one for new groups; pass a number as folds, or split with GroupKFold",
+                *(number, divided.size, listed([groups.value_of(code) for code in divided[:3]])),
+            )
+            return
 
 
 def _given_fold(dataset: Data, number: int, train: Indices, test: Indices) -> Fold:

@@ -17,8 +17,10 @@ from trainlib.checkpoint.paths import AnyPath, to_path
 from trainlib.checkpoint.sessions import storage_at
 from trainlib.checkpoint.studies import RESULT
 from trainlib.config import plain_value
+from trainlib.data.inputs import data_input
 from trainlib.errors import TrainlibError, logger
 from trainlib.estimator import Estimator
+from trainlib.fields import Fields
 from trainlib.rng import seeded
 from trainlib.study.folds import Data, Fold, as_scored, training_part
 from trainlib.study.grid import TRAIN_DATA, Member, wants_train_data
@@ -79,9 +81,16 @@ class Plan(NamedTuple):
         test = self.folds[member.fold or 0].test
         return None if test is None else as_scored(test, self.options_of(member))
 
+    def fields_of(self, member: Member) -> Fields:
+        """The classes and columns that it is trained on."""
+        options = self.options_of(member)
+        changes = self.batch_map, *map(options.get, ("train_transform", "train_batch_transform"))
+        given = data_input(self.dataset, "the data", 1, options.get("dataloader_kwargs") or {}, 1)
+        return Fields.of(given, any(each is not None for each in changes))
+
     def run(self, member: Member, device: Any) -> Outcome:
         """Train it, or go on from its newest checkpoint, and score it."""
-        with _warnings_collected() as warnings:
+        with warnings_collected() as warnings:
             try:
                 outcome = self._trained(member, device)
             except SharedWeightsError:
@@ -167,7 +176,7 @@ def _refuse_shared_weights(estimator: Estimator[Any]) -> None:
 
 
 @contextmanager
-def _warnings_collected() -> Iterator[list[str]]:
+def warnings_collected() -> Iterator[list[str]]:
     """So that the study can give each warning once, and in its own process."""
     messages: list[str] = []
     thread = threading.get_ident()

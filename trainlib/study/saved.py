@@ -14,7 +14,7 @@ from trainlib.errors import SessionError
 from trainlib.options import Options
 from trainlib.study.folds import training_part
 from trainlib.study.grid import Member
-from trainlib.study.member import Plan
+from trainlib.study.member import Plan, warnings_collected
 
 # These change no result, so people may change them to get a study going again.
 _FREE_OPTIONS = (
@@ -34,9 +34,7 @@ def record_plan(directory: AnyPath, plan: Plan, members: Sequence[Member]) -> No
     settings, known = _settings(plan), {}
     if is_study(directory):
         saved = read_plan(directory)
-        shared = (
-            saved["settings"].keys() & settings.keys()
-        )  # A later release may have more options.
+        shared = saved["settings"].keys() & settings.keys()  # A later release may have more.
         old, new = ({key: each[key] for key in shared} for each in (saved["settings"], settings))
         if changes := differences(old, new):
             raise SessionError(
@@ -67,14 +65,16 @@ def _settings(plan: Plan) -> dict[str, Any]:
         k: loading[k] for k in _BINDING_LOADER_OPTIONS if k in loading
     }
     given = [plan.dataset] if options.val_data is None else [plan.dataset, options.val_data]
-    fingerprints = [data_input(each, "the data", 1, {}, 1).fingerprint(True) for each in given]
-    parts = [(training_part(plan.dataset, fold, plan.options)[0], fold.test) for fold in plan.folds]
+    inputs = [data_input(each, "the data", 1, {}, 1) for each in given]
+    with warnings_collected():  # The members make these splits again, and give the warnings.
+        parts = [(training_part(plan.dataset, f, plan.options)[0], f.test) for f in plan.folds]
     indices = [
         digest_positions(part.indices) for pair in parts for part in pair if part is not None
     ]
     arguments: Mapping[str, Any] = plan.trainer_arguments
     settings = {
-        "the data's fingerprint": digest(fingerprints),
+        "the data's fingerprint": digest([each.fingerprint(True) for each in inputs]),
+        "the data's checksum": digest([each.checksum() for each in inputs]),
         "the folds' fingerprint": digest(indices),
         "precision": arguments.get("precision", "fp32"),
         "config": arguments["config"],

@@ -7,6 +7,7 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
+from types import SimpleNamespace
 from typing import Any, Generic, Literal, TypeVar, overload
 
 import numpy as np
@@ -23,9 +24,12 @@ from trainlib.checkpoint.settings import CheckpointKwargs
 from trainlib.checkpoint.studies import MemberRecord, StudyRecord, read_result
 from trainlib.config import plain_config
 from trainlib.data.dataset import BatchedDataset, I
+from trainlib.data.inputs import data_input
 from trainlib.data.sequence import ExternalData, PairDataset, TorchDataset, as_view, is_map_style
+from trainlib.data.values import warning_once
 from trainlib.errors import TrainlibError, check_names
 from trainlib.estimator import Estimator, K
+from trainlib.fields import Fields
 from trainlib.options import Options, PassOptions, TrainOptions
 from trainlib.study.averaging import mean_by_item, rows_in
 from trainlib.study.folds import Folds, folds_of
@@ -298,9 +302,18 @@ class Study(Generic[I, K]):
         """The mean output of the best point's members. It takes what `Trainer.predict` takes."""
         if isinstance(data, Iterator):
             raise TypeError("each member reads the data, so pass a dataset, a list or a DataLoader")
-        outputs = (each.predict(data, batch_map, **options) for _, each in self._best_trainers())
-        rows = torch.arange(rows_in(first := next(outputs)))
-        return mean_by_item(((each, rows) for each in chain([first], outputs)), len(rows))
+        plan = self._trained_plan()
+        given = Fields.of(data_input(data, "the data", 1, {}, 1), batch_map is not None)
+
+        def predicted() -> Iterator[Any]:
+            for member, trainer in self._best_trainers():
+                # A member that was kept in memory has no session to tell it of the fields.
+                plan.fields_of(member).check(given, "the data", trainer.estimator, ("forward",))
+                yield trainer.predict(data, batch_map, **options)
+
+        with warning_once(SimpleNamespace()):  # And not once for each member.
+            rows = torch.arange(rows_in(first := next(outputs := predicted())))
+            return mean_by_item(((each, rows) for each in chain([first], outputs)), len(rows))
 
     def estimators(self) -> list[Estimator[K]]:
         """The best point's members, newly built, with their best weights and in eval mode."""

@@ -10,10 +10,10 @@ from trainlib.data.inputs import DataInput, data_input
 from trainlib.data.loader import Batch, EvalLoader
 from trainlib.distributed.comm import Communicator
 from trainlib.errors import check_names
+from trainlib.fields import Fields
 from trainlib.options import Options, PassOptions
 from trainlib.training.batches import BatchPreparer
 from trainlib.training.evaluation import Evaluator, evaluating
-from trainlib.training.fields import Fields
 from trainlib.training.losses import EstimatorCaller
 from trainlib.training.optimizers import build_optimizers, column_suffixes
 from trainlib.training.prediction import Predictor
@@ -96,7 +96,7 @@ class Passes:
         parsed = Options.parse({key: value for key, value in options.items() if key != "ema"})
         loading = parsed.dataloader_kwargs
         given = data_input(data, "the data", parsed.batch_size, loading, self._comm.world_size)
-        if self._fields is not None and self._fields.classes:
+        if self._fields is not None and self._fields.has_names:
             theirs = Fields.of(given, self._batch_map is not None)
             self._fields.check(theirs, "the data", self._setup.estimator, methods)
         return given, self._setup.batch_preparer(self._batch_map, parsed)

@@ -25,8 +25,8 @@ from trainlib.checkpoint.weights import ModuleWeights
 from trainlib.config import Config
 from trainlib.data.fingerprint import digest, has_objects, without_objects
 from trainlib.errors import CheckpointError, SessionError, logger
+from trainlib.fields import Fields
 from trainlib.options import Options
-from trainlib.training.fields import Fields
 from trainlib.training.session import TrainerSetup, TrainingSession
 from trainlib.training.splits import DataSplits
 

@@ -22,12 +22,12 @@ from trainlib.devices import described
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError, SessionError, TrainlibError, is_pruning, logger
 from trainlib.estimator import Estimator
+from trainlib.fields import Fields
 from trainlib.meter import Meter
 from trainlib.options import Options
 from trainlib.rng import borrowed, draw_seed, fold_in, seeded
 from trainlib.training import calls
 from trainlib.training.batches import BatchPreparer
-from trainlib.training.fields import Fields
 from trainlib.training.hooks import CallbackList
 from trainlib.training.interrupts import StopRequest
 from trainlib.training.precision import Precision

@@ -15,8 +15,8 @@ from trainlib.distributed.comm import Communicator
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import logger
 from trainlib.estimator import Estimator
+from trainlib.fields import Fields
 from trainlib.options import Monitor, Options
-from trainlib.training.fields import Fields
 
 _NEED_ITEMS = (
     "batch_size",
@@ -49,9 +49,9 @@ class DataSplits(NamedTuple):
         }
 
     def checked_fields(self, estimator: Estimator[Any], has_batch_map: bool) -> Fields:
-        """The training data's, after a check that each evaluation set numbers classes alike."""
+        """The training data's, after a check that each evaluation set agrees with them."""
         fields = Fields.of(self.train, has_batch_map)
-        if not fields.classes:
+        if not fields.has_names:
             return fields
         for label, each in self.eval_sets.items():
             other = Fields.of(each, has_batch_map)

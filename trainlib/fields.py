@@ -1,6 +1,7 @@
 """What the fields of the training data stand for, and a check that other data agrees.
 
-Each frame numbers the classes that it has, so one that lacks a class shifts those after it.
+Each frame numbers the classes that it has, so one that lacks a class shifts those after it. And a
+model takes columns by position, so a frame that has them in another order is scored wrongly.
 """
 
 from collections.abc import Mapping, Sequence
@@ -28,6 +29,10 @@ class Fields(NamedTuple):
     classes: ClassesByField
     columns: ColumnsByField
     is_final: bool
+
+    @property
+    def has_names(self) -> bool:
+        return bool(self.classes or self.columns)
 
     @staticmethod
     def of(given: DataInput, has_batch_map: bool) -> "Fields":
@@ -59,6 +64,19 @@ class Fields(NamedTuple):
     ) -> None:
         """Refuse `other` if `methods` would get wrong numbers from it, and warn if they might."""
         arguments = [arguments_of(estimator, method) for method in methods]
+
+        def is_read(field: Any) -> bool | None:
+            """None if that cannot be told."""
+            if not (self.is_final and other.is_final and isinstance(field, str)):
+                return None
+            if any(field in each.names for each in arguments):
+                return True
+            return None if any(each.takes_all for each in arguments) else False
+
+        for field, names in self.columns.items():
+            # No error, because a model may be meant to get columns swapped, or shifted in time.
+            if _are_misplaced(other.columns.get(field), names) and is_read(field) is not False:
+                logger.warning("%s", _about_columns(label, field, other.columns[field], names))
         for field, own in self.classes.items():
             theirs = other.classes.get(field, [])
             if own[: len(theirs)] == theirs[: len(own)]:
@@ -68,11 +86,31 @@ class Fields(NamedTuple):
                 f"training data as [{listed(own)}]; build it with from_frame(..., "
                 "classes=train.classes)"
             )
-            is_sure = self.is_final and other.is_final and isinstance(field, str)
-            if is_sure and any(field in each.names for each in arguments):
+            if is_read(field):
                 raise ValueError(message)
-            if not is_sure or any(each.takes_all for each in arguments):
+            if is_read(field) is None:
                 logger.warning("%s, unless the model does not use these numbers", message)
+
+
+def _are_misplaced(names: Any, trained: Any) -> bool:
+    """Whether two lists of columns differ, although they have a name in common."""
+    if not isinstance(names, list) or not isinstance(trained, list):
+        return False
+    new, old = ([str(name).strip().casefold() for name in each] for each in (names, trained))
+    return new != old and not set(new).isdisjoint(old)
+
+
+def _about_columns(label: str, field: Any, names: list[Any], trained: list[Any]) -> str:
+    changes = []
+    if lacking := [name for name in trained if name not in names]:
+        changes.append(f"lacks the training data's {listed(lacking)}")
+    if added := [name for name in names if name not in trained]:
+        changes.append(f"adds {listed(added)}")
+    change = " and ".join(changes) or "has the training data's columns in another order"
+    return (
+        f"field {field!r} of {label} {change}, and a model takes columns by position; "
+        f"build it from [{listed(trained)}]"
+    )
 
 
 def _plain(by_field: Mapping[Any, Any]) -> dict[Any, Any]:
