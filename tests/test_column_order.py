@@ -5,6 +5,7 @@ import pandas as pd
 import pytest
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import ConcatDataset
 from toys import quiet
 
 from trainlib import ArrayDataset, Supervised, Trainer
@@ -62,3 +63,30 @@ def test_a_sum_may_have_other_columns_but_not_the_same_in_another_order(caplog):
     assert not caplog.messages
     assert len(total + dataset("kg", "age")) == 60
     assert "in different orders, ['age', 'kg'] and ['kg', 'age']" in caplog.text
+
+
+def test_torchs_own_sum_warns_of_columns_and_of_classes(caplog):
+    (trainer := quiet(regressor())).train(dataset("age", "kg"), **OPTIONS)
+    trainer.predict(ConcatDataset([dataset("age", "kg"), dataset("kg", "age")]))
+    assert "in different orders" in caplog.text
+    frames = (FRAME.assign(pet=pet) for pet in ("cat", "dog"))
+    parts = [ArrayDataset.from_frame(each, inputs=["age", "kg"], pet="pet") for each in frames]
+    trainer.predict(ConcatDataset(parts))
+    assert "number the classes of field 'pet' differently" in caplog.text
+
+
+@pytest.mark.parametrize("resets", [False, True])
+def test_training_on_goes_by_the_same_order_until_a_reset(resets, caplog):
+    (trainer := quiet(regressor())).train(dataset("age", "kg"), **OPTIONS)
+    if resets:
+        trainer.reset()
+    trainer.train(dataset("kg", "age"), max_epochs=2, val_frac=0)
+    assert ("columns in another order" in caplog.text) != resets
+
+
+def test_a_frame_with_no_header_may_have_its_columns_further_left(caplog):
+    frame = pd.DataFrame(FRAME.to_numpy())
+    train = ArrayDataset.from_frame(frame, inputs=[1, 2], labels=[0])
+    (trainer := quiet(regressor())).train(train, **OPTIONS)
+    trainer.predict(ArrayDataset.from_frame(frame, inputs=[0, 1]))
+    assert not caplog.messages

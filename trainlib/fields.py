@@ -96,6 +96,8 @@ def _are_misplaced(names: Any, trained: Any) -> bool:
     """Whether two lists of columns differ, although they have a name in common."""
     if not isinstance(names, list) or not isinstance(trained, list):
         return False
+    if not all(isinstance(name, str) for name in names):  # A frame with no header numbers them.
+        return names != trained and set(names) == set(trained)
     new, old = ([str(name).strip().casefold() for name in each] for each in (names, trained))
     return new != old and not set(new).isdisjoint(old)
 

@@ -232,8 +232,12 @@ class Trainer(Generic[I, K]):
             with stop.listening(), self._comm.failing_together():
                 self._place_estimator()  # Again, since the script may have changed it meanwhile.
                 with self._selector.select(data, options) as session:
+                    is_trained = session.state is not None
                     state = session.begin_call(data, options)
-                    self._selector.fields = fields
+                    earlier, self._selector.fields = self._selector.fields, fields
+                    if earlier is not None and is_trained:
+                        columns = earlier._replace(classes={})  # A new head may have new classes.
+                        columns.check(fields, "the new data", self._estimator, ("loss",))
                     if state is not None:  # Otherwise the session has done this call already.
                         self._run_loop(session, state, data, fields, prepare, stop)
 

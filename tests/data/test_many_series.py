@@ -13,6 +13,8 @@ from torch import nn
 from trainlib import ArrayDataset, Session, Study, Supervised, Trainer, WindowDataset
 
 DAYS = pd.date_range("2024-01-01", periods=120)
+WEEKDAYS = pd.bdate_range("2024-01-01", periods=120)
+HOURS = pd.date_range("2024-01-01", periods=1000, freq="h")
 
 
 def long_frame(spans=((0, 120), (0, 50), (70, 120), (30, 90)), seed=0):
@@ -114,7 +116,11 @@ def test_a_study_has_rolling_origins_and_the_columns_travel():
         (DAYS.delete([20]).tz_localize("UTC"), "1 gaps, the first from 2024-01-20"),
         (DAYS.delete([20]).strftime("%Y-%m-%d"), "1 gaps, the first from 2024-01-20"),
         (np.delete(np.arange(60, dtype=np.uint8), 7), "1 gaps, the first from 6 to 8"),
-        (pd.bdate_range("2024-01-01", periods=120), None),
+        (WEEKDAYS.delete(range(50, 70)), "1 gaps, the first from 2024-03-08"),
+        (WEEKDAYS, None),
+        (WEEKDAYS.delete([10, 32, 74]), None),  # Holidays.
+        (HOURS[(HOURS.hour >= 8) & (HOURS.hour < 22) & (HOURS.day_of_week < 5)], None),
+        (np.random.default_rng(0).exponential(size=200).cumsum(), None),
         (pd.date_range("2020-01-01", periods=40, freq="MS"), None),
         (pd.period_range("2020-01", periods=40, freq="M"), None),
         (np.arange(60) / 10, None),
@@ -123,6 +129,23 @@ def test_a_study_has_rolling_origins_and_the_columns_travel():
 def test_a_gap_in_even_times_is_named_but_weekends_and_months_are_not(times, message, caplog):
     windows(pd.DataFrame({"day": times, "sales": 1.0, "price": 2.0}), series=None)
     assert message in caplog.text if message else not caplog.text
+
+
+@pytest.mark.parametrize("is_in_order", [True, False])
+@pytest.mark.parametrize("is_frame", [True, False])
+def test_given_folds_that_train_on_the_future_get_a_warning(is_in_order, is_frame, caplog):
+    data = windows(long_frame()) if is_frame else WindowDataset(torch.zeros(60, 1), 14, 3)
+    when = target_days(data)[:, 0].numpy() if is_frame else np.arange(len(data))
+    early, late = when < np.median(when), when > np.median(when)
+
+    def build():
+        layers = nn.Sequential(nn.Flatten(), nn.Linear(14, 3))
+        return Supervised(layers, lambda output, y: (output - y.flatten(1)).square().mean())
+
+    study = Study(build, chkpt_dir=None, tblog_dir=None, verbose=False)
+    pair = (early, late) if is_in_order else (late, early)
+    study.train(data, folds=[pair], max_epochs=1, val_frac=0)
+    assert ("later than some it tests" in caplog.text) != is_in_order
 
 
 def test_a_gap_between_two_series_is_crossed_by_no_window(caplog):

@@ -21,6 +21,7 @@ from buckets import Bucket, serving
 from sessions.session_kit import finish, in_child, start
 from sklearn.model_selection import GroupKFold, KFold, RepeatedKFold
 from study_kit import OPTIONS, Classifier, KillAt, items, studied, table
+from torch.utils.data import DataLoader, TensorDataset
 
 from trainlib import (
     ArrayDataset,
@@ -30,9 +31,11 @@ from trainlib import (
     Study,
     Trainer,
     TrainlibError,
+    ZippedDataset,
     plot_history,
 )
 from trainlib.cli import main
+from trainlib.data.inputs import data_input
 from trainlib.study import jobs
 
 
@@ -243,6 +246,13 @@ def test_members_of_other_data_or_options_are_never_mixed(changes, message):
         studied(grid=None, **changes)
 
 
+def test_other_aux_data_is_other_data():
+    expected = table(studied(grid=None, options={"aux_loaders": {"late": items(seed=1)}}))
+    assert table(studied(grid=None, options={"aux_loaders": {"late": items(seed=1)}})) == expected
+    with pytest.raises(SessionError, match="the data's fingerprint was"):
+        studied(grid=None, options={"aux_loaders": {"late": items(seed=2)}})
+
+
 def test_one_corrected_value_anywhere_is_other_data():
     studied(grid=None)
     for row in range(90):
@@ -250,6 +260,31 @@ def test_one_corrected_value_anywhere_is_other_data():
         fields["y"][row] = 1 - fields["y"][row]
         with pytest.raises(SessionError, match="the data's checksum was"):
             studied(grid=None, data=ArrayDataset(fields))
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda fields: items(5) + ArrayDataset(fields),
+        lambda fields: ZippedDataset(items(), ArrayDataset(fields)),
+        lambda fields: DataLoader(TensorDataset(*fields.values()), 16),
+        lambda fields: [{k: v[at : at + 1] for k, v in fields.items()} for at in range(90)],
+    ],
+)
+def test_the_checksum_sees_into_sums_zips_loaders_and_lists(wrap):
+    def checksum(fields):
+        return data_input(wrap(fields), "the data", 1, {}, 1).checksum()
+
+    changed = whole(items())
+    changed["x"][41, 2] = 0
+    assert checksum(whole(items())) == checksum(whole(items())) != checksum(changed)
+
+
+def test_a_memory_map_of_the_same_array_is_the_same_data():
+    expected, fields = table(studied(grid=None)), whole(items())
+    np.save("x.npy", fields["x"].numpy())
+    mapped = ArrayDataset({**fields, "x": np.load("x.npy", mmap_mode="r")})
+    assert table(studied(grid=None, data=mapped)) == expected
 
 
 def test_a_change_outside_the_studys_subset_is_the_same_data():

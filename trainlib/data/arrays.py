@@ -33,7 +33,7 @@ from trainlib.errors import check_names
 M = TypeVar("M", bound=Mapping[str, object])
 Field: TypeAlias = Tensor | ArrayLike
 
-_VALUES_SUMMED_AT_ONCE = 2**22
+_MOST_VALUES_SUMMED, _VALUES_SUMMED_AT_ONCE = 50_000_000, 2**22
 _MAPPED_ROWS_CHECKED = 32  # A memory map is never read whole.
 
 
@@ -272,10 +272,11 @@ class Column:
         return values.index_select(0, index)
 
     def checksum(self, positions: Positions) -> str | None:
-        """Of every one of these rows. None for an array on disk, which may be of any size."""
-        if isinstance(self.values, LazyArray) or _memory_map_behind(self.values) is not None:
+        """Of every one of these rows. None if they are so large that this would be slow."""
+        size = len(positions) * math.prod(self.values.shape[1:])
+        if size > _MOST_VALUES_SUMMED:
             return None
-        count = 1 + len(positions) * math.prod(self.values.shape[1:]) // _VALUES_SUMMED_AT_ONCE
+        count = 1 + size // _VALUES_SUMMED_AT_ONCE
         return digest([digest(self.gather(rows)) for rows in np.array_split(positions, count)])
 
     def key_values(self, positions: Positions) -> Any:

@@ -210,3 +210,7 @@ class ZippedDataset(BatchedDataset[Any, B]):
     def _fingerprint(self, positions: Positions, may_read: bool) -> str:
         others = [part._fingerprint(np.arange(len(part)), may_read) for part in self._parts[1:]]
         return digest([self._parts[0]._fingerprint(positions, may_read), others, self._ratios])
+
+    def _checksum(self, positions: Positions) -> str:
+        others = [part._checksum(np.arange(len(part))) for part in self._parts[1:]]
+        return digest([self._parts[0]._checksum(positions), others])

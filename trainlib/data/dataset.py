@@ -405,6 +405,9 @@ class DatasetView(BatchedDataset[Any, Any]):
         in_source = self._in_source(positions)
         return digest_positions(in_source) + self._source._fingerprint(in_source, may_read)
 
+    def _checksum(self, positions: Positions) -> str | None:
+        return self._source._checksum(self._in_source(positions))
+
 
 def _concatenate(left: DatasetView, right: DatasetView) -> DatasetView:
     """`left + right`. Each keeps its per-item transforms, and the sum makes the batches."""

@@ -20,7 +20,6 @@ from trainlib.data.dataset import DatasetView
 from trainlib.data.fingerprint import digest, has_objects, objects_part, without_objects
 from trainlib.data.frames import is_frame
 from trainlib.data.sequence import as_view, is_map_style
-from trainlib.data.source import Roots
 from trainlib.errors import listed, logger
 
 _OBJECTS_SAMPLED = 32  # More than of other data, because folds share their first and last items.
@@ -53,16 +52,14 @@ class DataInput(NamedTuple):
         found = self._fingerprint(may_read)
         return _before_training.get(found, found)
 
-    def checksum(self) -> str:
-        """Of all the items that are in arrays in memory. It is blind to any others."""
-        roots: Roots = {}
-        ids = np.unique(self.data._origin_ids(roots) if isinstance(self.data, DatasetView) else [])
-        return digest(
-            [
-                source._checksum(ids[(first <= ids) & (ids < first + len(source))] - first)
-                for first, source in roots.values()
-            ]
-        )
+    def checksum(self) -> str | None:
+        """Of the whole of its arrays, or of its list of batches. It is blind to other data."""
+        data: Any = self.data
+        if isinstance(data, DataLoader) and is_map_style(data.dataset):
+            data = as_view(data.dataset)
+        if isinstance(data, DatasetView):
+            return data._checksum(np.arange(len(data)))
+        return without_objects(digest(data)) if isinstance(data, list | tuple) else None
 
     @contextmanager
     def fingerprint_kept(self, may_read: bool) -> Iterator[None]:

@@ -12,7 +12,7 @@ from trainlib.data.source import Positions
 from trainlib.data.values import warn_of_similar_classes
 from trainlib.errors import listed, logger
 
-_MOST_GAPS = 0.1  # As a fraction of the steps between times.
+_MOST_GAPS = 0.1  # Of the steps between times. With more, the times were never meant to be even.
 
 
 class Panel(NamedTuple):
@@ -68,22 +68,33 @@ def panel_of(frame: Any, time: Any, series: Any, span: int, stride: int) -> Pane
 def _warn_of_shared_gaps(times: NDArray[Any], followed: Positions, column: Any) -> None:
     """`followed` are the places in `times` from which some series goes on to the next one.
 
-    Long steps that are frequent, as weekends are among trading days, are taken to be meant.
+    Long steps that come at even intervals, as nights and weekends do, are taken to be meant.
     """
     if len(times) < 2:
         return
     try:
         steps = np.diff(times)
-        is_long = steps > 1.5 * np.sort(steps)[len(steps) // 2]
+        long = np.flatnonzero(steps > 1.5 * _median(steps))
+        while _recur_evenly(long):
+            long = np.flatnonzero(steps > 1.5 * _median(steps[long]))
     except TypeError:  # Periods and times of day, say, have an order but no such distances.
         return
-    gaps = np.intersect1d(np.flatnonzero(is_long), followed)
-    if gaps.size and is_long.mean() <= _MOST_GAPS:
+    gaps = np.intersect1d(long, followed)
+    if gaps.size and len(long) <= _MOST_GAPS * len(steps):
         logger.warning(
             "column %r is evenly spaced but for %d gaps, the first from %s to %s, and windows run "
             "across them; fill in those rows if a step must always be as long",
             *(column, gaps.size, times[gaps[0]], times[gaps[0] + 1]),
         )
+
+
+def _median(values: NDArray[Any]) -> Any:
+    return np.sort(values)[len(values) // 2]  # `np.median` does not take every kind of duration.
+
+
+def _recur_evenly(places: Positions) -> bool:
+    apart = np.diff(places)
+    return len(apart) > 1 and np.isclose(apart, _median(apart), rtol=0.25).mean() > 0.6
 
 
 def _report_short(names: Sequence[Any], lengths: Positions, span: int) -> None:

@@ -144,7 +144,7 @@ class DataSource(ABC):
         return {}
 
     def _checksum(self, positions: Positions) -> str | None:
-        """Of all that these items hold, where a fingerprint samples. None if that needs reading."""
+        """Of all that these items hold, where a fingerprint samples. None but for arrays."""
         return None
 
     def _identity(self) -> Hashable:
@@ -365,6 +365,9 @@ class ConcatSource(MultipartSource[Any]):
     def _fingerprint(self, positions: Positions, may_read: bool) -> str:
         of_parts, _ = self._read_parts(positions, lambda part, at: part._fingerprint(at, may_read))
         return digest(of_parts)
+
+    def _checksum(self, positions: Positions) -> str:
+        return digest(self._read_parts(positions, lambda part, at: part._checksum(at))[0])
 
 
 def check_same_classes(one: ClassesByField, other: ClassesByField, what: str) -> None:

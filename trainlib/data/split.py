@@ -31,6 +31,8 @@ _SCAN_BATCH_SIZE = 256
 _MAX_KEYS = 8
 # A key with no more values than this may be classes, even if they are not whole numbers.
 _FEW_CLASSES = 20
+# A key with more values holds ids, some of which differ only in letter case by chance.
+_MOST_SPELLINGS = 10_000
 
 
 class Splitter:
@@ -365,8 +367,9 @@ def _key_columns(source: DataSource, key: Any, option: str) -> list[NDArray[Any]
         raise ValueError(f"{option} has {count} values for {size} items; give one per item")
     # A field of arrays was checked when its classes were numbered.
     if values.dtype.kind in "OUT" and not (is_field and source._classes_by_field()):
-        names = sorted({each for each in values.ravel().tolist() if isinstance(each, str)})
-        warn_of_similar_classes(names, option, "values", "spell them alike")
+        names = {each for each in values.ravel().tolist() if isinstance(each, str)}
+        if len(names) <= _MOST_SPELLINGS:
+            warn_of_similar_classes(sorted(names), option, "values", "spell them alike")
     return list(values.reshape(size, -1).T)
 
 

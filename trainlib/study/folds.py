@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from trainlib.data.dataset import BatchedDataset
-from trainlib.data.source import Indices
+from trainlib.data.source import Indices, Roots
 from trainlib.data.split import Key, encode_key, key_for_subset
 from trainlib.errors import listed, logger
 from trainlib.options import Options
@@ -40,6 +40,11 @@ def folds_of(dataset: Data, folds: Folds, split_kwargs: Mapping[str, Any]) -> li
         raise ValueError("folds is empty; a generator gives its pairs only once, so make it a list")
     if (groups := split_kwargs.get("groups")) is not None:
         _warn_of_divided_groups(dataset, pairs, groups)
+    if any(_looks_ahead(fold.known, fold.test) for fold in found if fold.test is not None):
+        logger.warning(
+            "a fold trains on windows that are later than some it tests, and neighbouring windows "
+            "share rows, so its test score may be too good; pass a number for rolling origins"
+        )
     return found
 
 
@@ -55,6 +60,20 @@ def _warn_of_divided_groups(dataset: Data, pairs: list[tuple[Indices, Indices]],
                 *(number, divided.size, listed([groups.value_of(code) for code in divided[:3]])),
             )
             return
+
+
+def _looks_ahead(train: Data, test: Data) -> bool:
+    """Whether `train` has a window that is later than one in `test` of the same dataset."""
+    roots: Roots = {}
+    ids = [part._origin_ids(roots) for part in (train, test)]
+    for first, source in roots.values():
+        if source._window_overlap() is not None:
+            known, held = (each[(first <= each) & (each < first + len(source))] for each in ids)
+            times = source._target_times()
+            when = np.arange(len(source)) if times is None else times.first
+            if known.size and held.size and when[known - first].max() > when[held - first].min():
+                return True
+    return False
 
 
 def _given_fold(dataset: Data, number: int, train: Indices, test: Indices) -> Fold:

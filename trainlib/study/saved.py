@@ -65,6 +65,7 @@ def _settings(plan: Plan) -> dict[str, Any]:
         k: loading[k] for k in _BINDING_LOADER_OPTIONS if k in loading
     }
     given = [plan.dataset] if options.val_data is None else [plan.dataset, options.val_data]
+    given.extend(options.aux_loaders.values())  # A monitor may be one of their scores.
     inputs = [data_input(each, "the data", 1, {}, 1) for each in given]
     with warnings_collected():  # The members make these splits again, and give the warnings.
         parts = [(training_part(plan.dataset, f, plan.options)[0], f.test) for f in plan.folds]
