@@ -34,7 +34,7 @@ M = TypeVar("M", bound=Mapping[str, object])
 Field: TypeAlias = Tensor | ArrayLike
 
 _MOST_VALUES_SUMMED, _VALUES_SUMMED_AT_ONCE = 50_000_000, 2**22
-_MAPPED_ROWS_CHECKED = 32  # A memory map is never read whole.
+_MAPPED_ROWS_CHECKED = 32  # Making a dataset of a memory map must not read it whole.
 
 
 class ArrayDataset(BatchedDataset[I, I]):
