@@ -151,6 +151,9 @@ class TrainOptions(DataOptions, total=False):
     """Micro-batches per step, 1 by default. The update is that of one batch so much larger."""
     val_frac: float | None
     """The fraction held out for validation, 0.1 by default. 0 or None holds out none."""
+    allow_overlap: bool
+    """Let validation hold items that these weights have trained on, as after pretraining on all
+    of them. By default that is an error."""
     val_every: int
     """Epochs between evaluations, 1 by default. The last epoch is always evaluated."""
     max_eval_batches: int | None
@@ -247,6 +250,7 @@ class Options:
     accumulate: int = 1
     val_frac: float = 0.1
     val_data: Any = None
+    allow_overlap: bool = False
     val_every: int = 1
     max_eval_batches: int | None = None
     dataset_split_kwargs: Mapping[str, Any] = field(default_factory=dict)

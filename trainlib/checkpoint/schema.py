@@ -151,6 +151,8 @@ class LoaderState(TypedDict):
     offset: int
     source: NotRequired[Any]
     read_ahead: NotRequired[int]  # Batches that were read but not trained on.
+    drawn: NotRequired[Any]
+    first_batch: NotRequired[str]
     in_memory: NotRequired[InMemory[Any] | None]
 
 
@@ -188,6 +190,7 @@ class CallState(TypedDict):
 
     arguments: dict[str, Any]
     end: CallEnd | None
+    identity: NotRequired[dict[str, Any]]
 
 
 class Snapshot(TypedDict, total=False):
@@ -197,6 +200,7 @@ class Snapshot(TypedDict, total=False):
     ema: dict[str, Any]
     settings: SettingsState
     calls: list[CallState]
+    trained_on: dict[str, Any]
     progress: ProgressState
     history: HistoryState
     early_stopping: EarlyStoppingState

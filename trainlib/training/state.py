@@ -49,6 +49,7 @@ _SHARED_PARTS = (
     "flags",
     "settings",
     "calls",
+    "trained_on",
     "progress",
     "history",
     "early_stopping",
@@ -96,6 +97,7 @@ class TrainState:
         self.flags = ModuleFlags(estimator)
         self.settings = SessionSettings(**snapshot["settings"])
         self.calls = CallLog()
+        self.trained_on: Any = None  # The session supplies it. A part that is None is skipped.
         self.progress = TrainProgress()
         self.history = HistoryRecorder(session_name)
         self.early_stopping = EarlyStopping(data.monitors, data.val_fingerprint)
