@@ -197,8 +197,6 @@ def test_two_frames_can_share_their_classes(library):
     train = dataset(["cat", "dog"])
     test = dataset(["dog"], classes=train.classes)
     assert everything(train + test)["labels"].tolist() == [0, 1, 1]
-    with pytest.raises(ValueError, match="number the classes of field 'labels' differently"):
-        (train + test).subset([0]) + dataset(["dog"])
     with pytest.raises(ValueError, match="'eel', not among the classes 'cat', 'dog'"):
         dataset(["eel"], classes=train.classes)
 

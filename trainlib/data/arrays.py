@@ -20,15 +20,16 @@ from torch import Tensor
 from trainlib.arguments import overrides
 from trainlib.data.collate import as_tensor
 from trainlib.data.dataset import BatchedDataset, I
+from trainlib.data.features import Features, column_order, places_by_name, spell_other_numbers
 from trainlib.data.fingerprint import digest, sample_positions
-from trainlib.data.frames import as_array, frame_field, is_frame, series_field
+from trainlib.data.frames import as_array, frame_field, has_own_order, is_frame, series_field
 from trainlib.data.lazy import LazyArray, is_lazy_array, lazy_or_labels
 from trainlib.data.rows import StoredRows
-from trainlib.data.source import BatchContext, ClassesByField, ColumnsByField, Positions
+from trainlib.data.source import BatchContext, Positions
 from trainlib.data.split import field_of
-from trainlib.data.values import warn_of_float_cast, warn_of_mask
+from trainlib.data.values import as_number, warn_of_float_cast, warn_of_mask
 from trainlib.devices import moved
-from trainlib.errors import check_names
+from trainlib.errors import check_names, listed
 
 M = TypeVar("M", bound=Mapping[str, object])
 Field: TypeAlias = Tensor | ArrayLike
@@ -118,12 +119,12 @@ class ArrayDataset(BatchedDataset[I, I]):
     @property
     def classes(self) -> dict[Any, list[Any]]:
         """For each field of class numbers, what the numbers stand for."""
-        return {key: list(c.classes) for key, c in self._columns.items() if c.classes is not None}
+        return self._features().classes
 
     @cached_property  # And so no bar to a subclass that has an attribute of this name.
     def columns(self) -> dict[Any, Any]:
         """For each field that was made from a frame, its column's name or a list of their names."""
-        return self._columns_by_field()
+        return self._features().columns
 
     def to(self, device: torch.device | str) -> Self:
         """A dataset that keeps its fields on `device` and gathers batches there."""
@@ -173,11 +174,19 @@ class ArrayDataset(BatchedDataset[I, I]):
         arrays = [column.values for column in self._columns.values()]
         return StoredRows(arrays, tuple(self._columns) if self._named else None)
 
-    def _classes_by_field(self) -> ClassesByField:
-        return self.classes
+    def _features(self) -> Features:
+        return features_of(self._columns)
 
-    def _columns_by_field(self) -> ColumnsByField:
-        return {key: copy.copy(c.names) for key, c in self._columns.items() if c.names is not None}
+    def _with_features(self, features: Features) -> Self:
+        columns = {key: column.aligned(features, key) for key, column in self._columns.items()}
+        if columns == self._columns:
+            return self
+        result = copy.copy(self)
+        result._columns = columns
+        return result
+
+    def _classes_at(self, field: Any, positions: Positions) -> set[Any]:
+        return self._columns[field].classes_at(positions) if field in self._columns else set()
 
     def _details(self) -> str:
         fields = [
@@ -204,9 +213,11 @@ class Column:
 
     Attributes:
         names: The frame's column that it was made from, or a list of such columns.
+        has_order: Whether the user has chosen the order of the classes.
     """
 
     names: Any = None
+    has_order = False
 
     def __init__(self, given: Any, label: str, is_checked: bool = False) -> None:
         self.classes: Sequence[Any] | None = None
@@ -216,6 +227,7 @@ class Column:
             is_checked, self.names = True, list(given.columns)
         elif hasattr(given, "to_numpy"):
             values, self.classes = series_field(given, label)
+            self.has_order = has_own_order(given)
             name = getattr(given, "name", None)
             is_checked, self.names = True, None if name == "" else name
         elif is_lazy_array(given):
@@ -242,6 +254,9 @@ class Column:
         values, found = frame_field(frame, names, classes)
         column = Column(values if order is None else values[order], repr(names), is_checked=True)
         column.classes = found
+        column.has_order = found is not None and (
+            classes is not None or has_own_order(frame[names])
+        )
         column.names = names if isinstance(names, str | Integral) else list(names)
         return column
 
@@ -255,6 +270,30 @@ class Column:
 
     def identity(self) -> Hashable:
         return id(self._given)
+
+    def place_in_memory(self) -> tuple[Hashable, int]:
+        """Return a value that is equal for slices of one array, and the row at which this begins.
+
+        A frame's column is copied, so it is known by the memory that it was copied from.
+        """
+        given = self._given
+        if hasattr(given, "to_numpy"):
+            given = given.to_numpy()
+            if not np.may_share_memory(given, self._given.to_numpy()):
+                return self.identity(), 0
+        if isinstance(given, Tensor):
+            start, size = given.untyped_storage().data_ptr(), given.element_size()
+            offset, step = given.storage_offset() * size, given.stride(0) * size
+        elif isinstance(given, np.ndarray):
+            root = given
+            while isinstance(root.base, np.ndarray):
+                root = root.base
+            start, step = root.ctypes.data, given.strides[0]
+            offset = given.ctypes.data - start
+        else:
+            return self.identity(), 0
+        row, within_row = divmod(int(offset), step or 1)
+        return (start, step, within_row), row
 
     def gather(self, positions: Positions, index: Tensor | None = None) -> Tensor:
         """The rows at `positions`, as a new tensor. `index` is those positions as a tensor."""
@@ -294,14 +333,61 @@ class Column:
         values = self.values
         if not isinstance(values, Tensor):
             values = as_tensor(np.array(values))
+        return self._with(values=moved(values, torch.device(device)))
+
+    def classes_at(self, positions: Positions) -> set[Any]:
+        if self.classes is None:
+            return set()
+        return {self.classes[code] for code in self.gather(positions).unique().tolist()}
+
+    def aligned(self, features: Features, key: Any) -> Column:
+        """Return it with the columns or classes of the field `key`, or itself if it has them.
+
+        Only what came from a frame or from text has names, so no memory map is copied.
+        """
+        if (order := column_order(self.names, features.columns.get(key))) is not None:
+            if self.values.shape[1] != len(self.names):
+                raise ValueError(
+                    f"field {key!r} has columns that hold several values in a cell, so they cannot "
+                    f"be reordered; build it from [{listed(features.columns[key])}]"
+                )
+            values = self.values
+            values = values[:, order] if isinstance(values, Tensor) else values.take(order, 1)
+            return self._with(values=values, names=[self.names[at] for at in order])
+        return self._renumbered(features.classes[key]) if key in features.classes else self
+
+    def _renumbered(self, classes: Sequence[Any]) -> Column:
+        if self.classes is not None:
+            own, codes = self.classes, self.values
+            places = places_by_name(own, classes)
+            if places == list(range(len(own))):
+                return self
+        elif self.names is not None and self.values.ndim == 1 and spell_other_numbers(classes):
+            # One file's classes "3", "5" and "7" are another's numbers.
+            distinct, codes = torch.as_tensor(self.values).unique(return_inverse=True)
+            own = distinct.tolist()
+            places = places_by_name(own, [as_number(name) for name in classes])
+        else:
+            return self
+        if None in places:
+            raise ValueError(
+                f"column {self.names!r} holds {own[places.index(None)]!r}, not among the classes "
+                f"{listed(classes)}; drop those rows, or list it in from_frame(..., classes=...)"
+            )
+        codes = torch.as_tensor(codes)
+        values = torch.tensor(places, device=codes.device)[codes]
+        is_tensor = isinstance(self.values, Tensor)
+        return self._with(values=values if is_tensor else values.numpy(), classes=list(classes))
+
+    def _with(self, **changes: Any) -> Column:
         # `copy.copy` would go through `__getstate__`, which drops the identity.
         result = object.__new__(Column)
-        vars(result).update(vars(self), values=moved(values, torch.device(device)))
+        vars(result).update(vars(self), **changes)
         return result
 
     def __getstate__(self) -> dict[str, Any]:
         """A memory map travels to a spawned worker as its file's name, not its contents."""
-        state = {"classes": self.classes, "names": self.names, "values": self.values}
+        state = {key: value for key, value in vars(self).items() if key != "_given"}
         root = _memory_map_behind(self.values)
         if root is not None and root.mode != "c" and os.path.isfile(root.filename or ""):
             values = self.values
@@ -310,15 +396,23 @@ class Column:
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        self.classes, self.values, self.names = (
-            state["classes"],
-            state["values"],
-            state.get("names"),
-        )
+        vars(self).update(state)
         if isinstance(self.values, tuple):
             path, shape, dtype, start, strides = self.values
             self.values = np.ndarray(shape, dtype, np.memmap(path, mode="r"), start, strides)
         self._given = self.values
+
+
+def features_of(columns: Mapping[Any, Column]) -> Features:
+    classes = {key: list(c.classes) for key, c in columns.items() if c.classes is not None}
+    names = {key: copy.copy(c.names) for key, c in columns.items() if c.names is not None}
+    # Booleans, and the classes "0", "1" and "2", get the numbers that they spell.
+    text_fields = frozenset(
+        key
+        for key, own in classes.items()
+        if not columns[key].has_order and any(as_number(n) != at for at, n in enumerate(own))
+    )
+    return Features(classes, names, text_fields)
 
 
 def _memory_map_behind(values: Any) -> Any:

@@ -14,6 +14,7 @@ from torch.utils.data import Dataset
 from typing_extensions import TypeVar
 
 from trainlib.data.dataset import BatchedDataset, DatasetView
+from trainlib.data.features import Features
 from trainlib.data.fingerprint import digest
 from trainlib.data.order import epoch_order
 from trainlib.data.sequence import as_view
@@ -154,6 +155,31 @@ class ZippedDataset(BatchedDataset[Any, B]):
     def _is_plain_gather(self) -> bool:
         # With unequal ratios, a batch's tensors do not have one row for each item.
         return len(set(self._ratios)) == 1 and all(part._is_plain_gather() for part in self._parts)
+
+    def _keys(self, number: int) -> dict[Any, Any]:
+        """Map one dataset's fields to keys of the whole. The first's keep theirs, as in a split."""
+        own = self._parts[number]._features()
+        return {key: f"{number}/{key}" if number else key for key in own.columns | own.classes}
+
+    def _features(self) -> Features:
+        united = Features()
+        for number, part in enumerate(self._parts):
+            united = united.united(part._features().with_keys(self._keys(number)), "these datasets")
+        return united
+
+    def _with_features(self, features: Features) -> ZippedDataset[B]:
+        parts = []
+        for number, part in enumerate(self._parts):
+            own_keys = {key: own for own, key in self._keys(number).items()}
+            parts.append(part._with_features(features.with_keys(own_keys)))
+        return self._with_parts(parts)
+
+    def _classes_at(self, field: Any, positions: Positions) -> set[Any]:
+        for number, part in enumerate(self._parts):
+            for own, key in self._keys(number).items():
+                if key == field:
+                    return part._classes_at(own, np.arange(len(part)) if number else positions)
+        return set()
 
     def _origin_ids(self, roots: Roots) -> Positions:
         return self._parts[0]._origin_ids(roots)

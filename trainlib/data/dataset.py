@@ -12,20 +12,17 @@ import numpy as np
 from torch.utils.data import Dataset
 from typing_extensions import TypeVar
 
+from trainlib.data.features import Features
 from trainlib.data.fingerprint import digest_positions
 from trainlib.data.rows import StoredRows
 from trainlib.data.source import (
     BatchContext,
-    ClassesByField,
-    ColumnsByField,
     ConcatSource,
     DataSource,
     Indices,
     Positions,
     Roots,
     ShardLayout,
-    check_same_classes,
-    warn_of_column_order,
 )
 from trainlib.data.split import Key, Splitter, balanced_positions, field_of, scan_items
 from trainlib.data.transforms import Transform, TransformChain, read_transformed, with_empty_caches
@@ -256,12 +253,12 @@ class DatasetView(BatchedDataset[Any, Any]):
     def classes(self) -> Any:
         """Those of the source, before any transform."""
         own = getattr(self._source, "classes", None)
-        return self._source._classes_by_field() if own is None else own
+        return copy.deepcopy(self._features().classes) if own is None else own
 
     @cached_property
     def columns(self) -> Any:
         own = getattr(self._source, "columns", None)
-        return self._source._columns_by_field() if own is None else own
+        return copy.deepcopy(self._features().columns) if own is None else own
 
     def __getitem__(self, index: int | BatchRequest) -> Any:
         """One item, or for a loader's request a whole batch, read under the request's seed."""
@@ -381,12 +378,14 @@ class DatasetView(BatchedDataset[Any, Any]):
         rows = self._source._stored_rows()
         return None if rows is None else rows._replace(chosen=self._chosen)
 
-    def _classes_by_field(self) -> ClassesByField:
-        # A transform may renumber the classes.
-        return {} if self._transforms_items() else self._source._classes_by_field()
+    def _features(self) -> Features:
+        return self._source._features()
 
-    def _columns_by_field(self) -> ColumnsByField:
-        return self._source._columns_by_field()
+    def _with_features(self, features: Features) -> DatasetView:
+        return self._with_source(self._source._with_features(features))
+
+    def _classes_at(self, field: Any, positions: Positions) -> set[Any]:
+        return self._source._classes_at(field, self._in_source(positions))
 
     def _origin_ids(self, roots: Roots) -> Positions:
         ids = self._source._origin_ids(roots)
@@ -430,8 +429,6 @@ def _check_can_concatenate(left: DatasetView, right: DatasetView) -> None:
             "these datasets have different collate functions or batch transforms, and a batch "
             "will mix their items; add them first, then call with_collate or with_batch_transform"
         )
-    check_same_classes(left._classes_by_field(), right._classes_by_field(), "these datasets")
-    warn_of_column_order(left._columns_by_field(), right._columns_by_field())
     if left._is_plain_gather() and right._is_plain_gather() and len(left) and len(right):
         left_dims = map_tensors(lambda field: field.ndim - 1, left.batch([0]))
         right_dims = map_tensors(lambda field: field.ndim - 1, right.batch([0]))

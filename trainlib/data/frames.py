@@ -171,6 +171,12 @@ def series_field(
     return codes, names
 
 
+def has_own_order(series: Any) -> bool:
+    """Whether a column's classes come in an order that the user has declared."""
+    dtype = getattr(series, "dtype", None)
+    return bool(getattr(dtype, "ordered", False)) or type(dtype).__name__ == "Enum"
+
+
 def frame_column(frame: Any, name: Any) -> Any:
     names = list(frame.columns)
     if name not in names:

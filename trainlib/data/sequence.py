@@ -9,9 +9,7 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, Te
 
 from trainlib.data.arrays import ArrayDataset
 from trainlib.data.dataset import BatchedDataset, DatasetView, I
-from trainlib.data.source import ConcatSource, Positions, check_same_classes, warn_of_column_order
-from trainlib.data.values import warning_once
-from trainlib.errors import logger
+from trainlib.data.source import ConcatSource, Positions
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -91,20 +89,7 @@ def _as_batched(data: Any) -> BatchedDataset[Any, Any]:
     if type(data) is Subset:
         return _as_batched(data.dataset).subset(data.indices)
     if type(data) is ConcatDataset:
-        parts = [as_view(part) for part in data.datasets]
-        _warn_if_fields_differ(parts)
-        return DatasetView(ConcatSource(parts))
+        total = ConcatSource([as_view(part) for part in data.datasets])
+        total._features()  # Parts that do not fit are refused now, and not in a worker.
+        return DatasetView(total)
     return SequenceDataset(data)
-
-
-def _warn_if_fields_differ(parts: Sequence[DatasetView]) -> None:
-    """As `+` checks them, but with no error, since torch has let them be joined."""
-    columns, classes = parts[0]._columns_by_field(), parts[0]._classes_by_field()
-    with warning_once(parts[0]):
-        for part in parts[1:]:
-            warn_of_column_order(columns, part._columns_by_field())
-            try:
-                check_same_classes(classes, part._classes_by_field(), "a ConcatDataset's parts")
-            except ValueError as error:
-                logger.warning("%s", str(error))
-                return

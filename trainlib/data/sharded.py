@@ -1,25 +1,21 @@
 """`ShardedDataset`: items stored in batches on disk."""
 
+import copy
 import os
 from collections import OrderedDict
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
 from trainlib.data.arrays import ArrayDataset
 from trainlib.data.dataset import BatchedDataset, I
+from trainlib.data.features import Features
 from trainlib.data.fingerprint import digest
 from trainlib.data.frames import is_frame
 from trainlib.data.sequence import as_view, is_map_style
-from trainlib.data.source import (
-    ClassesByField,
-    DataSource,
-    MultipartSource,
-    Positions,
-    ShardLayout,
-    check_same_classes,
-)
+from trainlib.data.source import DataSource, MultipartSource, Positions, ShardLayout
 from trainlib.data.values import warning_once
 from trainlib.errors import check_callable, check_count
 from trainlib.rng import seeded
@@ -40,6 +36,9 @@ class ShardedDataset(MultipartSource[I], BatchedDataset[I, I]):
         cache_size: The most shards held in memory, in each process.
     """
 
+    _united: Features | None = None  # What every shard is aligned to, once that is known.
+    _original: "ShardedDataset[I] | None" = None  # Of a copy that has other features.
+
     def __init__(
         self,
         shards: Sequence[S],
@@ -57,9 +56,8 @@ class ShardedDataset(MultipartSource[I], BatchedDataset[I, I]):
         self._room = check_count("cache_size", cache_size)
         self._cache: OrderedDict[int, DataSource] = OrderedDict()
         self._of_columns = False  # Whether the shard loaded last is read by a plain gather.
-        self._classes: ClassesByField = {}
         if lengths is None:
-            lengths = [len(self._cached(number)) for number in range(len(named))]
+            lengths = self._read_all()
         if len(lengths) != len(named):
             raise ValueError(f"lengths has {len(lengths)} entries for {len(named)} shards")
         super().__init__([check_count("each length", length, 0) for length in lengths])
@@ -68,23 +66,58 @@ class ShardedDataset(MultipartSource[I], BatchedDataset[I, I]):
         return f" in {len(self._shards):,} shards"
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_cache": OrderedDict()}
+        return {**vars(self), "_cache": OrderedDict(), "_aligned": set()}
+
+    @cached_property
+    def _aligned(self) -> set[int]:
+        """The shards in the cache that have the columns and classes of the whole."""
+        return set()
 
     def _cached(self, number: int) -> DataSource:
         """A shard's contents. Loading them evicts the shard that was used least recently."""
         if number not in self._cache:
             while len(self._cache) >= self._room:
                 self._cache.popitem(last=False)
-            shard = self._shards[number]
+            self._aligned.discard(number)
             with warning_once(self):
-                part = self._open(shard)
-            classes = part._classes_by_field()
-            check_same_classes(self._classes, classes, f"shard {shard!r} and earlier ones")
-            self._classes = self._classes or classes
-            self._cache[number] = part
-            self._of_columns = part._is_plain_gather()
+                self._cache[number] = self._open(self._shards[number])
+            self._of_columns = self._cache[number]._is_plain_gather()
         self._cache.move_to_end(number)
         return self._cache[number]
+
+    def _read_all(self) -> list[int]:
+        """Load every shard, to learn the features of them all. Return their lengths."""
+        united, lengths = Features(), []
+        for number, shard in enumerate(self._shards):
+            part = self._cached(number)
+            united = united.united(part._features(), f"shard {shard!r} and earlier ones")
+            lengths.append(len(part))
+        self._united = united
+        return lengths
+
+    def _features(self) -> Features:
+        # These must not depend on which shard a worker or a resumed run happens to read first.
+        if self._united is None:
+            if self._cache and not any(part._features() for part in self._cache.values()):
+                self._united = Features()
+            elif (first := self._cached(0)._features()).text_fields:
+                self._read_all()
+            else:
+                self._united = first
+        return self._united or Features()
+
+    def _with_features(self, features: Features) -> Self:
+        own = self._features() if features else features
+        classes = {key: features.classes.get(key, names) for key, names in own.classes.items()}
+        columns = {key: features.columns.get(key, names) for key, names in own.columns.items()}
+        if (wanted := Features(features.classes | classes, columns, own.text_fields)) == own:
+            return self
+        result = copy.copy(self)
+        result._united, result._original = wanted, self._original or self
+        return result
+
+    def _identity(self) -> Hashable:
+        return id(self if self._original is None else self._original)
 
     def _open(self, shard: Any) -> DataSource:
         with seeded(0):  # Whether a shard was cached must not change later random draws.
@@ -96,13 +129,7 @@ class ShardedDataset(MultipartSource[I], BatchedDataset[I, I]):
                     "mapping of arrays, a list of items, or a dataset such as from_frame gives"
                 )
             return as_view(contents)
-        arrays = ArrayDataset(*(contents if isinstance(contents, tuple) else [contents]))
-        if arrays.classes:
-            raise TypeError(
-                f"shard {shard!r} has text in field {next(iter(arrays.classes))!r}, which each "
-                "shard would number differently; turn it into numbers in load"
-            )
-        return arrays
+        return ArrayDataset(*(contents if isinstance(contents, tuple) else [contents]))
 
     def _part(self, number: int) -> DataSource:
         part = self._cached(number)
@@ -112,6 +139,12 @@ class ShardedDataset(MultipartSource[I], BatchedDataset[I, I]):
                 f"shard {self._shards[number]!r} holds {len(part)} items, not {expected}; "
                 "correct its entry in lengths"
             )
+        if number not in self._aligned and (own := part._features()):
+            # This refuses a shard with other columns, if it is seen now for the first time.
+            first = (self._original or self)._features()
+            first.united(own, f"the first shard and shard {self._shards[number]!r}")
+            part = self._cache[number] = self._cached(number)._with_features(self._features())
+        self._aligned.add(number)
         return part
 
     def _can_join_batches(self) -> bool:

@@ -6,6 +6,7 @@ methods on top of it, so those methods can use everything here without an import
 
 from __future__ import annotations
 
+import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from functools import cached_property
@@ -16,11 +17,11 @@ import torch
 from numpy.typing import NDArray
 
 from trainlib.data.collate import collate
+from trainlib.data.features import Features
 from trainlib.data.fingerprint import digest, sample_positions
 from trainlib.data.frames import column_values
 from trainlib.data.rows import StoredRows, can_stack, stack_rows
 from trainlib.data.values import warning_once
-from trainlib.errors import listed, logger
 from trainlib.rng import seeded
 from trainlib.tree import join, map_tensors
 
@@ -30,9 +31,7 @@ T = TypeVar("T")
 Indices: TypeAlias = Sequence[int] | NDArray[Any] | torch.Tensor
 # Indices that have been checked, so that each is at least 0 and below the length.
 Positions: TypeAlias = NDArray[np.int64]
-# For each field that holds class numbers, the label that each number stands for.
 ClassesByField: TypeAlias = dict[Any, list[Any]]
-# For each field that was made from a frame, the name of its column, or a list of their names.
 ColumnsByField: TypeAlias = dict[Any, Any]
 
 # Gathering from one part of a sum costs about as much as reading this many rows one by one.
@@ -69,6 +68,21 @@ class TargetTimes(NamedTuple):
     times: NDArray[Any]
     first: Positions
     last: Positions
+
+
+class WindowRows(NamedTuple):
+    """The rows of a series that some windows hold.
+
+    Attributes:
+        series: Equal for two series in the same memory, whose rows are then counted alike.
+        first, stop: For each window, its first row and the one after its last.
+        first_target: For each window, the row at which its targets begin.
+    """
+
+    series: Hashable
+    first: Positions
+    stop: Positions
+    first_target: Positions
 
 
 class RootSource(NamedTuple):
@@ -137,11 +151,23 @@ class DataSource(ABC):
         """The arrays that a plain gather reads, if each item is one row of them."""
         return None
 
-    def _classes_by_field(self) -> ClassesByField:
-        return {}
+    def _features(self) -> Features:
+        """The names of the columns and classes, before any transform."""
+        return Features()
 
-    def _columns_by_field(self) -> ColumnsByField:
-        return {}
+    def _with_features(self, features: Features) -> DataSource:
+        """The same items with the columns and classes of `features`. It is `self` if they are."""
+        return self
+
+    def _classes_at(self, field: Any, positions: Positions) -> set[Any]:
+        """The classes that these items hold in one field."""
+        return set()
+
+    def _classes_by_field(self) -> dict[Any, list[Any]]:
+        return self._features().classes
+
+    def _columns_by_field(self) -> dict[Any, Any]:
+        return self._features().columns
 
     def _checksum(self, positions: Positions) -> str | None:
         """Of all that these items hold, where a fingerprint samples. None but for arrays."""
@@ -163,6 +189,10 @@ class DataSource(ABC):
 
     def _window_overlap(self) -> int | None:
         """How many later windows have time steps in common with each. None if not windows."""
+        return None
+
+    def _rows_of(self, positions: Positions) -> WindowRows | None:
+        """The rows that these windows hold. None unless this is a root source of windows."""
         return None
 
     def _target_times(self) -> TargetTimes | None:
@@ -265,6 +295,10 @@ class MultipartSource(DataSource, Generic[T]):
         results, inverse = self._read_parts(positions, read)
         return np.concatenate(results or [[]])[inverse]
 
+    def _classes_at(self, field: Any, positions: Positions) -> set[Any]:
+        held, _ = self._read_parts(positions, lambda part, at: part._classes_at(field, at))
+        return set().union(*held)
+
 
 class ConcatSource(MultipartSource[Any]):
     """The source behind `a + b` and torch's `ConcatDataset`. Users only hold views of it."""
@@ -279,7 +313,7 @@ class ConcatSource(MultipartSource[Any]):
         total._parts = self._parts + other._parts
         total._starts = np.concatenate([self._starts, other._starts[1:] + len(self)])
         total._are_plain = self._are_plain and other._are_plain
-        total._classes = self._classes | other._classes
+        total._united = self._united.united(other._united, "these datasets")
         return total
 
     def __repr__(self) -> str:
@@ -287,20 +321,29 @@ class ConcatSource(MultipartSource[Any]):
 
     def __getstate__(self) -> dict[str, Any]:
         # `_rows` would send memory maps whole.
-        return {"_parts": self._parts, "_starts": self._starts}
+        return {"_parts": self._parts, "_starts": self._starts, "_united": self._united}
 
     @cached_property
     def _are_plain(self) -> bool:
         return all(part._is_plain_gather() for part in self._parts)
 
     @cached_property
-    def _classes(self) -> ClassesByField:
-        return {k: names for part in self._parts for k, names in part._classes_by_field().items()}
+    def _united(self) -> Features:
+        united = Features()
+        for part in self._parts:
+            united = united.united(part._features(), "these datasets")
+        return united
+
+    @cached_property
+    def _aligned(self) -> dict[int, DataSource]:
+        """The parts that have been read, with the columns and classes of the whole sum."""
+        return {}
 
     @cached_property
     def _rows(self) -> list[StoredRows] | None:
         """Each part's arrays, if rows of any of them can be stacked into a batch."""
-        rows = [stored for part in self._parts if (stored := part._stored_rows())]
+        parts = map(self._part, range(len(self._parts)))
+        rows = [stored for part in parts if (stored := part._stored_rows())]
         return rows if len(rows) == len(self._parts) and can_stack(rows) else None
 
     def _batch_at(self, positions: Positions, context: BatchContext | None) -> Any:
@@ -313,11 +356,16 @@ class ConcatSource(MultipartSource[Any]):
         return super()._batch_at(positions, context)
 
     def _part(self, number: int) -> DataSource:
-        return self._parts[number]
+        if number not in self._aligned:
+            self._aligned[number] = self._parts[number]._with_features(self._united)
+        return self._aligned[number]
 
     def _with_parts(self, parts: Sequence[DataSource]) -> ConcatSource:
-        unchanged = all(new is old for new, old in zip(parts, self._parts, strict=True))
-        return self if unchanged else ConcatSource(parts)
+        if all(map(operator.is_, parts, self._parts)):
+            return self
+        other = ConcatSource(parts)
+        other._united = self._united
+        return other
 
     def _collate(self, items: Sequence[Any]) -> Any:
         # A batch mixes the parts' items, so no part's collate function or batch transform applies.
@@ -326,11 +374,13 @@ class ConcatSource(MultipartSource[Any]):
     def _is_plain_gather(self) -> bool:
         return self._are_plain
 
-    def _classes_by_field(self) -> ClassesByField:
-        return self._classes
+    def _features(self) -> Features:
+        return self._united
 
-    def _columns_by_field(self) -> ColumnsByField:
-        return self._parts[0]._columns_by_field()
+    def _with_features(self, features: Features) -> ConcatSource:
+        own = [self._part(number) for number in range(len(self._parts))]
+        parts = [part._with_features(features) for part in own]
+        return self if all(map(operator.is_, parts, own)) else ConcatSource(parts)
 
     def _origin_ids(self, roots: Roots) -> Positions:
         return np.concatenate([part._origin_ids(roots) for part in self._parts])
@@ -368,26 +418,3 @@ class ConcatSource(MultipartSource[Any]):
 
     def _checksum(self, positions: Positions) -> str:
         return digest(self._read_parts(positions, lambda part, at: part._checksum(at))[0])
-
-
-def check_same_classes(one: ClassesByField, other: ClassesByField, what: str) -> None:
-    """Refuse to mix data in which the same class number stands for different labels."""
-    for field in one.keys() & other.keys():
-        if one[field] != other[field]:
-            raise ValueError(
-                f"{what} number the classes of field {field!r} differently, [{listed(one[field])}] "
-                f"and [{listed(other[field])}]; give both the same from_frame(..., classes=...)"
-            )
-
-
-def warn_of_column_order(one: ColumnsByField, other: ColumnsByField) -> None:
-    """For a sum, whose parts may well be made from different columns, but hardly in two orders."""
-    for field, names in one.items():
-        theirs = other.get(field)
-        are_lists = isinstance(names, list) and isinstance(theirs, list)
-        if are_lists and names != theirs and set(names) == set(other[field]):
-            logger.warning(
-                "these datasets have the columns of field %r in different orders, [%s] and [%s], "
-                "and a model takes columns by position; list them alike",
-                *(field, listed(names), listed(other[field])),
-            )

@@ -366,7 +366,7 @@ def _key_columns(source: DataSource, key: Any, option: str) -> list[NDArray[Any]
         count = len(values) if values.ndim else 1
         raise ValueError(f"{option} has {count} values for {size} items; give one per item")
     # A field of arrays was checked when its classes were numbered.
-    if values.dtype.kind in "OUT" and not (is_field and source._classes_by_field()):
+    if values.dtype.kind in "OUT" and not (is_field and source._features().classes):
         names = {each for each in values.ravel().tolist() if isinstance(each, str)}
         if len(names) <= _MOST_SPELLINGS:
             warn_of_similar_classes(sorted(names), option, "values", "spell them alike")

@@ -5,6 +5,7 @@ Each message takes the name of the field or column as its first argument.
 
 import logging
 import math
+import unicodedata
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
@@ -42,6 +43,11 @@ def as_number(value: Any) -> float | None:
     except (TypeError, ValueError, OverflowError):
         return None
     return number if math.isfinite(number) else None
+
+
+def spelling_key(name: Any) -> str:
+    """Return a name without its letter case, its stray spaces and its choice of Unicode form."""
+    return " ".join(unicodedata.normalize("NFKC", str(name)).split()).casefold()
 
 
 def first_non_number(values: NDArray[Any]) -> str:

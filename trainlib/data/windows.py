@@ -2,27 +2,23 @@
 
 import copy
 from collections.abc import Hashable, Sequence
+from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from torch import Tensor
 
-from trainlib.data.arrays import Column, Field
+from trainlib.data.arrays import Column, Field, features_of
 from trainlib.data.dataset import BatchedDataset
+from trainlib.data.features import Features
 from trainlib.data.fingerprint import digest, sample_positions
 from trainlib.data.frames import is_frame
 from trainlib.data.lazy import LazyArray
 from trainlib.data.panel import Panel, panel_of
 from trainlib.data.rows import StoredRows
-from trainlib.data.source import (
-    BatchContext,
-    ClassesByField,
-    ColumnsByField,
-    Positions,
-    TargetTimes,
-)
+from trainlib.data.source import BatchContext, Positions, TargetTimes, WindowRows
 from trainlib.errors import check_count
 
 
@@ -104,12 +100,12 @@ class WindowDataset(BatchedDataset[tuple[Tensor, Tensor]]):
     @cached_property  # And so no bar to a subclass that has an attribute of this name.
     def classes(self) -> dict[Any, list[Any]]:
         """For field 0 or 1, if it holds class numbers, what the numbers stand for."""
-        return self._classes_by_field()
+        return self._features().classes
 
     @cached_property
     def columns(self) -> dict[Any, Any]:
         """For field 0 or 1, if it was made from a frame, the names of its columns."""
-        return self._columns_by_field()
+        return self._features().columns
 
     @cached_property
     def target_rows(self) -> Positions:
@@ -156,15 +152,26 @@ class WindowDataset(BatchedDataset[tuple[Tensor, Tensor]]):
         future = _all_windows(self._targets.values[self._lookback :], self._span - self._lookback)
         return StoredRows([past[:: self._stride], future[:: self._stride]])
 
-    def _classes_by_field(self) -> ClassesByField:
-        if self._panel is None:  # Series that are added together may each have their own.
-            return {}
-        fields = enumerate((self._series, self._targets))
-        return {key: list(each.classes) for key, each in fields if each.classes is not None}
+    def _features(self) -> Features:
+        return replace(features_of({0: self._series, 1: self._targets}), are_windows=True)
 
-    def _columns_by_field(self) -> ColumnsByField:
-        fields = enumerate((self._series, self._targets))
-        return {key: copy.copy(each.names) for key, each in fields if each.names is not None}
+    def _with_features(self, features: Features) -> Self:
+        series, targets = self._series.aligned(features, 0), self._targets.aligned(features, 1)
+        if series is self._series and targets is self._targets:
+            return self
+        result = copy.copy(self)
+        result._series, result._targets = series, targets
+        return result
+
+    def _classes_at(self, field: Any, positions: Positions) -> set[Any]:
+        column = self._targets if field else self._series
+        offsets = np.arange(self._lookback, self._span) if field else np.arange(self._lookback)
+        return column.classes_at(np.unique(self._first_steps(positions)[:, None] + offsets))
+
+    def _rows_of(self, positions: Positions) -> WindowRows:
+        series, offset = self._series.place_in_memory()
+        first = self._first_steps(positions) + offset
+        return WindowRows(series, first, first + self._span, first + self._lookback)
 
     def _target_times(self) -> TargetTimes | None:
         if (panel := self._panel) is None:
