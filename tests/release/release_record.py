@@ -15,6 +15,7 @@ from pathlib import Path
 import release_golden
 import release_pickles
 import release_sessions
+import release_studies
 import torch
 from release_kit import recorded
 
@@ -62,6 +63,14 @@ def record_pickle(name):
     return release_pickles.used(name, release_pickles.load(name))
 
 
+def record_stored(name):
+    if not (fixture := release_studies.DIRECTORY / name).exists():
+        with scratch() as directory:
+            release_studies.CASES[name].write()
+            shutil.copytree(directory, fixture, ignore=shutil.ignore_patterns(".lock"))
+    return release_studies.used(name)
+
+
 def main():
     print(f"recording trainlib {trainlib.__version__} from {Path(trainlib.__file__).parent}")
     torch.set_num_threads(1)
@@ -72,6 +81,7 @@ def main():
         record_session(name, case)
     release_pickles.DIRECTORY.mkdir(exist_ok=True)
     add_missing(release_pickles.DIRECTORY / "uses.json", release_pickles.PICKLES, record_pickle)
+    add_missing(release_studies.DIRECTORY / "uses.json", release_studies.CASES, record_stored)
 
 
 if __name__ == "__main__":
