@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from itertools import pairwise
 from typing import Any, Self
@@ -22,7 +23,8 @@ from torch import Tensor, nn
 
 from trainlib.callback import Callback
 from trainlib.data.arrays import ArrayDataset
-from trainlib.data.values import warn_of_similar_classes
+from trainlib.data.frames import factorize
+from trainlib.data.values import check_float_cast, check_spellings
 from trainlib.errors import NonFiniteError, listed, nearest
 from trainlib.options import Monitor
 from trainlib.rng import seeded
@@ -32,7 +34,12 @@ from trainlib.trainer import Location, Trainer
 __all__ = ["TrainlibClassifier", "TrainlibRegressor"]
 
 _PREFIX = "module__"
-_INPUT = {"accept_sparse": "csr", "allow_nd": True, "dtype": np.float32}
+# These types are kept until it is known whether the module takes floats or indices.
+_INPUT = {
+    "accept_sparse": "csr",
+    "allow_nd": True,
+    "dtype": ["float32", "float64", "int32", "int64"],
+}
 _PASSED_TO_TRAIN = (
     *("lr", "batch_size", "max_epochs", "val_frac", "stop_after_epochs"),
     *("max_grad_norm", "accumulate", "dataloader_kwargs"),
@@ -50,6 +57,8 @@ def _mlp(
 
 class _TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
     """What the classifier and the regressor share: their parameters, training and prediction."""
+
+    _takes_indices = False  # Whether the module needs whole numbers, as an embedding does.
 
     def __init__(
         self,
@@ -113,6 +122,9 @@ class _TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
         settings = {k.removeprefix(_PREFIX): v for k, v in params.items() if k.startswith(_PREFIX)}
         with seeded(seed):
             module = self._new_module(X, n_outputs, settings)
+            self._takes_indices = self.module is not None and _needs_indices(module, X)
+        if not self._takes_indices and not sparse.issparse(X) and X.dtype != np.float32:
+            check_float_cast(X, "X")
         loss = partial(_weighted_mean, losses, n_outputs)
         trainer: Trainer[Any, Any] = Trainer(
             Supervised(module, loss, optimizer=self.optimizer),
@@ -129,7 +141,7 @@ class _TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
         else:  # As scikit-learn's own networks do, it ends when the loss has stopped falling.
             options["monitor"] = Monitor("train/loss", min_delta=1e-4)
             options["restore_best"] = "never"
-        inputs, read = _inputs_of(X)
+        inputs, read = _inputs_of(X, self._takes_indices)
         dataset = ArrayDataset(inputs, targets, weights / weights.mean())
         try:
             trainer.train(dataset, lambda b: {"inputs": read(b[0]), "labels": b[1:]}, **options)
@@ -158,7 +170,9 @@ class _TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
 
     def _outputs(self, X: Any) -> Tensor:
         check_is_fitted(self)
-        inputs, read = _inputs_of(validate_data(self, X, reset=False, **_INPUT))
+        inputs, read = _inputs_of(
+            validate_data(self, X, reset=False, **_INPUT), self._takes_indices
+        )
         estimator = Supervised(copy.deepcopy(self.module_), F.mse_loss)  # It goes to the device.
         trainer: Trainer[Any, Any] = Trainer(
             estimator, self.device, None, None, precision=self.precision, verbose=False
@@ -170,7 +184,9 @@ class _TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
             estimator.double()
         outputs: Tensor = trainer.predict(
             ArrayDataset(inputs),
-            lambda batch: {"inputs": read(batch[0]).to(dtype)},
+            lambda batch: {
+                "inputs": read(batch[0]).to(torch.int64 if self._takes_indices else dtype)
+            },
             batch_size=self.batch_size,
         )
         return outputs.reshape(len(inputs), -1).double()
@@ -194,7 +210,8 @@ class TrainlibClassifier(ClassifierMixin, _TrainlibEstimator):  # type: ignore[m
         optimizer: As for `Supervised`: a name in `torch.optim`, a class or a factory.
         val_frac: The fraction that is held out to stop early, after which the best epoch's weights
             are kept. With 0, training ends when its own loss has stopped falling.
-        class_weight: "balanced", or a mapping from labels to weights.
+        class_weight: A mapping from labels to weights, or "balanced", with which every class has
+            the same total weight, `sample_weight` included.
         random_state: Fixes the first weights, the split and all randomness in training.
         **module_settings: For `module`, named as in `module__dropout=0.1`.
 
@@ -251,16 +268,19 @@ class TrainlibClassifier(ClassifierMixin, _TrainlibEstimator):  # type: ignore[m
             )
         y = y if self._is_multilabel else column_or_1d(y, warn=True)
         weights = _weights_of(sample_weight, len(y))
-        if self.class_weight is not None:
+        if self.class_weight == "balanced":
+            weights = _balanced(weights, y)
+        elif self.class_weight is not None:
             weights = _weights_of(weights * compute_sample_weight(self.class_weight, y), len(y))
         if self._is_multilabel:
             self.classes_ = np.arange(y.shape[1])
             self._fit(X, y.astype(np.float32), weights, y.shape[1], _loss_by_label)
         else:
-            self.classes_, codes = np.unique(y, return_inverse=True)
-            warn_of_similar_classes(self.classes_.tolist(), "y", advice="spell them alike")
+            codes, names = factorize(y, "y")
+            check_spellings(names, "y", "number them with LabelEncoder")
+            self.classes_ = np.array(names, y.dtype)
             losses = partial(F.cross_entropy, reduction="none")
-            self._fit(X, codes.astype(np.int64), weights, len(self.classes_), losses, strata=y)
+            self._fit(X, codes, weights, len(self.classes_), losses, strata=y)
         return self
 
     def predict_log_proba(self, X: Any) -> NDArray[Any]:
@@ -304,7 +324,9 @@ class TrainlibRegressor(RegressorMixin, _TrainlibEstimator):  # type: ignore[mis
         X, y = validate_data(self, X, y, multi_output=True, y_numeric=True, **_INPUT)
         y = y.toarray() if sparse.issparse(y) else y
         self._target_shape = y.shape[1:]
-        targets = y.reshape(len(y), -1).astype(np.float32)
+        targets = y.reshape(len(y), -1).astype(np.float64)
+        check_float_cast(targets, "y")
+        targets = targets.astype(np.float32)
         self._fit(X, targets, _weights_of(sample_weight, len(y)), targets.shape[1], _squared_error)
         return self
 
@@ -325,8 +347,23 @@ def _refuse_optimizer_settings(params: Mapping[str, Any]) -> None:
             )
 
 
-def _inputs_of(X: Any) -> tuple[NDArray[Any], Callable[[Tensor], Tensor]]:
+def _needs_indices(module: nn.Module, X: Any) -> bool:
+    """Return whether `X` holds whole numbers, which the module does not take as floats."""
+    if sparse.issparse(X) or (X[:1000] % 1).any():
+        return False
+    for dtype in (torch.float32, torch.int64):
+        # Any other fault of the module shows in training, with its own traceback.
+        with suppress(Exception), torch.no_grad():
+            copy.deepcopy(module).cpu().eval()(torch.tensor(np.array(X[:2]), dtype=dtype))
+            return dtype == torch.int64
+    return False
+
+
+def _inputs_of(X: Any, as_indices: bool) -> tuple[NDArray[Any], Callable[[Tensor], Tensor]]:
     """A dataset's field, and how a batch of it becomes inputs. Sparse rows are made dense there."""
+    if as_indices and (X % 1).any():
+        raise ValueError(f"the module takes whole numbers, and X holds {X[X % 1 != 0][0]}")
+    X = check_array(X, **{**_INPUT, "dtype": np.int64 if as_indices else np.float32})
     if sparse.issparse(X):
         return np.arange(X.shape[0]), lambda rows: torch.from_numpy(X[rows.numpy()].toarray())
     return X, lambda batch: batch
@@ -343,6 +380,16 @@ def _weights_of(given: Any, count: int) -> NDArray[np.float64]:
     if (weights < 0).any() or not weights.any():
         raise ValueError("sample weights cannot be negative, and at least one must be non-zero")
     return weights
+
+
+def _balanced(weights: NDArray[np.float64], y: NDArray[Any]) -> NDArray[np.float64]:
+    """Return the weights scaled so that those of every class have the same sum."""
+    result = weights.copy()
+    for column in y.reshape(len(y), -1).T:
+        codes, _ = factorize(column, "y")
+        totals = np.bincount(codes, weights)
+        result *= totals.mean() / np.where(totals > 0, totals, 1)[codes]
+    return result
 
 
 def _weighted_mean(

@@ -225,6 +225,7 @@ def test_several_keys_stratify_their_combinations():
 
 
 def test_a_class_that_misses_a_part_is_named(caplog):
+    caplog.set_level("INFO", "trainlib")
     data = numbered(["cat"] * 97 + ["lynx"] * 3)
     train, val = data.split([0.9, 0.1], stratify=1)
     assert (len(train), len(val)) == (90, 10)
@@ -311,6 +312,7 @@ def test_groups_of_several_classes_reach_every_fold(seed):
 
 
 def test_a_class_with_too_few_groups_is_named(caplog):
+    caplog.set_level("INFO", "trainlib")
     labels, groups = uneven_groups(0)
     numbered(labels).kfold(5, stratify=1, groups=np.minimum(groups, 38))
     assert "1 of 8 classes" in caplog.text and "such as 7" in caplog.text
@@ -326,24 +328,14 @@ def test_a_class_with_too_few_groups_is_named(caplog):
         (np.arange(200) % 10 / 2, False),
     ],
 )
-def test_a_continuous_key_is_named(key, is_continuous, caplog):
+def test_a_continuous_key_can_be_split_by_but_not_balanced(key, is_continuous, caplog):
     data = numbered(key)
-    data.split([0.5, 0.5], stratify=1)
-    data.kfold(2, stratify=key)
-    data.balance(1)
-    assert caplog.text.count("looks continuous") == 3 * is_continuous
-
-
-@pytest.mark.parametrize("kind", ["datetime64[D]", "datetime64[ns]", object, str, int])
-def test_dates_that_would_be_cut_out_of_order_are_named(kind, caplog):
-    # The first shop opened late, so its dates are met first.
-    days = np.datetime64("2024-01-01") + np.concatenate([np.arange(5, 10), np.arange(10)])
-    dates = days.astype(kind)
-    train, val = numbered(np.zeros(15)).split([0.6, 0.4], groups=np.sort(dates), shuffle=False)
-    assert np.sort(days)[train.indices].max() < np.sort(days)[val.indices].min()
-    assert not caplog.text
-    numbered(np.zeros(15)).split([0.6, 0.4], groups=dates, shuffle=False)
-    assert f"{dates[4]} comes before {dates[5]}" in caplog.text
+    assert list(map(len, data.split([0.5, 0.5], stratify=1))) == [100, 100] and not caplog.text
+    if is_continuous:
+        with pytest.raises(ValueError, match="put them in bins"):
+            data.balance(1)
+    else:
+        assert len(data.balance(1)) == 200
 
 
 def test_whole_groups_in_any_order_are_cut_quietly(caplog):

@@ -120,6 +120,11 @@ def test_each_dataset_of_a_zip_is_aligned_and_the_first_stands_for_a_plain_one()
     assert whole(aligned(late(), train)) == whole(aligned(late()))
 
 
+def test_a_zip_gives_the_same_columns_in_one_order():
+    first, second = ZippedDataset(table(), late(slice(None))).batch([4])
+    assert first["inputs"].tolist() == second["inputs"].tolist() == [[4, 104]]
+
+
 def test_windows_are_reordered_and_may_be_of_another_series():
     train, swapped = (WindowDataset(FRAME[names], 2) for names in (["age", "kg"], ["kg", "age"]))
     assert whole(aligned(swapped, train)) == whole(train)

@@ -13,8 +13,6 @@ from torch import nn
 from trainlib import ArrayDataset, Session, Study, Supervised, Trainer, WindowDataset
 
 DAYS = pd.date_range("2024-01-01", periods=120)
-WEEKDAYS = pd.bdate_range("2024-01-01", periods=120)
-HOURS = pd.date_range("2024-01-01", periods=1000, freq="h")
 
 
 def long_frame(spans=((0, 120), (0, 50), (70, 120), (30, 90)), seed=0):
@@ -109,28 +107,6 @@ def test_a_study_has_rolling_origins_and_the_columns_travel():
     assert Session.open(study.results[0]["session"]).columns == data.columns
 
 
-@pytest.mark.parametrize(
-    ("times", "message"),
-    [
-        (DAYS.delete([20, 21, 50]), "2 gaps, the first from 2024-01-20"),
-        (DAYS.delete([20]).tz_localize("UTC"), "1 gaps, the first from 2024-01-20"),
-        (DAYS.delete([20]).strftime("%Y-%m-%d"), "1 gaps, the first from 2024-01-20"),
-        (np.delete(np.arange(60, dtype=np.uint8), 7), "1 gaps, the first from 6 to 8"),
-        (WEEKDAYS.delete(range(50, 70)), "1 gaps, the first from 2024-03-08"),
-        (WEEKDAYS, None),
-        (WEEKDAYS.delete([10, 32, 74]), None),  # Holidays.
-        (HOURS[(HOURS.hour >= 8) & (HOURS.hour < 22) & (HOURS.day_of_week < 5)], None),
-        (np.random.default_rng(0).exponential(size=200).cumsum(), None),
-        (pd.date_range("2020-01-01", periods=40, freq="MS"), None),
-        (pd.period_range("2020-01", periods=40, freq="M"), None),
-        (np.arange(60) / 10, None),
-    ],
-)
-def test_a_gap_in_even_times_is_named_but_weekends_and_months_are_not(times, message, caplog):
-    windows(pd.DataFrame({"day": times, "sales": 1.0, "price": 2.0}), series=None)
-    assert message in caplog.text if message else not caplog.text
-
-
 @pytest.mark.parametrize("is_in_order", [True, False])
 @pytest.mark.parametrize("is_frame", [True, False])
 def test_given_folds_that_train_on_the_future_get_a_warning(is_in_order, is_frame, caplog):
@@ -153,13 +129,12 @@ def test_a_gap_between_two_series_is_crossed_by_no_window(caplog):
     assert not caplog.text
 
 
-def test_short_gapped_and_misspelt_series_are_named(caplog):
+def test_short_series_and_windows_across_a_missing_row_are_left_out(caplog):
+    caplog.set_level("INFO", "trainlib")
     frame = long_frame(((0, 40), (0, 9), (0, 40), (0, 40)))
-    frame = frame[frame["sales"] != 2020].replace({"shop": {"s3": "S0 "}})
-    assert len(windows(frame)) == 31 + 30 + 31
+    assert len(windows(frame[frame["sales"] != 2020])) == 31 + 21 + 31
     assert "1 series have fewer than the 10 rows of a window, and are left out: 's1'" in caplog.text
-    assert "the series 's2' lack times" in caplog.text
-    assert "differ only in letter case or spaces, 'S0 ', 's0'" in caplog.text
+    assert "9 of 92 windows are left out" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -172,7 +147,9 @@ def test_short_gapped_and_misspelt_series_are_named(caplog):
         ),
         (lambda f: f, {"series": None}, "name the column that tells them apart"),
         (lambda f: f, {"time": "Day"}, "did you mean 'day'"),
-        (lambda f: f.assign(day=f["day"].dt.strftime("%d/%m/%Y")), {}, "text that is no date"),
+        (lambda f: f.assign(day=f["day"].dt.strftime("day %j")), {}, "which is no date"),
+        (lambda f: f.replace({"shop": {"s3": "S0 "}}), {}, "case or spaces, 'S0 ', 's0'"),
+        (lambda f: f, {"gaps": "fill"}, "gaps must be one of"),
         (lambda f: f.assign(day=f["day"].where(f["sales"] != 5)), {}, "'day' has 1 missing"),
         (lambda f: f.assign(price=f["price"].where(f["sales"] != 5)), {}, "'price' has 1 missing"),
         (lambda f: f.astype({"price": object}).replace({"price": {-5.0: "?"}}), {}, r"holds '\?'"),

@@ -205,10 +205,33 @@ def test_several_labels_that_are_not_0_and_1_are_refused(values):
         TrainlibClassifier().fit(X, np.array(values)[np.eye(3, dtype=int)[y]])
 
 
-def test_warnings_name_the_users_own_labels(caplog):
+def test_labels_that_are_spelt_in_two_ways_are_refused():
     X, y = datasets.load_iris(return_X_y=True)
     labels = np.array(["a", "b", "c"], dtype=object)[y]
     labels[0] = "A "
-    TrainlibClassifier(val_frac=0.2, max_epochs=1).fit(X, labels)
-    assert "y has classes that differ only in letter case or spaces, 'A ', 'a'" in caplog.text
-    assert "to reach every part, such as 'A '" in caplog.text
+    with pytest.raises(ValueError, match="differ only in letter case or spaces, 'A ', 'a'"):
+        TrainlibClassifier().fit(X, labels)
+
+
+def test_balanced_classes_count_sample_weights_as_logistic_regression_does():
+    X, y = np.zeros((50, 1)), np.arange(50) % 2
+    settings = {"optimizer": "SGD", "lr": 1.0, "stop_after_epochs": None, "max_epochs": 40}
+    model = TrainlibClassifier(Linear, class_weight="balanced", **settings)
+    model.fit(X, y, sample_weight=np.where(y, 9, 1))
+    assert model.predict_proba(X[:1])[0, 1] == pytest.approx(0.5, abs=1e-3)
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint8, float])
+def test_whole_numbers_reach_an_embedding_as_indices_and_other_layers_as_floats(dtype):
+    X, y = (np.arange(40)[:, None] % 4).astype(dtype), np.arange(40) % 2
+    model = TrainlibClassifier(lambda n_features, n_outputs: nn.Embedding(4, n_outputs), lr=0.3)
+    assert model.set_params(max_epochs=30).fit(X, y).score(X, y) == 1
+    with pytest.raises(ValueError, match=r"whole numbers, and X holds 0\.5"):
+        model.predict([[0.5]])
+    assert TrainlibClassifier(Linear, max_epochs=1).fit(X, y).predict([[0.5]]).shape == (1,)
+
+
+def test_values_that_float32_would_merge_are_refused():
+    stamps = 1_700_000_000 + np.arange(100)
+    with pytest.raises(ValueError, match="X holds 1700000000 and 1700000001"):
+        TrainlibRegressor().fit(stamps[:, None], np.ones(100))

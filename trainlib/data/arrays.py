@@ -19,6 +19,7 @@ from torch import Tensor
 
 from trainlib.arguments import overrides
 from trainlib.data.collate import as_tensor
+from trainlib.data.contents import spread
 from trainlib.data.dataset import BatchedDataset, I
 from trainlib.data.features import Features, column_order, places_by_name, spell_other_numbers
 from trainlib.data.fingerprint import digest, sample_positions
@@ -27,7 +28,7 @@ from trainlib.data.lazy import LazyArray, is_lazy_array, lazy_or_labels
 from trainlib.data.rows import StoredRows
 from trainlib.data.source import BatchContext, Positions
 from trainlib.data.split import field_of
-from trainlib.data.values import as_number, warn_of_float_cast, warn_of_mask
+from trainlib.data.values import as_number, check_float_cast, check_mask
 from trainlib.devices import moved
 from trainlib.errors import check_names, listed
 
@@ -238,10 +239,8 @@ class Column:
             raise ValueError(f"{label} is a single value; it needs one row per item")
         if isinstance(values, np.ndarray) and values.dtype.kind not in "biufc":
             values, self.classes = series_field(values, label)
-        elif isinstance(values, np.ndarray) and not is_checked:
-            _warn_of_changes(values, label)
-        elif isinstance(values, LazyArray):
-            _warn_of_changes(values[np.arange(min(len(values), _MAPPED_ROWS_CHECKED))], label)
+        elif not isinstance(values, Tensor) and not is_checked:
+            _check_array(values, label)
         self.values: Any = values.detach() if isinstance(values, Tensor) else values
         # Holding the caller's object keeps Python from reusing its `id`, which is the identity.
         self._given = given
@@ -422,11 +421,12 @@ def _memory_map_behind(values: Any) -> Any:
     return root if isinstance(root, np.memmap) and isinstance(root.base, mmap.mmap) else None
 
 
-def _warn_of_changes(values: NDArray[Any], label: str) -> None:
-    warn_of_mask(values, label)
-    if values.dtype.kind == "f" and values.itemsize == 8:
-        rows = values if _memory_map_behind(values) is None else values[:_MAPPED_ROWS_CHECKED]
-        warn_of_float_cast(np.asarray(rows), label)
+def _check_array(values: Any, label: str) -> None:
+    check_mask(values, label)
+    if values.dtype.kind == "f" and values.dtype.itemsize == 8:
+        if isinstance(values, LazyArray) or _memory_map_behind(values) is not None:
+            values = values[spread(len(values), _MAPPED_ROWS_CHECKED)]
+        check_float_cast(np.asarray(values), label)
 
 
 def _from_list(given: Any, label: str) -> Any:
@@ -434,6 +434,9 @@ def _from_list(given: Any, label: str) -> Any:
         raise TypeError(
             f"{label} must be a tensor, array, column or list, not {type(given).__name__}"
         )
+    if given and isinstance(given[0], np.ma.MaskedArray):
+        for row in given:
+            check_mask(row, label)
     try:
         return as_array(given)
     except ValueError:

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trainlib.data.graphs import GraphList, is_graph
-from trainlib.data.values import warn_of_float_cast, warn_of_mask
+from trainlib.data.values import check_float_cast, check_mask
 from trainlib.tree import children, rebuild
 
 _NUMBERS = (bool, int, float, np.number, np.bool_)
@@ -54,11 +54,11 @@ def collate(items: Sequence[Any], path: str = "item") -> Any:
 
 def _stack_numbers(items: Sequence[Any], path: str) -> Tensor:
     if isinstance(items[0], np.ma.MaskedArray):
-        warn_of_mask(np.ma.stack(items), path)
+        check_mask(np.ma.stack(items), path)
     array = np.array(items)
     # This runs for every batch, so only large values, beyond float32's whole numbers, are checked.
     if array.dtype == np.float64 and np.abs(array).max(initial=0) > 2**24:
-        warn_of_float_cast(array, path)
+        check_float_cast(array, path, least_merged=8)  # A few items may be close by chance.
     return as_tensor(array)
 
 

@@ -69,6 +69,10 @@ class ZippedDataset(BatchedDataset[Any, B]):
         if len(datasets) < 2:
             raise ValueError(f"ZippedDataset needs at least two datasets, not {len(datasets)}")
         self._parts = [as_view(dataset) for dataset in datasets]
+        for number, part in enumerate(self._parts[1:], 1):
+            # Their classes stay as they are, since each dataset may be for a task of its own.
+            if own := part._features():
+                self._parts[number] = part._with_features(self._features().shared_with(own))
         ratios = [1] * len(datasets) if ratios is None else ratios
         self._ratios = [check_count("each ratio", ratio) for ratio in ratios]
         if len(ratios) != len(datasets):

@@ -145,6 +145,13 @@ class Features:
         are_windows = self.are_windows or other.are_windows
         return Features(classes, other.columns | self.columns, text_fields, varied, are_windows)
 
+    def shared_with(self, other: Features) -> Features:
+        """Return the columns of those fields for which `other` has the same ones, in any order."""
+        theirs = {key: _spellings(names) for key, names in other.columns.items()}
+        return Features(
+            {}, {k: v for k, v in self.columns.items() if _spellings(v) == theirs.get(k)}
+        )
+
     def with_keys(self, keys: Mapping[Any, Any]) -> Features:
         """Return the features of the fields in `keys`, each under the new key that it maps to."""
         return Features(

@@ -2,6 +2,8 @@
 
 import datetime
 import math
+import unicodedata
+from collections import Counter
 from collections.abc import Sequence
 from numbers import Number
 from typing import Any
@@ -12,12 +14,13 @@ from torch import Tensor
 
 from trainlib.data.values import (
     as_number,
+    check_float_cast,
+    check_integer_cast,
+    check_mask,
+    check_not_quantities,
+    check_spellings,
     first_non_number,
-    warn_of_float_cast,
-    warn_of_integer_cast,
-    warn_of_mask,
-    warn_of_numbers_as_classes,
-    warn_of_similar_classes,
+    spelling_key,
 )
 from trainlib.errors import listed, nearest
 
@@ -45,7 +48,7 @@ def column_values(column: Any, label: str) -> NDArray[Any]:
         _refuse_rows(np.asarray(column.isna()), label, "missing")
     elif hasattr(column, "is_null"):
         _refuse_rows(column.is_null().to_numpy(), label, "missing")
-    warn_of_mask(column, label)
+    check_mask(column, label)
     values = as_array(column)
     if values.dtype == object and values.size:
         values = _objects_to_numbers(values, label)
@@ -87,7 +90,10 @@ def _refuse_rows(bad: NDArray[Any], label: str, what: str) -> None:
 
 
 def factorize(values: NDArray[Any], label: str) -> tuple[NDArray[np.int64], Sequence[Any]]:
-    """Each value's rank among the distinct values, and those values in order."""
+    """Each value's rank among the distinct values, and those values in order.
+
+    Text that differs only in its Unicode form is one value.
+    """
     if values.dtype.kind in "biu" and values.size:
         least, span = int(values.min()), int(values.max()) - int(values.min())
         if span <= 4 * len(values) and abs(least) < 2**62:  # Counting is linear; sorting is not.
@@ -105,15 +111,31 @@ def factorize(values: NDArray[Any], label: str) -> tuple[NDArray[np.int64], Sequ
         has_numbers = any(as_number(item) is not None for item in items)
         reason = first_non_number(values) if has_numbers else error
         raise TypeError(f"{label} mixes values that cannot be compared: {reason}") from None
-    return _encode(items, names, label), names
+    merged = _without_other_forms(names)
+    return _encode(items, merged, label), merged
+
+
+def _composed(name: Any) -> Any:
+    return unicodedata.normalize("NFC", name) if isinstance(name, str) else name
+
+
+def _without_other_forms(names: Sequence[Any]) -> Sequence[Any]:
+    return list({_composed(name): name for name in names}.values())
 
 
 def _encode(items: list[Any], names: Sequence[Any], label: str) -> NDArray[np.int64]:
+    """Return each item's place in `names`. Another spelling will do, if only one name has it."""
     code_of = {name: code for code, name in enumerate(names)}
-    try:
-        return np.fromiter(map(code_of.__getitem__, items), np.int64, len(items))
-    except KeyError as error:
-        raise ValueError(f"{label} holds {error}, not among the classes {listed(names)}") from None
+    if others := set(items) - code_of.keys():
+        keys = [spelling_key(name) for name in names]
+        counts = Counter(keys)
+        loose = {key: code for code, key in enumerate(keys) if counts[key] == 1}
+        composed = {_composed(name): code for code, name in enumerate(names)}
+        for item in sorted(others, key=str):
+            if (code := composed.get(_composed(item), loose.get(spelling_key(item)))) is None:
+                raise ValueError(f"{label} holds {item!r}, not among the classes {listed(names)}")
+            code_of[item] = code
+    return np.fromiter(map(code_of.__getitem__, items), np.int64, len(items))
 
 
 def frame_field(
@@ -152,23 +174,30 @@ def series_field(
     # A pandas categorical and a polars Enum list their classes in their type.
     declared = getattr(getattr(series, "dtype", None), "categories", None)
     if declared is not None and hasattr(declared, "to_list"):
-        names = declared.to_list()
+        names = _without_other_forms(declared.to_list())
         codes = _encode(values.tolist(), names, label)
     elif values.dtype == bool and values.ndim == 1:
         return values.astype(np.int64), [False, True]  # True is 1 even where no row is False.
     elif values.dtype.kind in "OUST":
         codes, names = factorize(values, label)
     elif values.dtype.kind in "biu":
-        warn_of_integer_cast(values, label)
+        check_integer_cast(values, label)
         return values.astype(np.int64), None
     else:
-        warn_of_float_cast(values, label)
+        check_float_cast(values, label)
         return values.astype(np.float64), None
-    # Categories that are all numbers were asked for. Among others, they are what a file gave.
-    if declared is None or any(as_number(name) is None for name in names):
-        warn_of_numbers_as_classes(codes, names, label)
-    warn_of_similar_classes(names, label)
+    if not has_own_order(series):
+        counts = np.bincount(codes, minlength=len(names))
+        held = [name for name, count in zip(names, counts, strict=True) if count]
+        # Categories that are all numbers were asked for. Among others, they are what a file gave.
+        if not is_categorical(series) or any(as_number(name) is None for name in held):
+            check_not_quantities(held, counts[counts > 0], label)
+        check_spellings(held, label, "list the classes in from_frame(..., classes=...)")
     return codes, names
+
+
+def is_categorical(series: Any) -> bool:
+    return type(getattr(series, "dtype", None)).__name__.startswith(("Categorical", "Enum"))
 
 
 def has_own_order(series: Any) -> bool:
@@ -193,5 +222,5 @@ def _numeric_column(frame: Any, name: Any) -> NDArray[np.float64]:
             f"column {name!r} is not numeric ({first_non_number(values)}); "
             "convert it, or make it a field of its own to get class numbers"
         )
-    warn_of_float_cast(values, f"column {name!r}")
+    check_float_cast(values, f"column {name!r}")
     return values.astype(np.float64)

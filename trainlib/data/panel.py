@@ -1,6 +1,5 @@
 """A long frame of many series, laid out so that each window is a run of neighbouring rows."""
 
-import datetime
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -8,11 +7,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainlib.data.frames import column_values, factorize, frame_column
+from trainlib.data.gaps import find_gaps
 from trainlib.data.source import Positions
-from trainlib.data.values import warn_of_similar_classes
+from trainlib.data.times import ambiguity_error, date_readings, first_non_date
+from trainlib.data.values import check_spellings
 from trainlib.errors import listed, logger
-
-_MOST_GAPS = 0.1  # Of the steps between times. With more, the times were never meant to be even.
 
 
 class Panel(NamedTuple):
@@ -33,19 +32,18 @@ class Panel(NamedTuple):
     series: int
 
 
-def panel_of(frame: Any, time: Any, series: Any, span: int, stride: int) -> Panel:
-    """`span` is the number of rows in a window."""
+def panel_of(frame: Any, time: Any, series: Any, span: int, stride: int, gaps: str) -> Panel:
+    """Lay out the windows of a frame. `span` is the number of rows in one."""
     times, ranks = np.unique(_times(frame, time), return_inverse=True)
     names: Sequence[Any] = [None]
     codes = np.zeros(len(ranks), np.int64)
     if series is not None:
         label = f"column {series!r}"
         codes, names = factorize(column_values(frame_column(frame, series), label), label)
-        warn_of_similar_classes(names, label, "names of series", "spell them alike")
+        check_spellings(names, label)
     order = np.lexsort((ranks, codes))
     codes, ranks = codes[order], ranks[order].astype(np.int64)
-    is_same_series, steps = np.diff(codes) == 0, np.diff(ranks)
-    if (repeats := np.flatnonzero(is_same_series & (steps == 0))).size:
+    if (repeats := np.flatnonzero((np.diff(codes) == 0) & (np.diff(ranks) == 0))).size:
         whose = "the frame" if series is None else f"the series {names[codes[repeats[0]]]!r}"
         raise ValueError(
             f"{whose} has several rows at the time {times[ranks[repeats[0]]]}; keep one of them, "
@@ -53,48 +51,33 @@ def panel_of(frame: Any, time: Any, series: Any, span: int, stride: int) -> Pane
         )
     lengths = np.bincount(codes, minlength=len(names))
     _report_short(names, lengths, span)
-    if gapped := [names[code] for code in np.unique(codes[1:][is_same_series & (steps > 1)])]:
-        logger.warning(
-            "the series %s lack times that others have, and their windows run across the gaps; "
-            "fill in those rows if a step must always be as long",
-            listed(gapped, 5),
-        )
-    _warn_of_shared_gaps(times, ranks[:-1][is_same_series & (steps == 1)], time)
     place = np.arange(len(codes)) - (np.cumsum(lengths) - lengths)[codes]
     starts = np.flatnonzero((place % stride == 0) & (place + span <= lengths[codes]))
-    return Panel(order, ranks, times, starts, int((lengths >= span).sum()))
+    if gaps == "skip":
+        is_gap = find_gaps(times, ranks, codes)
+        starts = _without_gaps(starts, span, is_gap, times[ranks], time)
+    return Panel(order, ranks, times, starts, len(np.unique(codes[starts])))
 
 
-def _warn_of_shared_gaps(times: NDArray[Any], followed: Positions, column: Any) -> None:
-    """`followed` are the places in `times` from which some series goes on to the next one.
-
-    Long steps that come at even intervals, as nights and weekends do, are taken to be meant.
-    """
-    if len(times) < 2:
-        return
-    try:
-        steps = np.diff(times)
-        long = np.flatnonzero(steps > 1.5 * _median(steps))
-        while _recur_evenly(long):
-            long = np.flatnonzero(steps > 1.5 * _median(steps[long]))
-    except TypeError:  # Periods and times of day, say, have an order but no such distances.
-        return
-    gaps = np.intersect1d(long, followed)
-    if gaps.size and len(long) <= _MOST_GAPS * len(steps):
-        logger.warning(
-            "column %r is evenly spaced but for %d gaps, the first from %s to %s, and windows run "
-            "across them; fill in those rows if a step must always be as long",
-            *(column, gaps.size, times[gaps[0]], times[gaps[0] + 1]),
+def _without_gaps(
+    starts: Positions, span: int, is_gap: NDArray[np.bool_], times: NDArray[Any], column: Any
+) -> Positions:
+    """Return the `starts` of those windows that cross no gap. `times` are those of the rows."""
+    gaps_before = np.concatenate([[0], np.cumsum(is_gap)])
+    kept: Positions = starts[gaps_before[starts + span - 1] == gaps_before[starts]]
+    if len(kept) == len(starts):
+        return kept
+    at = int(is_gap.argmax())
+    found = (
+        f"column {column!r} has {is_gap.sum()} gaps, the first from {times[at]} to {times[at + 1]}"
+    )
+    if len(kept) == 0:
+        raise ValueError(
+            f"{found}, and every window of {span} rows crosses one; fill in those rows, or pass "
+            'gaps="ignore" to take the rows as they come'
         )
-
-
-def _median(values: NDArray[Any]) -> Any:
-    return np.sort(values)[len(values) // 2]  # `np.median` does not take every kind of duration.
-
-
-def _recur_evenly(places: Positions) -> bool:
-    apart = np.diff(places)
-    return len(apart) > 1 and np.isclose(apart, _median(apart), rtol=0.25).mean() > 0.6
+    logger.info("%s; %d of %d windows are left out", found, len(starts) - len(kept), len(starts))
+    return kept
 
 
 def _report_short(names: Sequence[Any], lengths: Positions, span: int) -> None:
@@ -104,24 +87,27 @@ def _report_short(names: Sequence[Any], lengths: Positions, span: int) -> None:
             "shorten lookback or horizon"
         )
     if short := [names[code] for code in np.flatnonzero(lengths < span).tolist()]:
-        logger.warning(
+        logger.info(
             "%d series have fewer than the %d rows of a window, and are left out: %s",
             *(len(short), span, listed(short)),
         )
 
 
 def _times(frame: Any, name: Any) -> NDArray[Any]:
-    """Values that sort in time order. Text would sort by its letters, so it is parsed."""
-    values = column_values(frame_column(frame, name), f"column {name!r}")
-    if not isinstance(next(iter(values), None), str):
-        return values
-    texts, inverse = np.unique(values.astype(str), return_inverse=True)
+    """Return a column as dates, durations or numbers. Text would sort by its letters."""
+    label = f"column {name!r}"
+    values = column_values(frame_column(frame, name), label)
+    if len(readings := date_readings(values)) > 1:
+        raise ambiguity_error(label, values, readings)
+    if readings or values.dtype.kind in "iufm" or values.size == 0:
+        return readings[0] if readings else values
+    if hasattr(values[0], "hour"):  # Times of day.
+        return np.array([f"1970-01-01T{each}" for each in values], "datetime64[us]")
     try:
-        return np.array([datetime.datetime.fromisoformat(text.strip()) for text in texts.tolist()])[
-            inverse
-        ]
-    except ValueError as error:
+        return column_values(values.astype(np.float64), label)
+    except (TypeError, ValueError):
         raise ValueError(
-            f"column {name!r} holds text that is no date such as 2024-01-31 ({error}); convert it "
-            "to dates or numbers first, as pandas.to_datetime does"
+            f"{label} holds {first_non_date(values)!r}, which is no date such as 2024-01-31, or is "
+            "not written as the others are; convert it to dates or numbers first, as "
+            "pandas.to_datetime does"
         ) from None

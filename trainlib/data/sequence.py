@@ -10,6 +10,7 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, Te
 from trainlib.data.arrays import ArrayDataset
 from trainlib.data.dataset import BatchedDataset, DatasetView, I
 from trainlib.data.source import ConcatSource, Positions
+from trainlib.data.values import check_mask
 
 T_co = TypeVar("T_co", covariant=True)
 
@@ -46,6 +47,7 @@ class SequenceDataset(BatchedDataset[I, I]):
             raise TypeError(
                 f"SequenceDataset needs a list or a map-style dataset, not {type(items).__name__}"
             )
+        check_mask(items, "the array")
         self._source: Any = items
 
     def __len__(self) -> int:

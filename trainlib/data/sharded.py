@@ -16,7 +16,6 @@ from trainlib.data.fingerprint import digest
 from trainlib.data.frames import is_frame
 from trainlib.data.sequence import as_view, is_map_style
 from trainlib.data.source import DataSource, MultipartSource, Positions, ShardLayout
-from trainlib.data.values import warning_once
 from trainlib.errors import check_callable, check_count
 from trainlib.rng import seeded
 
@@ -79,8 +78,7 @@ class ShardedDataset(MultipartSource[I], BatchedDataset[I, I]):
             while len(self._cache) >= self._room:
                 self._cache.popitem(last=False)
             self._aligned.discard(number)
-            with warning_once(self):
-                self._cache[number] = self._open(self._shards[number])
+            self._cache[number] = self._open(self._shards[number])
             self._of_columns = self._cache[number]._is_plain_gather()
         self._cache.move_to_end(number)
         return self._cache[number]

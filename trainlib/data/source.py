@@ -21,7 +21,6 @@ from trainlib.data.features import Features
 from trainlib.data.fingerprint import digest, sample_positions
 from trainlib.data.frames import column_values
 from trainlib.data.rows import StoredRows, can_stack, stack_rows
-from trainlib.data.values import warning_once
 from trainlib.rng import seeded
 from trainlib.tree import join, map_tensors
 
@@ -137,8 +136,7 @@ class DataSource(ABC):
         return self._collate(self._items_at(positions, context))
 
     def _collate(self, items: Sequence[Any]) -> Any:
-        with warning_once(self):
-            return collate(items)
+        return collate(items)
 
     def _is_plain_gather(self) -> bool:
         """Whether reading only indexes arrays into new tensors and runs none of the user's code.

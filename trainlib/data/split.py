@@ -3,8 +3,8 @@
 A split never puts an item, its copies or its group on both sides.
 """
 
-import re
 from collections.abc import Callable, Iterator, Mapping, Sequence, Sized
+from itertools import pairwise
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
@@ -17,7 +17,8 @@ from trainlib.data.frames import column_values, factorize
 from trainlib.data.partition import Fractions, IntArray
 from trainlib.data.source import DataSource, Positions, Roots
 from trainlib.data.time_split import TimeSplitter
-from trainlib.data.values import warn_of_similar_classes
+from trainlib.data.times import ambiguity_error, date_readings
+from trainlib.data.values import check_spellings
 from trainlib.errors import check_choice, check_count, check_number, listed, logger, nearest
 from trainlib.rng import seeded
 from trainlib.tree import children
@@ -31,8 +32,8 @@ _SCAN_BATCH_SIZE = 256
 _MAX_KEYS = 8
 # A key with no more values than this may be classes, even if they are not whole numbers.
 _FEW_CLASSES = 20
-# A key with more values holds ids, some of which differ only in letter case by chance.
-_MOST_SPELLINGS = 10_000
+# Seconds since 1970 in this century, or their thousandths, millionths or billionths.
+_TIMESTAMPS = [(0.9e9 * 1000**power, 4.1e9 * 1000**power) for power in range(4)]
 
 
 class Splitter:
@@ -49,7 +50,9 @@ class Splitter:
         shuffle: bool,
         gap: int,
         seed: int,
+        as_stored: bool = False,
     ) -> None:
+        """`as_stored` repeats an older session's split, which knew of no dates or sums."""
         self._size = len(source)
         self._shuffle = shuffle
         self._gap = check_count("gap", gap, 0)
@@ -66,16 +69,49 @@ class Splitter:
         self._by_time = TimeSplitter(roots, self._origin_ids, gap) if is_timed else None
         if gap and not self._has_windows and (shuffle or stratify is not None):
             raise ValueError(f"gap={gap} needs a split in order: shuffle=False and no stratify")
-        self._strata = None if stratify is None else encode_classes(source, stratify, "stratify")
+        self._strata = None if stratify is None else encode_key(source, stratify, "stratify")
+        if self._has_windows and not is_timed and not as_stored:
+            self._check_series_agree()
         self._units = None
         if np.bincount(self._origin_ids).max() > 1:
             self._units = factorize(self._origin_ids, "copies")[0]
+        self._by_date = None
         if groups is not None:
             key = encode_key(source, groups, "groups")
-            if not shuffle:
-                _warn_of_unsorted_groups(key)
             codes = key.codes
             self._units = codes if self._units is None else _merge_units(codes, self._units)
+            if not shuffle and not as_stored and (order := _date_order(key)) is not None:
+                # From here on the items stand in order of date, until `_positions` puts them back.
+                self._by_date = order
+                self._origin_ids, self._units = self._origin_ids[order], self._units[order]
+                if (strata := self._strata) is not None:
+                    columns = [column[order] for column in strata.columns]
+                    self._strata = EncodedKey(strata.codes[order], columns)
+
+    def _positions(self, mask: NDArray[np.bool_]) -> Positions:
+        return np.flatnonzero(mask) if self._by_date is None else np.sort(self._by_date[mask])
+
+    def _check_series_agree(self) -> None:
+        """Each series of a sum is cut on its own, which is right only if all are cut alike."""
+        ids = np.unique(self._origin_ids)
+        firsts = np.searchsorted(ids, [root.first_id for root in self._roots])
+        extents: dict[Any, set[tuple[int, int]]] = {}
+        counts = set()
+        for (first_id, source), own in zip(self._roots, np.split(ids, firsts[1:]), strict=True):
+            if own.size and (rows := source._rows_of(own[[0, -1]] - first_id)) is not None:
+                extents.setdefault(rows.series, set()).add((int(rows.first[0]), int(rows.stop[1])))
+                counts.add(own.size)
+        if any(a[1] > b[0] for each in extents.values() for a, b in pairwise(sorted(each))):
+            cause = "share rows in memory"
+        elif len(counts) > 1:
+            cause = f"are of unequal length, with {min(counts)} and {max(counts)} windows"
+        else:
+            return
+        raise ValueError(
+            f"the series of this sum {cause}, so a split would validate one on times that another "
+            "is trained on; put them in one frame for WindowDataset.from_frame, or if they are "
+            "unrelated, split each and add up the parts, and give train its val_data"
+        )
 
     def split(self, fracs: Sequence[float]) -> list[Positions]:
         """The positions of each part."""
@@ -88,7 +124,7 @@ class Splitter:
         if self._by_time is not None:
             return self._by_time.split(fractions)
         parts = self._partition(fractions, self._gap)
-        return [np.flatnonzero(parts == part) for part in range(len(fractions))]
+        return [self._positions(parts == part) for part in range(len(fractions))]
 
     def folds(self, k: int) -> Iterator[tuple[Positions, Positions]]:
         """The training and validation positions of each fold."""
@@ -105,10 +141,10 @@ class Splitter:
         parts = self._partition(np.ones(k), 0)
         for fold in range(k):
             val = np.flatnonzero(parts == fold)
-            train = np.flatnonzero(~self._within_gap(val) if self._gap else parts != fold)
+            train = self._positions(~self._within_gap(val) if self._gap else parts != fold)
             if train.size == 0:
                 raise ValueError(f"gap={self._gap} leaves fold {fold} nothing to train on")
-            yield train, val
+            yield train, self._positions(parts == fold)
 
     def _within_gap(self, positions: Positions) -> NDArray[np.bool_]:
         """A mask of the items that are at most `gap` items away from any of `positions`."""
@@ -140,7 +176,7 @@ class Splitter:
             parts = coverage.cover_by_moving(parts, self._units, classes, fractions, self._rng)
         else:
             parts = self._partition_units_in_order(self._units, classes, fractions, gap)
-        self._warn_of_small_classes(parts, fractions)
+        self._log_small_classes(parts, fractions)
         return parts
 
     def _partition_units_in_order(
@@ -177,13 +213,13 @@ class Splitter:
                 parts[in_root] = _partition_in_order(len(distinct), fractions, dropped)[ranks]
         return parts
 
-    def _warn_of_small_classes(self, parts: IntArray, fractions: Fractions) -> None:
+    def _log_small_classes(self, parts: IntArray, fractions: Fractions) -> None:
         if self._strata is None:
             return
         present = _parts_by_class(self._strata.codes, parts, fractions)
         small = np.flatnonzero(~present[:, fractions > 0].all(axis=1))
         if small.size:
-            logger.warning(
+            logger.info(
                 "stratify: %d of %d classes have too few items or groups to reach every part, "
                 "such as %s",
                 small.size,
@@ -246,7 +282,9 @@ def balanced_positions(
     rng = np.random.default_rng(check_count("seed", seed, 0))
     if len(source) == 0:
         raise ValueError("the dataset is empty, so it cannot be balanced")
-    classes = encode_classes(source, by, "by").codes
+    key = encode_key(source, by, "by")
+    classes = key.codes
+    _refuse_continuous(key)
     counts = np.bincount(classes)
     target = np.clip(counts.max() if strategy == "oversample" else counts.min(), least, most)
     # A class's items are repeated equally often, and the remainder is drawn without replacement.
@@ -285,38 +323,34 @@ def encode_key(source: DataSource, key: Key, option: str) -> EncodedKey:
     return EncodedKey(codes, columns)
 
 
-def encode_classes(source: DataSource, key: Key, option: str) -> EncodedKey:
-    """`encode_key` for a key whose values are taken as classes."""
-    encoded = encode_key(source, key, option)
-    count, size = int(encoded.codes.max()) + 1, len(source)
-    is_many, is_mostly_unique = count > _FEW_CLASSES, count > size / 2
-    if not is_many and not is_mostly_unique:
-        return encoded
-    has_fractions = any(each.dtype.kind == "f" and (each % 1).any() for each in encoded.columns)
-    if has_fractions or (is_many and is_mostly_unique):
-        logger.warning(
-            "%s: the key looks continuous, with %d distinct values in %d items, such as %s, and "
-            "each value counts as a class; put them in bins first, as pandas.qcut does",
-            option,
-            count,
-            size,
-            listed([encoded.value_of(code) for code in range(min(count, 3))]),
+def _refuse_continuous(key: EncodedKey) -> None:
+    """Balancing takes each distinct value as a class, which would leave such a key as it is."""
+    count, size = int(key.codes.max()) + 1, len(key.codes)
+    has_fractions = any(each.dtype.kind == "f" and (each % 1).any() for each in key.columns)
+    if count > _FEW_CLASSES and (has_fractions or count > 0.9 * size):
+        raise ValueError(
+            f"by: the key is continuous, with {count} distinct values in {size} items, such as "
+            f"{listed([key.value_of(code) for code in range(3)])}, and each would count as a "
+            "class; put them in bins first, as pandas.cut does"
         )
-    return encoded
 
 
-def _warn_of_unsorted_groups(key: EncodedKey) -> None:
-    """A split in order follows the rows, which is not what dates as groups lead one to expect."""
-    order = np.argsort(np.unique(key.codes, return_index=True)[1])
-    descents = np.flatnonzero(np.diff(order) < 0)
-    is_scattered = np.count_nonzero(np.diff(key.codes)) >= len(order)
-    is_date = re.match(r"\d{4}-\d\d", str(key.columns[0][0]))
-    if descents.size and (is_scattered or is_date):
-        logger.warning(
-            "groups: with shuffle=False, groups are cut in the order of their first rows, where %s "
-            "comes before %s; to cut by date or by value, sort the rows by this key first",
-            *(key.columns[0][np.argmax(key.codes == code)] for code in order[descents[0] :][:2]),
-        )
+def _date_order(key: EncodedKey) -> Positions | None:
+    """Return the items in order of date, or None if the key is no date or is met in that order."""
+    values = key.columns[0]
+    readings = date_readings(values)
+    is_timestamp = values.dtype.kind in "iuf" and any(
+        low <= values.min() and values.max() <= high for low, high in _TIMESTAMPS
+    )
+    if is_timestamp or values.dtype.kind == "m":
+        readings = [values]
+    orders = [np.lexsort((key.codes, dates)) for dates in readings]
+    if len(orders) > 1 and not np.array_equal(orders[0], orders[1]):
+        raise ambiguity_error("groups", values, readings)
+    if not readings:
+        return None
+    met = readings[0][np.sort(np.unique(key.codes, return_index=True)[1])]
+    return orders[0] if (met[1:] < met[:-1]).any() else None
 
 
 def key_for_subset(key: Any, whole: Positions, subset: Positions) -> Any:
@@ -365,12 +399,13 @@ def _key_columns(source: DataSource, key: Any, option: str) -> list[NDArray[Any]
     if values.ndim == 0 or len(values) != size:
         count = len(values) if values.ndim else 1
         raise ValueError(f"{option} has {count} values for {size} items; give one per item")
-    # A field of arrays was checked when its classes were numbered.
-    if values.dtype.kind in "OUT" and not (is_field and source._features().classes):
-        names = {each for each in values.ravel().tolist() if isinstance(each, str)}
-        if len(names) <= _MOST_SPELLINGS:
-            warn_of_similar_classes(sorted(names), option, "values", "spell them alike")
-    return list(values.reshape(size, -1).T)
+    # A field of arrays was checked when it was numbered, and to stratify, any classes will do.
+    is_checked = option == "stratify" or (is_field and source._features().classes)
+    columns = list(values.reshape(size, -1).T)
+    if values.dtype.kind in "OUT" and not is_checked:
+        for column in columns:
+            check_spellings(factorize(column, option)[1], option)
+    return columns
 
 
 def _is_list_of_keys(key: Any, size: int) -> bool:

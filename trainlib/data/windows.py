@@ -4,7 +4,7 @@ import copy
 from collections.abc import Hashable, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -14,12 +14,12 @@ from trainlib.data.arrays import Column, Field, features_of
 from trainlib.data.dataset import BatchedDataset
 from trainlib.data.features import Features
 from trainlib.data.fingerprint import digest, sample_positions
-from trainlib.data.frames import is_frame
+from trainlib.data.frames import is_categorical, is_frame
 from trainlib.data.lazy import LazyArray
 from trainlib.data.panel import Panel, panel_of
 from trainlib.data.rows import StoredRows
 from trainlib.data.source import BatchContext, Positions, TargetTimes, WindowRows
-from trainlib.errors import check_count
+from trainlib.errors import check_choice, check_count, listed
 
 
 class WindowDataset(BatchedDataset[tuple[Tensor, Tensor]]):
@@ -47,6 +47,7 @@ class WindowDataset(BatchedDataset[tuple[Tensor, Tensor]]):
         targets: Field | None = None,
     ) -> None:
         self._series = Column(series, "series")
+        _refuse_text(self._series, series, "series")
         self._targets = self._series if targets is None else Column(targets, "targets")
         self._lookback = check_count("lookback", lookback)
         self._span = lookback + check_count("horizon", horizon, 0)
@@ -72,6 +73,7 @@ class WindowDataset(BatchedDataset[tuple[Tensor, Tensor]]):
         lookback: int,
         horizon: int = 1,
         stride: int = 1,
+        gaps: Literal["skip", "ignore"] = "skip",
     ) -> "WindowDataset":
         """Windows of every series in a long pandas or polars frame, whose rows may be in any order.
 
@@ -83,17 +85,22 @@ class WindowDataset(BatchedDataset[tuple[Tensor, Tensor]]):
             series: The column that names each row's series, if there are several.
             inputs: The columns of `past`. A list gives floats, with a last axis for the columns.
             targets: The same for `future`.
+            gaps: "skip" leaves out the windows that cross a gap in time, which nights, weekends
+                and holidays are not. "ignore" takes the rows as they come.
         """
         if not is_frame(frame):
             raise TypeError(
                 f"from_frame needs a pandas or polars DataFrame, not {type(frame).__name__}"
             )
         span = check_count("lookback", lookback) + check_count("horizon", horizon)
-        panel = panel_of(frame, time, series, span, check_count("stride", stride))
+        check_choice("gaps", gaps, ("skip", "ignore"))
+        panel = panel_of(frame, time, series, span, check_count("stride", stride), gaps)
         past, future = (
             Column.of_frame(frame, names, None, panel.order) for names in (inputs, targets)
         )
-        dataset = WindowDataset(past.values, lookback, horizon, stride=stride)
+        if past.classes is not None:
+            _refuse_text(past, frame[inputs], f"column {inputs!r}")
+        dataset = WindowDataset(np.empty((len(past), 0)), lookback, horizon, stride=stride)
         dataset._series, dataset._targets, dataset._panel = past, future, panel
         return dataset
 
@@ -191,6 +198,15 @@ class WindowDataset(BatchedDataset[tuple[Tensor, Tensor]]):
     def _checksum(self, positions: Positions) -> str:
         steps = np.arange(len(self._series))
         return digest([self._series.checksum(steps), self._targets.checksum(steps)])
+
+
+def _refuse_text(column: Column, given: Any, label: str) -> None:
+    """A series is never numbered unasked, since a model would take the ranks for its values."""
+    if not is_categorical(given) and any(isinstance(name, str) for name in column.classes or ()):
+        raise ValueError(
+            f"{label} holds text, such as {listed(column.classes or (), 3)}; convert it to "
+            "numbers, or if these are classes, to a categorical column"
+        )
 
 
 def _gather_windows(column: Column, steps: Positions) -> Tensor:
