@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainlib.data.frames import factorize
 from trainlib.data.values import as_number
 
 _CLOCK = re.compile(r"[ T,]+(\d{1,2})(:\d\d[\d:.]*) ?([AP]M)? ?(Z|UTC|[+-][\d:]+)?$", re.IGNORECASE)
@@ -46,8 +47,7 @@ def date_readings(values: NDArray[Any]) -> list[NDArray[np.datetime64]]:
         return [values]
     if values.dtype.kind not in "iufOUT" or values.size == 0:
         return []
-    distinct, inverse = np.unique(values, return_inverse=True)
-    items = distinct.tolist()
+    inverse, items = factorize(values, "the column of dates")
     if isinstance(items[0], datetime.date) or hasattr(items[0], "start_time"):  # Or a `Period`.
         found = _read(items, [lambda item: getattr(item, "start_time", item)])
     elif (number := as_number(items[0])) is not None:
@@ -58,7 +58,7 @@ def date_readings(values: NDArray[Any]) -> list[NDArray[np.datetime64]]:
     return [dates[inverse] for dates in found]
 
 
-def _read(items: list[Any], readers: Sequence[Callable[[Any], Any]]) -> list[NDArray[Any]]:
+def _read(items: Sequence[Any], readers: Sequence[Callable[[Any], Any]]) -> list[NDArray[Any]]:
     """Return the different results of those readers that take every item."""
     found: list[NDArray[Any]] = []
     for read in readers:

@@ -76,7 +76,7 @@ def check_not_quantities(names: Sequence[Any], counts: NDArray[Any], label: str)
         return
     if (words or not missing) and _are_class_labels(numbers, bool(words), sum(counts)):
         return
-    odd = [*missing, *words, *(text for text in numbers if as_number(text) is None)]
+    odd = [*missing, *words, *(text for text in numbers[1:] if as_number(text) is None)]
     raise ValueError(
         f"{label} holds numbers as text, such as {numbers[0]!r}"
         f"{f', and also {listed(odd, 5)}' if odd else ''}; convert it to numbers, or if these are "
