@@ -20,6 +20,7 @@ from trainlib.checkpoint.sessions import find_session, sessions_in, to_json
 from trainlib.checkpoint.studies import is_study, read_study, studies_in
 from trainlib.errors import SessionError, TrainlibError
 from trainlib.plot import plot_history
+from trainlib.redaction import redacted, redacted_text
 from trainlib.version import VERSION
 
 _WIDTH = 100
@@ -143,7 +144,7 @@ def _found(options: argparse.Namespace) -> list[SessionReport]:
     reports = [SessionReport(path) for path in dict.fromkeys(paths)]
     if len({report.name for report in reports}) < len(reports):
         for report in reports:
-            report.name = report.history.name = str(report.path)
+            report.name = report.history.name = redacted_text(str(report.path))
     return reports
 
 
@@ -246,7 +247,8 @@ def _compare(sessions: list[SessionReport], options: argparse.Namespace) -> _Res
     if options.studies:
         is_alone, points = len(options.studies) == 1, Rows()
         for study in options.studies:
-            points += [row if is_alone else {"study": study.name, **row} for row in study.summary()]
+            rows = redacted(study.summary())
+            points += [row if is_alone else {"study": study.name, **row} for row in rows]
         return _Result(list(points), repr(points))
     known = [settings(session.record) for session in _some(sessions, options)]
     keys = dict.fromkeys(key for each in known for key in each if key != "session_name")

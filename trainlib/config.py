@@ -14,6 +14,8 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
+from trainlib.redaction import redacted
+
 Config: TypeAlias = dict[str, Any]
 
 _LARGEST = 2**18  # It goes into each checkpoint's manifest.
@@ -21,18 +23,26 @@ _TIMES = (datetime.date, datetime.time, datetime.timedelta)
 
 
 def plain_config(given: object) -> Config:
-    """A copy of a mapping, dataclass, `Namespace` or OmegaConf object that JSON keeps as it is."""
+    """A copy of a mapping, dataclass, `Namespace` or OmegaConf object that JSON keeps as it is.
+
+    Its secrets are redacted here, so that nothing that stores, logs or compares it meets them.
+    """
     if _entries(given) is None:
         raise TypeError(
             f"config must be a mapping, a dataclass or a Namespace, not a {type(given).__name__}"
         )
-    config: Config = plain_value(given, "config")
+    config: Config = redacted(plain_value(given, "config"))
     if (size := len(json.dumps(config, indent=3))) > _LARGEST:
         raise ValueError(
             f"config takes {size // 1024} KiB as JSON, and the limit is {_LARGEST // 1024}; "
             "keep data such as a vocabulary in a file, and its path in the config"
         )
     return config
+
+
+def with_config_redacted(record: dict[str, Any]) -> dict[str, Any]:
+    """A manifest or a session.json in which an earlier release may have stored a secret."""
+    return {**record, "config": redacted(record["config"])} if "config" in record else record
 
 
 def _entries(value: Any) -> Mapping[Any, Any] | None:
@@ -85,8 +95,8 @@ def flat_config(config: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def differences(old: Config, new: Config) -> list[str]:
-    """A phrase for each setting that has changed."""
-    before, after = flat_config(old), flat_config(new)
+    """A phrase for each setting that has changed. A secret is never shown, and is no change."""
+    before, after = flat_config(redacted(old)), flat_config(redacted(new))
 
     def shown(settings: Config, key: str) -> str:
         return repr(settings[key]) if key in settings else "not set"

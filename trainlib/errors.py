@@ -8,11 +8,24 @@ from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 from typing import Any
 
+from trainlib.redaction import redacted_text
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    if (shown := redacted_text(record.getMessage())) != record.getMessage():
+        record.msg, record.args = shown, ()
+    return True
+
+
 logger = logging.getLogger("trainlib")
+logger.addFilter(_redact_record)
 
 
 class TrainlibError(Exception):
     """Base of trainlib's own errors. Bad arguments raise `ValueError` or `TypeError` instead."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(redacted_text(each) if isinstance(each, str) else each for each in args))
 
 
 class CheckpointError(TrainlibError):
@@ -48,7 +61,7 @@ def listed(values: Collection[object], most: int = 12) -> str:
 
 def first_line(error: Exception) -> str:
     """An error of another library's, short enough to go inside a message."""
-    return str(error).strip().partition("\n")[0][:200] or type(error).__name__
+    return redacted_text(str(error)).strip().partition("\n")[0][:200] or type(error).__name__
 
 
 def check_count(name: str, value: object, least: int = 1) -> int:

@@ -18,10 +18,11 @@ _EVENTS = "events.out.tfevents"
 _LARGEST_UPLOAD = 2**20
 
 
-def event_files(directory: AnyPath, purge_step: int | None) -> EventFiles:
+def event_files(directory: AnyPath, purge_step: int, is_lost: Callable[[], bool]) -> EventFiles:
+    """Nothing is written while `is_lost` says that the directory is another trainer's."""
     if isinstance(directory, Path):
-        return LocalEventFiles(directory, purge_step)
-    return RemoteEventFiles(directory, purge_step)
+        return LocalEventFiles(directory, purge_step, is_lost)
+    return RemoteEventFiles(directory, purge_step, is_lost)
 
 
 class EventFiles(ABC):
@@ -32,8 +33,10 @@ class EventFiles(ABC):
         purge_step: Readers drop what earlier files hold at this step and after; None drops nothing.
     """
 
-    def __init__(self, directory: AnyPath, purge_step: int | None) -> None:
-        self._directory = directory
+    def __init__(
+        self, directory: AnyPath, purge_step: int | None, is_lost: Callable[[], bool]
+    ) -> None:
+        self._directory, self._is_lost = directory, is_lost
         self._purge_step = purge_step
         self._name: str | None = None
 
@@ -41,6 +44,8 @@ class EventFiles(ABC):
         return str(self._directory)
 
     def add_event(self, event: Any) -> None:
+        if self._is_lost():
+            return
         # Forgotten until the write has succeeded: readers stop at a record that was cut short.
         name, self._name = self._name, None
         if name is None or not self._append(name, _records([event])):
@@ -111,9 +116,9 @@ class RemoteEventFiles(EventFiles):
 
     _directory: RemotePath
 
-    def __init__(self, directory: RemotePath, purge_step: int | None) -> None:
-        super().__init__(directory, purge_step)
-        self._uploader = Uploader()
+    def __init__(self, directory: RemotePath, purge_step: int, is_lost: Callable[[], bool]) -> None:
+        super().__init__(directory, purge_step, is_lost)
+        self._uploader = Uploader(may_write=lambda: not is_lost())
         self._content = bytearray()
         self._known: list[str] = []
         with suppress(RemoteError):
@@ -194,4 +199,4 @@ def _replace_event_writers(writer: Any) -> None:
         if not isinstance(each.event_writer, EventFiles) and "://" not in directory:
             with suppress(OSError):
                 each.flush()
-            each.event_writer = LocalEventFiles(Path(directory), None)
+            each.event_writer = LocalEventFiles(Path(directory), None, lambda: False)

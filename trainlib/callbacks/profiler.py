@@ -14,6 +14,7 @@ from trainlib.callback import Callback
 from trainlib.callbacks.console import clear_bars
 from trainlib.callbacks.text import table
 from trainlib.checkpoint.paths import FILE_ERRORS, to_path, written_locally
+from trainlib.checkpoint.session_files import is_taken_over
 from trainlib.checkpoint.sessions import directories_of
 from trainlib.errors import check_count, logger
 
@@ -75,11 +76,8 @@ class Profiler(Callback):
     def on_train_end(self, trainer: Trainer[Any, Any], error: BaseException | None) -> None:
         self._finish(trainer)
         if error is None and 0 < self._seen <= self._skip and trainer.is_main:
-            logger.warning(
-                "nothing was profiled: the run took %d steps, and skip is %d",
-                self._seen,
-                self._skip,
-            )
+            message = "nothing was profiled: the run took %d steps, and skip is %d"
+            logger.info(message, self._seen, self._skip)
 
     def _finish(self, trainer: Trainer[Any, Any]) -> None:
         profile, self._profile = self._profile, None
@@ -95,7 +93,8 @@ class Profiler(Callback):
         self.seconds = {part: total / steps for part, total in host.items()}
         self.table = _table(self.seconds, {part: total / steps for part, total in device.items()})
         logger.info("time per step, over %d steps:\n%s", steps, self.table)
-        session = trainer.session
+        if is_taken_over(session := trainer.session):
+            return
         checkpoints, logs = directories_of(session)
         directory = self._directory or logs or checkpoints or Path()
         path = directory / f"{session.name}-step-{trainer.step}.pt.trace.json"

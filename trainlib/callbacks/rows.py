@@ -4,7 +4,7 @@ import html
 import math
 from typing import Any
 
-from trainlib.callbacks.text import table
+from trainlib.callbacks.text import printable, table
 from trainlib.checkpoint.history import brief
 
 
@@ -22,7 +22,7 @@ class Rows(list[dict[str, Any]]):
 
     def _repr_html_(self) -> str:
         lines = [
-            "".join(f"<{tag}>{html.escape(cell)}</{tag}>" for cell in cells)
+            "".join(f"<{tag}>{html.escape(printable(cell))}</{tag}>" for cell in cells)
             for tag, cells in zip(["th", *["td"] * len(self)], self._cells(), strict=True)
         ]
         return f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table>"

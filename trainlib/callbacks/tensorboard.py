@@ -23,6 +23,7 @@ from trainlib.callbacks.event_files import disk_errors_reported, event_files, re
 from trainlib.callbacks.facts import settings
 from trainlib.callbacks.heatmap import heatmap
 from trainlib.callbacks.matrices import separate
+from trainlib.checkpoint.session_files import is_taken_over
 from trainlib.checkpoint.sessions import directories_of
 from trainlib.errors import first_line, logger
 from trainlib.estimator import modes_kept
@@ -65,7 +66,9 @@ class TensorBoard(Callback):
 
     def on_train_start(self, trainer: Trainer[Any, Any]) -> None:
         if self._is_own and (directory := directories_of(trainer.session)[1]) is not None:
-            files = event_files(directory, self._purge_step)
+            files = event_files(
+                directory, self._purge_step, partial(is_taken_over, trainer.session)
+            )
             self.writer = torch_compat.summary_writer_over(files)
         if self.writer is None:
             return

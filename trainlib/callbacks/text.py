@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
+from trainlib.redaction import redacted_text
+
 
 def printable(text: object) -> str:
-    """With control characters spelt out, so that a name cannot drive the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+    """With secrets hidden, and control characters spelt out so that none drives the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in redacted_text(str(text)))
 
 
 def clock(seconds: float) -> str:

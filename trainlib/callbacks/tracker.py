@@ -27,7 +27,8 @@ from trainlib.checkpoint.format import (
     name_of_epoch,
 )
 from trainlib.checkpoint.paths import FILE_ERRORS, AnyPath, local_copy
-from trainlib.checkpoint.sessions import directories_of, storage_at
+from trainlib.checkpoint.session_files import is_taken_over
+from trainlib.checkpoint.sessions import Session, directories_of, storage_at
 from trainlib.checkpoint.storage import Storage
 from trainlib.errors import is_pruning, logger
 
@@ -57,9 +58,11 @@ class _Delivery:
         self.sent_step = self.sent_point_step = -1
         self.points: deque[Mapping[str, float]] = deque(maxlen=_MOST_WAITING_POINTS)
         self._receipt: AnyPath | None = None
+        self._home = Session("", None, None)
 
-    def read_receipt(self, directory: AnyPath | None, last_step: int) -> None:
+    def read_receipt(self, home: Session, last_step: int) -> None:
         """Rows after `last_step` are from a run that was lost, and will be made and sent again."""
+        self._home, directory = home, directories_of(home)[0]
         self._receipt = None if directory is None else directory / f"tracker-{self.key}.json"
         if self._receipt is not None:
             with suppress(*FILE_ERRORS, ValueError, KeyError, TypeError):
@@ -70,7 +73,7 @@ class _Delivery:
                     self.sent_point_step = max(self.sent_point_step, receipt["sent_point_step"])
 
     def write_receipt(self) -> None:
-        if self._receipt is not None:
+        if self._receipt is not None and not is_taken_over(self._home):
             with suppress(*FILE_ERRORS):
                 names = ("run_id", "sent_step", "sent_point_step")
                 receipt = {name: getattr(self, name) for name in names}
@@ -119,7 +122,7 @@ class Tracker(Callback, ABC):
         if not trainer.is_main:
             return
         last_step = int(trainer.history[-1]["step"]) if len(trainer.history) else -1
-        self._delivery.read_receipt(directories_of(trainer.session)[0], last_step)
+        self._delivery.read_receipt(trainer.session, last_step)
         self._queued_step, self._is_open, self._is_in_call = self._delivery.sent_step, False, True
         self._sender = queue = sender.Sender(type(self).__name__, after=self._sender)
         queue.put(partial(self._begin, self._delivery, settings(trainer.facts), trainer.step))
@@ -141,7 +144,7 @@ class Tracker(Callback, ABC):
         if queue is None or not self._is_in_call:
             return
         self._is_in_call, self._upload_seconds = False, 0.0
-        directory = directories_of(trainer.session)[0]
+        directory = None if is_taken_over(trainer.session) else directories_of(trainer.session)[0]
         queue.finish(
             partial(self._send_rest, delivery, _rows_after(trainer, delivery.sent_step)),
             partial(self._send_weights, directory, trainer.best_epoch),
@@ -153,15 +156,15 @@ class Tracker(Callback, ABC):
         def seconds() -> float:
             return grace if is_interrupted else SECONDS_TO_END + self._upload_seconds
 
-        name = type(self).__name__
+        faults = []
         if not sender.wait_until(lambda: not queue.is_running, seconds, grace):
             queue.abandon()
-            logger.warning("%s has not finished in time, so its run may stay open", name)
-        if unsent := _rows_after(trainer, delivery.sent_step):
-            logger.warning(
-                "%s has not sent the last %d rows of the history; it will if the session trains on",
-                *(name, len(unsent)),
-            )
+            faults.append("has not finished in time, so its run may stay open")
+        if unsent := len(_rows_after(trainer, delivery.sent_step)):
+            rows = f"the last {unsent} rows of the history"
+            faults.append(f"has not sent {rows}; it will if the session trains on")
+        if faults:
+            logger.warning("%s %s", type(self).__name__, ", and ".join(faults))
 
     def _queue_rows(self, trainer: Trainer[Any, Any]) -> None:
         """Those that do not fit in the queue stay in the history until there is room."""

@@ -19,6 +19,7 @@ from trainlib.checkpoint.format import (
     parse_manifest,
 )
 from trainlib.checkpoint.paths import AnyPath, local_copy, read_range, written_locally
+from trainlib.config import with_config_redacted
 from trainlib.errors import CheckpointError, listed
 from trainlib.plain import from_plain, raw_bytes
 
@@ -119,7 +120,7 @@ def read_manifest(checkpoint: AnyPath) -> dict[str, Any]:
         content = read_range(file, 0, LARGEST_MANIFEST + 1) if file.is_file() else None
         if content is None or len(content) > LARGEST_MANIFEST:
             raise ValueError("it is missing, or larger than 1 MiB")
-        return parse_manifest(content, checkpoint)
+        return with_config_redacted(parse_manifest(content, checkpoint))
     except (OSError, ValueError, RecursionError) as error:
         raise DamagedError(f"{file} is not a sound manifest: {error}") from error
 

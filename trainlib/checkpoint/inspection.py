@@ -9,7 +9,9 @@ from trainlib.checkpoint.files import read_manifest, verify_file
 from trainlib.checkpoint.format import MANIFEST, RECORD, STATE, CheckpointName, is_state_file
 from trainlib.checkpoint.history import History
 from trainlib.checkpoint.paths import AnyPath, RemoteError
+from trainlib.config import with_config_redacted
 from trainlib.errors import CheckpointError, SessionError
+from trainlib.redaction import redacted_text
 
 T = TypeVar("T")
 
@@ -38,7 +40,9 @@ class SessionReport:
         except SessionError as error:
             self.faults.append(str(error))
         except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
-            self.faults.append(f"cannot read {self.path}: {type(error).__name__}: {error}")
+            self.faults.append(
+                redacted_text(f"cannot read {self.path}: {type(error).__name__}: {error}")
+            )
         return otherwise
 
     @property
@@ -66,7 +70,7 @@ class SessionReport:
         progress: Mapping[str, Any] = self.history[-1] if is_stale else self.record
         return {
             "name": self.name,
-            "path": str(self.path),
+            "path": redacted_text(str(self.path)),
             "state": self.state,
             "epoch": progress.get("epoch"),
             "step": progress.get("step"),
@@ -127,7 +131,7 @@ def _record(path: AnyPath) -> dict[str, Any]:
     for key in ("config", "options", "sizes", "versions"):
         if not isinstance(record.get(key, {}), dict):
             raise SessionError(f"cannot read {path / RECORD}: {key!r} is not an object")
-    return record
+    return with_config_redacted(record)
 
 
 def _bests(path: AnyPath) -> dict[str, Any]:

@@ -13,9 +13,9 @@ import time
 from contextlib import suppress
 from typing import Any
 
-from trainlib.checkpoint.lock import LOCK, busy
+from trainlib.checkpoint.lock import LOCK, busy, taken_over
 from trainlib.checkpoint.paths import RemoteError, RemotePath
-from trainlib.errors import SessionError, logger
+from trainlib.errors import logger
 
 RENEWAL_SECONDS = 5.0
 EXPIRY_SECONDS = 20.0
@@ -29,6 +29,7 @@ class Lease:
 
     Attributes:
         was_taken_over: The writer before did not release it, and may yet finish an upload.
+        is_lost: The store has shown that it is no longer this writer's.
     """
 
     def __init__(self, directory: RemotePath) -> None:
@@ -66,7 +67,8 @@ class Lease:
         file.write_bytes(json.dumps({**holder, "time": time.time()}).encode())
 
     def _is_own(self, file: RemotePath) -> bool:
-        return (_read(file) or {}).get("token") == self._token
+        self.is_lost = (_read(file) or {}).get("token") != self._token
+        return not self.is_lost
 
     def _renew(self) -> None:
         while not self._is_released.wait(RENEWAL_SECONDS):
@@ -81,10 +83,7 @@ class Lease:
 
     def confirm(self) -> None:
         if not self._is_own(self._file):
-            raise SessionError(
-                f"another trainer has taken over {self._directory}, so this one saves nothing "
-                "more there; run one job on a session at a time"
-            )
+            raise taken_over(self._directory)
 
     def release(self) -> None:
         """If the store cannot be reached, the lease is left to expire."""

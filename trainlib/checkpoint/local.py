@@ -20,7 +20,7 @@ from trainlib.checkpoint.format import (
     is_state_file,
     manifest_text,
 )
-from trainlib.checkpoint.lock import Lock, is_locked
+from trainlib.checkpoint.lock import Lock, is_locked, taken_over
 from trainlib.checkpoint.storage import Checksums, Storage
 from trainlib.errors import CheckpointError
 
@@ -85,7 +85,18 @@ class LocalStorage(Storage):
     def is_locked(self) -> bool:
         return is_locked(self.directory)
 
+    def is_taken_over(self) -> bool:
+        with suppress(OSError):
+            return self._lock is not None and self._lock.is_replaced()
+        return False
+
+    def _confirm(self) -> None:
+        """Call it before each change, since the directory may have been deleted and made anew."""
+        if self._lock is not None and self._lock.is_replaced():
+            raise taken_over(self.directory)
+
     def replace_text(self, file: str, text: str) -> None:
+        self._confirm()
         draft = self._text_draft(file)
         try:
             write_durably(draft, text)
@@ -101,6 +112,7 @@ class LocalStorage(Storage):
     def append_text(self, file: str, text: str) -> bool:
         if not os.path.exists(path := self.directory / file):
             return False
+        self._confirm()
         with path.open("a", encoding="utf-8", newline="\n") as opened:
             opened.write(text)
         return True
@@ -118,7 +130,10 @@ class LocalStorage(Storage):
         path, draft = self.path(name), self.directory / f"{_DRAFT}{name}"
         keeps_draft = False
         try:
-            write_durably(draft / MANIFEST, manifest_text(about, write()))
+            self._confirm()
+            manifest = manifest_text(about, write())
+            self._confirm()
+            write_durably(draft / MANIFEST, manifest)
             sync_directory(draft)
             try:
                 patiently(partial(draft.rename, path))
@@ -135,16 +150,18 @@ class LocalStorage(Storage):
                 "untouched; once there is room and permission, call save_model or train again"
             ) from error
         finally:
-            if not keeps_draft and os.path.exists(draft):
+            if not keeps_draft and os.path.exists(draft) and not self.is_taken_over():
                 shutil.rmtree(draft, ignore_errors=True)
 
     def delete_state(self, name: CheckpointName) -> None:
+        self._confirm()
         path = self.path(name)
         if path.is_dir() and not path.is_symlink():  # What a link points to is another session's.
             for file in sorted(filter(is_state_file, os.listdir(path)), reverse=True):
                 (path / file).unlink(missing_ok=True)  # state.pt first, and then its shards.
 
     def delete(self, name: CheckpointName) -> None:
+        self._confirm()
         if (path := self.path(name)).exists():
             # Renamed first, so that a kill never leaves half a checkpoint in sight.
             hidden = self.directory / f"{_PRUNING}{name}"
@@ -153,6 +170,7 @@ class LocalStorage(Storage):
 
     def set_aside(self, name: CheckpointName) -> None:
         try:
+            self._confirm()
             self.path(name).rename(self.directory / f"damaged-{name}-{secrets.token_hex(2)}")
         except OSError as error:
             raise CheckpointError(

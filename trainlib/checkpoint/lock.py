@@ -40,6 +40,14 @@ def busy(directory: object) -> SessionError:
     )
 
 
+def taken_over(directory: object) -> SessionError:
+    return SessionError(
+        f"another trainer has taken over {directory}, so this one saves nothing more there; run "
+        "one job on a session at a time. To keep this one's weights, train on under another "
+        "session_name, or export them"
+    )
+
+
 class Lock:
     """Marks a directory as being written, from construction until `release`."""
 
@@ -58,6 +66,14 @@ class Lock:
                 "%s cannot be locked (%s); run one job on it at a time", directory, error
             )
         _held.add(self._path)
+        self._status = os.fstat(self._descriptor)
+
+    def is_replaced(self) -> bool:
+        """Whether its path now names another file. If it names none, this raises `OSError`.
+
+        The open descriptor keeps the system from giving this file's inode to a new one.
+        """
+        return not os.path.samestat(self._status, os.stat(self._path))
 
     def renew(self) -> None:
         """Take it again. POSIX drops it when any handle on the file closes, as in `copytree`."""

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
 from trainlib.errors import CheckpointError, first_line, logger
+from trainlib.redaction import redacted_text, unless_secret
 
 T = TypeVar("T")
 
@@ -48,12 +49,13 @@ class _Connection:
             except FileNotFoundError:
                 raise
             except Exception as error:
+                cause = unless_secret(error)
                 if _is_refusal(error):
-                    raise RemoteError(f"cannot use {url}: {first_line(error)}") from error
+                    raise RemoteError(f"cannot use {url}: {first_line(error)}") from cause
                 if not retries or time.monotonic() - started > RETRY_SECONDS:
                     if retries:
                         self._impatient_until = time.monotonic() + _SECONDS_GIVEN_UP
-                    raise RemoteError(f"cannot reach {url}: {first_line(error)}") from error
+                    raise RemoteError(f"cannot reach {url}: {first_line(error)}") from cause
                 if not pause:
                     message = "cannot reach %s (%s); trying again for up to %.0f s"
                     logger.warning(message, url, first_line(error), RETRY_SECONDS)
@@ -71,10 +73,26 @@ def _is_refusal(error: Exception) -> bool:
     return is_wrong or re.search("Credential|Authent|Validation", type(error).__name__) is not None
 
 
+def _files_below(system: Any, key: str) -> dict[str, Any]:
+    """The details of each file, by key. fsspec's default `find` takes an outage for no files."""
+    protocols = {system.protocol} if isinstance(system.protocol, str) else set(system.protocol)
+    if protocols & {"s3", "gcs"}:  # Their own `find` raises, and needs no request per directory.
+        return dict(system.find(key, detail=True))
+    found = {}
+    for info in system.ls(key, detail=True):
+        if info["type"] != "directory":
+            found[info["name"]] = info
+        elif info["name"].strip("/") != key.strip("/"):
+            with suppress(FileNotFoundError):  # It has just been pruned.
+                found |= _files_below(system, info["name"])
+    return found
+
+
 class RemotePath:
     """A URL, with those methods of `Path` that an object store can offer.
 
-    It prints as the URL alone, and so never shows its storage options.
+    It prints as the URL alone, and so never shows its storage options. `str` keeps a password in
+    the URL, so that the text can be opened again; messages and `repr` hide it.
     """
 
     def __init__(self, connection: _Connection, url: str, key: str, patient: bool = True) -> None:
@@ -84,7 +102,7 @@ class RemotePath:
         return self._url
 
     def __repr__(self) -> str:
-        return f"RemotePath({self._url!r})"
+        return f"RemotePath({redacted_text(self._url)!r})"
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, RemotePath) and self._url == other._url
@@ -137,7 +155,7 @@ class RemotePath:
     def sizes(self) -> dict[str, int]:
         """Of every file below it, by relative path."""
         with suppress(FileNotFoundError):
-            found = self._request(lambda system: system.find(self._key, detail=True))
+            found = self._request(lambda system: _files_below(system, self._key))
             sizes = {self._relative(key): int(info["size"]) for key, info in found.items()}
             return {name: size for name, size in sizes.items() if name}
         return {}
@@ -192,12 +210,13 @@ def to_path(
     import fsspec  # Here, because most runs have no URL.
     from fsspec.implementations.local import LocalFileSystem
 
+    shown = redacted_text(text)
     try:
         system, key = fsspec.url_to_fs(text, **storage_options or {})
     except ImportError as error:
-        raise ImportError(f"{text} needs a driver for fsspec: {first_line(error)}") from error
+        raise ImportError(f"{shown} needs a driver for fsspec: {first_line(error)}") from error
     except ValueError as error:
-        raise ValueError(f"cannot use {text}: {first_line(error)}") from error
+        raise ValueError(f"cannot use {shown}: {first_line(error)}") from unless_secret(error)
     if isinstance(system, LocalFileSystem):
         return Path(key)
     return RemotePath(_Connection(system), text.rstrip("/"), key.rstrip("/"))
@@ -209,8 +228,8 @@ def _refuse_flattened_url(text: str) -> None:
 
         if found[1] in fsspec.available_protocols():
             raise ValueError(
-                f"{text!r} looks like a URL that has lost a slash, as it does in a Path; "
-                f"give it as a string that begins with '{found[1]}://'"
+                f"{redacted_text(text)!r} looks like a URL that has lost a slash, as it does in a "
+                f"Path; give it as a string that begins with '{found[1]}://'"
             )
 
 
@@ -221,7 +240,8 @@ def absolute(path: AnyPath) -> AnyPath:
 def local_path(location: str | os.PathLike[str], what: str) -> Path:
     """For output that cannot go to a URL, which would otherwise become a local directory."""
     if _URL.match(text := os.fspath(location)):
-        raise ValueError(f"{what} is written on this machine, so it cannot go to {text}")
+        shown = redacted_text(text)
+        raise ValueError(f"{what} is written on this machine, so it cannot go to {shown}")
     _refuse_flattened_url(text)
     return Path(text)
 

@@ -89,6 +89,9 @@ class RemoteStorage(Storage):
     def is_locked(self) -> bool:
         return is_leased(self.directory)
 
+    def is_taken_over(self) -> bool:
+        return self._lease is not None and self._lease.is_lost
+
     def replace_text(self, file: str, text: str) -> None:
         if self._uploader is None or (file == RECORD and not self._has_record):
             (self.directory / file).write_bytes(text.encode())  # No checkpoint comes before it.
@@ -125,6 +128,8 @@ class RemoteStorage(Storage):
         self._delete_files(name, filter(is_own_file, self.sizes(name)))
 
     def _delete_files(self, name: CheckpointName, files: Iterable[str]) -> None:
+        if self._lease is not None:
+            self._lease.confirm()
         for file in files:
             (self.path(name) / file).unlink()
 

@@ -85,13 +85,12 @@ class Saver:
         if not (self._settings.frozen and 0 < self._size <= _SMALL_CHECKPOINT):
             self._size = size_of(files)
         size = self._size
-        name, token, defers = self._comm.on_main(
-            lambda: (
-                self.kept.next_name(point),
-                _new_token(),
-                may_defer and self._defers(size),
-            )
-        )
+
+        def plan() -> tuple[CheckpointName, str, bool]:
+            self._storage.refuse_if_taken_over()  # Now, since other ranks write shards unchecked.
+            return self.kept.next_name(point), _new_token(), may_defer and self._defers(size)
+
+        name, token, defers = self._comm.on_main(plan)
         contents = self._copy_of(files, size) if defers else self._packed(files, None)
         about, point = copy.deepcopy((about, point))
         save = _Save(name, contents, about, point, size, token, self._mailbox())

@@ -1,17 +1,28 @@
 """Writing a session's directories, its session.json and its history.jsonl."""
 
 import errno
+import json
+import secrets
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
 from trainlib.checkpoint.format import HISTORY, RECORD
-from trainlib.checkpoint.paths import FILE_ERRORS, AnyPath
-from trainlib.checkpoint.sessions import storage_at, timestamp, to_json
+from trainlib.checkpoint.lock import taken_over
+from trainlib.checkpoint.paths import FILE_ERRORS, AnyPath, RemoteError
+from trainlib.checkpoint.sessions import Session, directories_of, storage_at, timestamp, to_json
 from trainlib.checkpoint.storage import Storage
+from trainlib.config import with_config_redacted
 from trainlib.errors import SessionError, logger
 
 _RECORD_FORMAT = 1
+
+_locked: dict[AnyPath | None, Storage] = {}  # By directory, the sessions that this process writes.
+
+
+def is_taken_over(session: Session) -> bool:
+    """Whether another trainer has replaced this process as its writer. Logs must then end too."""
+    return any(_locked[each].is_taken_over() for each in directories_of(session) if each in _locked)
 
 
 class SessionFiles:
@@ -28,6 +39,7 @@ class SessionFiles:
         self._may_exist = may_exist
         self._created: list[Storage] = []
         self._record: dict[str, Any] = {}
+        self._id: str | None = None  # It tells this session from a later one of the same name.
         self._lines: list[str] = []  # Of the history, to write it again if it is lost.
         self._is_history_whole = False
         self._has_warned = False
@@ -74,12 +86,30 @@ class SessionFiles:
     def _lock(self, storage: Storage) -> None:
         try:
             storage.lock()
+            _locked[storage.directory] = storage
+            self.confirm_id()
         except SessionError:
             self._created.clear()  # Whoever made it, it is the other trainer's now.
             raise
 
+    def confirm_id(self) -> None:
+        """Raise if the session has been deleted between calls, and another has taken its name."""
+        if self._home is None:
+            return
+        try:  # The sessions of earlier releases have no id, and get none.
+            found = json.loads((self._home.directory / RECORD).read_bytes()).get("id", "")
+        except (FileNotFoundError, ValueError, AttributeError, RecursionError):
+            found = secrets.token_hex(8) if self._id is None else self._id
+        if self._id not in (None, found):
+            raise taken_over(self._home.directory)
+        self._id = found
+
     def close(self) -> None:
         if self._home is not None:
+            if self._home.is_taken_over():
+                self._created.clear()
+            if _locked.get(self._home.directory) is self._home:
+                del _locked[self._home.directory]
             self._home.unlock()
 
     def discard(self) -> None:
@@ -91,7 +121,8 @@ class SessionFiles:
                     storage.remove()
 
     def update_record(self, **facts: Any) -> None:
-        self._record.update(facts, format=_RECORD_FORMAT, time=timestamp())
+        self._record.update(with_config_redacted(facts))
+        self._record.update(format=_RECORD_FORMAT, id=self._id, time=timestamp())
         self._write(RECORD, [to_json(self._record, indent=1)])
 
     def write_history(self, rows: Iterable[Mapping[str, float]], append: bool) -> None:
@@ -109,14 +140,17 @@ class SessionFiles:
         if self._home is None:
             return False
         try:
-            if added is None or not self._home.append_text(file, "".join(added)):
-                try:
+            try:
+                if added is None or not self._home.append_text(file, "".join(added)):
                     self._home.replace_text(file, "".join(lines))
-                except FileNotFoundError:
-                    if self._home is not self._logs or not self._home.create():
-                        raise
-                    self._home.replace_text(file, "".join(lines))  # The logs had been cleared.
-        except FILE_ERRORS as error:
+            except FileNotFoundError:
+                if self._home is not self._logs:
+                    raise
+                self._home.create()  # The logs had been cleared, and the lock's file with them.
+                self._home.unlock()
+                self._home.lock()
+                self._home.replace_text(file, "".join(lines))
+        except (OSError, RemoteError, SessionError) as error:
             if not self._has_warned:
                 logger.warning("cannot write %s: %s", self._home.directory / file, error)
             self._has_warned = True

@@ -6,6 +6,7 @@ from typing import Any, TypeAlias
 
 from trainlib.checkpoint.files import write_file
 from trainlib.checkpoint.format import CheckpointName
+from trainlib.checkpoint.lock import taken_over
 from trainlib.checkpoint.paths import AnyPath
 
 Checksums: TypeAlias = dict[str, dict[str, int]]
@@ -60,6 +61,14 @@ class Storage(ABC):
     @abstractmethod
     def is_locked(self) -> bool:
         """Whether a trainer is writing there now. Asking does not disturb it."""
+
+    @abstractmethod
+    def is_taken_over(self) -> bool:
+        """Whether another writer is known to have replaced this one. It never waits for a store."""
+
+    def refuse_if_taken_over(self) -> None:
+        if self.is_taken_over():
+            raise taken_over(self.directory)
 
     @abstractmethod
     def replace_text(self, file: str, text: str) -> None:

@@ -16,7 +16,7 @@ class Uploader:
     An object store cannot append, so a file that grows is sent whole, at most once per pause.
     """
 
-    def __init__(self, may_write: Callable[[], bool] = lambda: True) -> None:
+    def __init__(self, may_write: Callable[[], bool]) -> None:
         self._may_write = may_write
         self._waiting: dict[RemotePath, Callable[[], bytes]] = {}
         self._guard = threading.Lock()

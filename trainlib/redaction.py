@@ -1,0 +1,100 @@
+"""Hide passwords, tokens and keys in whatever is stored, logged or shown.
+
+A value is a secret by its name, as in `api_key`; by its form, as a URL's password or a token with
+its issuer's prefix is; or because an environment variable with a secret's name holds it.
+"""
+
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+HIDDEN = "***"
+
+# These match a name's last words, which `_words` has joined by underscores.
+_PASSWORD = re.compile(r"(password|passwd|passphrase|secret|credential)s?$|(^|_)(pwd|pw)$")
+_CREDENTIAL = re.compile(
+    r"(api|access|private|secret|auth|license|account|encryption|signing|ssh|aws|s3|wandb|openai)"
+    r"_?(key|token)s?(_id)?$|(^|db_|database_|smtp_|user_|proxy_)pass$"
+    r"|(^|_)(auth|authorization|bearer|cookie|webhook|webhook_url)$"
+)
+# The words that machine learning puts before "token" and "key".
+_HARMLESS = re.compile(
+    r"(^|_)(pad|padding|[bes]o[st]|unk|unknown|oov|sep|cls|class|mask|blank|start|end|stop|special"
+    r"|image|audio|video|prompt|placeholder|delimiter|first|last|next|per|sort|cache|metric|monitor"
+    r"|group|label|target|input|output|text|primary|foreign|partition)_(token|key)$"
+)
+_SPECIAL_TOKEN = re.compile(r"<.*>|\[.*\]|.{0,3}", re.DOTALL)
+# Short words, as in "pixel_values", "val/top5" or "cellType".
+_FIELD_NAME = re.compile(r"-?(([A-Z]?[a-z]{1,12}+(?![a-z])|[A-Z]{1,5}+){0,3}\d{0,2}([_./ ]|$))*+")
+
+# In each, the group is what stays in front of the secret.
+_FORMS = [
+    re.compile(form, re.DOTALL)
+    for form in (
+        r"(\w:/{1,2}[^\s:/@]*:)(?!\d+/)[^\s@]+(?:@[^\s@/]*)*(?=@)",  # ftp://user:password@host
+        r"(https?://)[\w-]{20,}(?=@)",  # A token in the place of the user.
+        r"([?&](?i:sig|signature|x-(?:amz|goog)-signature)=)[^\s&'\"]+",
+        r"\b()(?:hf_|gh[pousr]_)[A-Za-z0-9]{20,}",
+        r"\b()(?:github_pat_|glpat-|xox[abp]-|sk-|AKIA|AIza)(?=[\w-]*[A-Z])[\w-]{16,}",
+        r"\b(Bearer )[\w.~+/=-]{8,}",
+        r"(-----BEGIN [A-Z ]*PRIVATE KEY-----).*",
+    )
+]
+# As in a URL's query, a database's connection string or a command line.
+_ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]+)=([^\s&;,'\"?]+)")
+_SHORTEST_IN_ENVIRONMENT = 6  # A shorter one would turn up in ordinary values.
+
+
+def redacted(value: Any) -> Any:
+    """A copy of plain JSON data, such as a config, with "***" in the place of each secret."""
+    from_environment = [
+        rf"(?<![^\W_]){re.escape(text)}(?![^\W_])"
+        for name, text in os.environ.items()
+        if len(text) >= _SHORTEST_IN_ENVIRONMENT and name != "PWD" and _is_secret(name, text)
+    ]
+
+    def walk(value: Any, name: str, is_hidden: bool) -> Any:
+        if isinstance(value, Mapping):
+            is_hidden |= name.lower().endswith("s") and _is_secret(name, "")  # As in "api_keys".
+            return {key: walk(each, f"{name}.{key}", is_hidden) for key, each in value.items()}
+        if isinstance(value, list | tuple):
+            return [walk(each, name, is_hidden) for each in value]
+        if type(value) is int and _PASSWORD.search(_words(name)):
+            return HIDDEN
+        if not isinstance(value, str) or not value:
+            return value
+        if is_hidden or _is_secret(name, value):
+            return HIDDEN
+        for pattern in from_environment:
+            value = re.sub(pattern, HIDDEN, value)
+        return redacted_text(value)
+
+    return walk(value, "", False)
+
+
+def redacted_text(text: str) -> str:
+    """The text with "***" in the place of each secret that shows itself by its form."""
+    for form in _FORMS:
+        text = form.sub(rf"\1{HIDDEN}", text)
+    return _ASSIGNMENT.sub(lambda m: f"{m[1]}={HIDDEN}" if _is_secret(m[1], m[2]) else m[0], text)
+
+
+def unless_secret(error: Exception) -> Exception | None:
+    """A cause for `raise ... from`, or None if a traceback would show a secret in its message."""
+    return error if redacted_text(str(error)) == str(error) else None
+
+
+def _words(name: str) -> str:
+    return "_".join(re.findall(r"[A-Z]?[a-z\d]+|[A-Z\d]+(?![a-z])", name)).lower()
+
+
+def _is_secret(name: str, value: str) -> bool:
+    words = _words(name)
+    if _PASSWORD.search(words) or _CREDENTIAL.search(words):
+        return True
+    if _HARMLESS.search(words):
+        return False
+    if words.endswith("token"):
+        return not _SPECIAL_TOKEN.fullmatch(value)
+    return words.rpartition("_")[2] == "key" and not _FIELD_NAME.fullmatch(value)
