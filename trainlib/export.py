@@ -7,8 +7,9 @@ import os
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, redirect_stderr, suppress
 from functools import partial
+from io import StringIO
 from pathlib import Path
 from typing import Any
 
@@ -19,6 +20,7 @@ from trainlib.arguments import arguments_of
 from trainlib.checkpoint.local import patiently
 from trainlib.copying import copy_module
 from trainlib.errors import TrainlibError, check_choice, listed, logger, optional_import
+from trainlib.export_branches import ValueReads, is_in_torch, sizes_on_other_branches
 from trainlib.rng import seeded
 from trainlib.torch_compat import remove_compiled_wrappers, uncompiled_name
 from trainlib.tree import children, leaves, map_tensors, to_cpu
@@ -26,19 +28,31 @@ from trainlib.tree import children, leaves, map_tensors, to_cpu
 Inputs = tuple[Any, ...]
 Runner = Callable[..., Any]
 Metadata = dict[str, str]
+Written = tuple[Runner, list[int]]
+"""The file as it loads, and further batch sizes at which it may be wrong."""
 
 _TRACED_SIZE = 3  # torch would take a size of 1 for a constant.
 _CHECKED_SIZES = (1, 2, 5)
+_LARGE_SIZE = 131  # For a trace that does not say which sizes it has assumed.
+_MOST_CHECKED_VALUES = 2**24  # In the inputs of a batch that is larger still.
+_TALKATIVE = ("torch.onnx", "onnxscript", "torch.fx.experimental.symbolic_shapes")
 _EXTRAS = {".onnx": ("onnx", "onnxscript", "onnxruntime"), ".safetensors": ("safetensors",)}
 
 
 def export(
-    estimator: nn.Module, path: Path, batch: Mapping[str, Any], about: Mapping[str, object]
+    estimator: nn.Module,
+    path: Path,
+    batch: Mapping[str, Any],
+    about: Mapping[str, object],
+    unmapped: Any = None,
 ) -> None:
     """Afterwards `path` holds a checked file, or is as it was.
 
-    `batch` is a mapped batch. Each entry of `about` that is not empty goes into the metadata.
+    `batch` is what a batch map has made of `unmapped`, if that is given. Each entry of `about` that
+    is not empty goes into the metadata.
     """
+    if unmapped is not None and isinstance(columns := about.get("columns"), Mapping):
+        about = {**about, "columns": _columns_as_taken(columns, estimator, unmapped, batch)}
     metadata = {key: json.dumps(value) for key, value in about.items() if value}
     check_choice(f"the suffix of {path.name!r}", path.suffix, (*_WRITERS, ".safetensors"))
     for package in _EXTRAS.get(path.suffix, ()):
@@ -56,6 +70,27 @@ def export(
         # An ONNX model over 2 GB has its weights beside it, and they go first.
         for file in sorted(draft.parent.iterdir(), key=draft.__eq__):
             patiently(partial(os.replace, file, path.with_name(file.name)))
+
+
+def _columns_as_taken(
+    columns: Mapping[Any, Any], estimator: nn.Module, unmapped: Any, batch: Mapping[str, Any]
+) -> dict[Any, Any]:
+    """The columns of the fields that the batch map has passed on; none if it computes an input."""
+
+    def is_among(value: Any, others: Any) -> bool:
+        own = torch.as_tensor(value).cpu().flatten().float().nan_to_num()
+        flat = (each.cpu().flatten().float().nan_to_num() for each in _tensors(others))
+        return any(torch.equal(own, each) for each in flat)
+
+    inputs = _tensors(arguments_of(estimator, "forward").pick(batch))
+    if not all(is_among(each, unmapped) for each in inputs):
+        return {}
+    changed = {
+        key
+        for key, value in (children(unmapped) or {}).items()
+        if isinstance(value, Tensor) and not is_among(value, batch)
+    }
+    return {key: names for key, names in columns.items() if key not in changed}
 
 
 def _write_weights(estimator: nn.Module, path: Path, metadata: Metadata) -> None:
@@ -88,7 +123,9 @@ def _write_program(
         cases = _cases(adapter, inputs)
         is_random = _difference(_call(adapter, inputs, seed=1), cases[0][1]) is not None
     try:
-        run = _WRITERS[path.suffix](adapter, _resized(inputs, _TRACED_SIZE), inputs, path, metadata)
+        example = _resized(inputs, _TRACED_SIZE)
+        run, sizes = _WRITERS[path.suffix](adapter, example, inputs, path, metadata)
+        _refuse_unchecked(inputs, sizes)
     except OSError:
         raise
     except Exception as error:
@@ -99,8 +136,17 @@ def _write_program(
         ) from error
     shapes_only = is_random and path.suffix == ".onnx"
     if shapes_only:
-        logger.warning("forward draws random numbers, so only the shapes of its output are checked")
+        logger.info("forward draws random numbers, so only the shapes of its output are checked")
+    with torch.compiler.set_stance("force_eager"):
+        cases += _resized_cases(adapter, inputs, sizes)
     _check(run, cases, shapes_only, path)
+
+
+def _refuse_unchecked(inputs: Inputs, sizes: list[int]) -> None:
+    per_item = sum(each.numel() for each in _tensors(inputs)) // (_batch_size(inputs) or 1)
+    for size in sizes:
+        if size > _LARGE_SIZE and size * per_item > _MOST_CHECKED_VALUES:
+            raise ValueError(f"it takes another branch at {size} items, too many to check")
 
 
 def _copy_on_cpu(estimator: nn.Module) -> nn.Module:
@@ -196,7 +242,14 @@ def _cases(adapter: nn.Module, inputs: Inputs) -> list[tuple[Inputs, Any]]:
     cases = [(inputs, _call(adapter, inputs))]
     if not _tensors(cases[0][1]):
         raise ValueError(f"forward must return tensors to be exported, not {cases[0][1]!r}")
-    for size in _CHECKED_SIZES:
+    return cases + _resized_cases(adapter, inputs, _CHECKED_SIZES)
+
+
+def _resized_cases(
+    adapter: nn.Module, inputs: Inputs, sizes: Sequence[int]
+) -> list[tuple[Inputs, Any]]:
+    cases = []
+    for size in sizes:
         with suppress(Exception):  # The file need not take a size that the estimator refuses.
             resized = _resized(inputs, size)
             cases.append((resized, _call(adapter, resized)))
@@ -241,7 +294,7 @@ def _difference(found: Any, expected: Any) -> str | None:
 @contextmanager
 def _quiet() -> Iterator[list[warnings.WarningMessage]]:
     """The exporters warn of their own insides, which the user can do nothing about."""
-    loggers = {log: log.level for log in map(logging.getLogger, ("torch.onnx", "onnxscript"))}
+    loggers = {log: log.level for log in map(logging.getLogger, _TALKATIVE)}
     try:
         for log in loggers:
             log.setLevel(logging.ERROR)
@@ -252,37 +305,39 @@ def _quiet() -> Iterator[list[warnings.WarningMessage]]:
             log.setLevel(level)
 
 
-def _program(adapter: nn.Module, example: Inputs, given: Inputs) -> torch.export.ExportedProgram:
+def _program(
+    adapter: nn.Module, example: Inputs, given: Inputs, axis: Any = torch.export.Dim.DYNAMIC
+) -> torch.export.ExportedProgram:
     shapes: Any = torch.export.ShapesCollection()
     for tensor, original in zip(_tensors(example), _tensors(given), strict=True):
         if _has_items(original, given):
-            shapes[tensor] = {0: torch.export.Dim.DYNAMIC}
+            shapes[tensor] = {0: axis}
     return torch.export.export(adapter, example, dynamic_shapes=shapes, strict=False)
 
 
 def _write_pt2(
     adapter: nn.Module, example: Inputs, given: Inputs, path: Path, metadata: Metadata
-) -> Runner:
+) -> Written:
     with _quiet():
         program = _program(adapter, example, given)
+        sizes = sizes_on_other_branches(program) or []
         program.example_inputs = None  # Or the file would hold the user's data.
         torch.export.save(program, path, extra_files=metadata)
-        return torch.export.load(path).module()
+        return torch.export.load(path).module(), sizes
 
 
 def _write_onnx(
     adapter: nn.Module, example: Inputs, given: Inputs, path: Path, metadata: Metadata
-) -> Runner:
+) -> Written:
     with _quiet():
         output = _call(adapter, example)
         names = _names(dict(zip(inspect.signature(adapter.forward).parameters, given, strict=True)))
         outputs = _names(output if isinstance(output, dict) else {"output": output})
         outputs = [f"output_{name}" if name in names else name for name in outputs]
+        traced = _program(adapter, example, given)
+        sizes = sizes_on_other_branches(traced) or []  # ONNX drops the assertions that they break.
         program: Any = torch.onnx.export(
-            _program(adapter, example, given),
-            input_names=names,
-            output_names=outputs,
-            verbose=False,
+            traced, input_names=names, output_names=outputs, verbose=False
         )
         axes = [axis for value in program.model.graph.inputs for axis in value.shape]
         program.rename_axes({axis: "batch" for axis in axes if not isinstance(axis, int)})
@@ -295,7 +350,7 @@ def _write_onnx(
         feed = {name: x.numpy() for name, x in zip(names, _tensors(inputs), strict=True)}
         return [torch.as_tensor(array) for array in session.run(None, feed)]
 
-    return run
+    return run, sizes
 
 
 def _names(contents: Mapping[Any, Any], prefix: str = "") -> list[str]:
@@ -309,23 +364,22 @@ def _names(contents: Mapping[Any, Any], prefix: str = "") -> list[str]:
 
 def _write_pt(
     adapter: nn.Module, example: Inputs, given: Inputs, path: Path, metadata: Metadata
-) -> Runner:
+) -> Written:
     with _quiet() as caught:
-        traced = torch.jit.trace(adapter, example, strict=False, check_trace=False)
+        with ValueReads(example) as reads:
+            traced = torch.jit.trace(adapter, example, strict=False, check_trace=False)
+        if reads.place is not None:
+            raise ValueError(f"{reads.place} turns a value from the batch into a constant")
         torch.jit.save(torch.jit.freeze(traced), path, metadata)
         loaded: Runner = torch.jit.load(path)
-    inside_torch = os.path.dirname(torch.__file__)
-    for each in caught:
-        if each.category.__name__ == "TracerWarning" and not each.filename.startswith(inside_torch):
-            logger.warning(
-                "%s:%d turns a tensor into a Python value, which %s keeps as a constant; "
-                "a .pt2 would refuse it if it mattered",
-                each.filename,
-                each.lineno,
-                path.name,
-            )
-            break
-    return loaded
+    # The tracer keeps no conditions on the batch size, so torch.export is asked for them.
+    sizes: list[int] | None = [_LARGE_SIZE]
+    with _quiet(), redirect_stderr(StringIO()), suppress(Exception):
+        sizes = sizes_on_other_branches(_program(adapter, example, given, torch.export.Dim.AUTO))
+    for each in caught if sizes is None and _batch_size(given) else ():
+        if each.category.__name__ == "TracerWarning" and not is_in_torch(each.filename):
+            raise ValueError(f"{each.filename}:{each.lineno} turns the batch size into a constant")
+    return loaded, [_LARGE_SIZE] if sizes is None else sizes
 
 
 _WRITERS = {".pt2": _write_pt2, ".onnx": _write_onnx, ".pt": _write_pt}

@@ -164,16 +164,14 @@ def test_a_file_that_would_be_wrong_is_not_put_in_place(suffix):
     assert [path.read_text() for path in Path().iterdir()] == ["the last good one"]
 
 
-def test_a_branch_on_values_is_refused_or_warned_of(caplog):
+@pytest.mark.parametrize("suffix", PROGRAMS)
+def test_a_branch_on_values_is_refused(suffix):
     class Branching(Base):
         def forward(self, inputs):
-            return self.net(inputs if inputs.sum() > 0 else -inputs)
+            return self.net(inputs / 255 if inputs.max() > 1 else inputs)
 
-    for path in ("m.pt2", "m.onnx"):
-        with pytest.raises(TrainlibError, match="branch"):
-            export(Branching(), path, {"inputs": torch.rand(3, 4)})
-    export(Branching(), "m.pt", {"inputs": torch.rand(3, 4)})
-    assert "test_export_formats.py" in caplog.text and "constant" in caplog.text
+    with pytest.raises(TrainlibError, match="branch"):
+        export(Branching(), f"m{suffix}", {"inputs": torch.rand(3, 4)})
 
 
 def test_the_example_is_not_shipped():
