@@ -118,16 +118,19 @@ def test_as_many_classes_as_items_in_a_batch(caplog):
 
 
 @pytest.mark.parametrize("forward", [lambda x: x, lambda x: x.flatten(0, 1)])
-def test_a_shape_that_leaves_the_axis_open_is_reported(forward, caplog):
+def test_a_shape_that_leaves_the_axis_open_is_measured(forward, caplog):
     x = torch.randn(8, 4, 4)
     assert torch.equal(predicted(lambda x: {"a": forward(x)}, x, 4)["a"], forward(x))
-    assert "output['a'] has the shape" in caplog.text
+    assert caplog.messages == []
 
 
-def test_time_first_outputs_of_two_lengths_are_refused():
-    batches = [{"x": torch.randn(steps, 2, 3)} for steps in (5, 6)]
-    with pytest.raises(ValueError, match=r"in output\[0\], on axis 1; pad them"):
-        quiet(Recurrent(batch_first=False)).predict(batches)
+def test_time_first_outputs_of_two_lengths_give_a_tensor_for_each_item():
+    batches, estimator = (
+        [torch.randn(steps, 2, 3) for steps in (5, 6)],
+        Recurrent(batch_first=False),
+    )
+    found, _ = quiet(estimator).predict([{"x": x} for x in batches])
+    torch.testing.assert_close(found, [y for x in batches for y in estimator.cpu()(x)[0].unbind(1)])
 
 
 @pytest.mark.parametrize(("layers", "size"), [(1, 1), (2, 1), (2, 2), (2, 3)])
@@ -138,10 +141,10 @@ def test_a_state_with_its_items_first_stays_so(layers, size):
     torch.testing.assert_close(found, estimator.cpu()(x))
 
 
-def test_a_list_of_layers_that_cannot_be_joined_is_reported(caplog):
-    found = predicted(lambda x: [torch.outer(x, x)] * 4, torch.ones(5), 3)
-    assert [len(each) for each in found] == [3] * 4 + [2] * 4
-    assert "output is a list of every batch's entries" in caplog.text
+@pytest.mark.parametrize(("count", "sizes"), [(5, [3, 2]), (6, [3, 3])])
+def test_items_against_items_give_a_list_by_batch(count, sizes):
+    found = predicted(lambda x: [torch.outer(x, x)] * 4, torch.ones(count), 3)
+    assert [[len(each) for each in layer] for layer in found] == [sizes] * 4
 
 
 def test_fields_that_differ_between_batches_are_refused():

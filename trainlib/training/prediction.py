@@ -1,22 +1,24 @@
 """The outputs of `forward` for a batch, or for all of some data."""
 
-from collections.abc import Iterable, Iterator, Mapping
-from functools import lru_cache
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from functools import cache, partial
 from itertools import chain
 from operator import length_hint
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
+from trainlib.backup import leaving_no_mark
 from trainlib.data.dataset import DatasetView
 from trainlib.data.inputs import DataInput
 from trainlib.data.loader import Batch
 from trainlib.distributed.comm import Communicator
-from trainlib.rng import CPU
+from trainlib.rng import CPU, seeded
+from trainlib.training import resizing
 from trainlib.training.batches import BatchPreparer
-from trainlib.training.counting import ItemCounter, fields
-from trainlib.training.joining import Layout, join_outputs
+from trainlib.training.joining import Joiner, Measured
 from trainlib.training.losses import EstimatorCaller
 from trainlib.training.objects import ObjectMover
 from trainlib.training.output_rows import OutputRows
@@ -30,9 +32,7 @@ class Predictor:
         self._caller = caller
         self._prepare = prepare
         self._comm = comm
-        self._counter = ItemCounter(warns=False)
         self._modules = {id(module): module for module in caller.estimator.modules()}
-        self._rnns = [each for each in self._modules.values() if isinstance(each, nn.RNNBase)]
 
     def output(self, data: Any) -> Any:
         """`forward`'s output for one batch, on the CPU and no longer in autocast's dtype."""
@@ -40,21 +40,32 @@ class Predictor:
 
     def predict(self, batches: Iterable[Batch], given: DataInput) -> Any:
         """`batches` are this rank's of the data `given`."""
+        view = given.data if isinstance(given.data, DatasetView) else None
         rows = None  # Outputs that go to other ranks are copied in any case.
         if self._comm.world_size == 1:
-            items = len(given.data) if isinstance(given.data, DatasetView) else None
+            items = None if view is None else len(view)
             rows = OutputRows(items, length_hint(given.data), self._caller.precision.dtype)
         outputs: list[Any] = []
-        layouts: list[Layout] = []
+        counts: list[int | None] = []
+        first: tuple[Mapping[str, Any], int | None, int] | None = None
         for batch in batches:
-            output, layout = self._output_and_layout(batch, rows)
-            outputs.append(output)
-            layouts.append(layout)
-        of_each_rank = self._comm.all_gather((outputs, layouts))
-        outputs, layouts = (list(chain(*each)) for each in zip(*of_each_rank, strict=True))
+            kwargs = self._prepare.kwargs(batch.data)
+            output = self._caller.call("forward", kwargs)
+            axis = 0 if first is None else first[2]
+            count = batch.size or batch.sampled or self._length(kwargs, axis)
+            outputs.append(self._copied(output, count, rows))
+            if first is None:
+                if view is None and (axis := self._input_axis(batch, kwargs, outputs[0])):
+                    count = batch.sampled or self._length(kwargs, axis)
+                first = self._arguments(kwargs), count, axis
+            counts.append(count)
+        of_each_rank = self._comm.all_gather((outputs, counts))
+        outputs, counts = (list(chain(*each)) for each in zip(*of_each_rank, strict=True))
         if not outputs:
             raise ValueError("the data gave no batch")
-        return join_outputs(outputs, layouts)
+        # It runs only if the shapes leave a doubt, and then on all ranks, which see the same ones.
+        measure = cache(partial(self._measure, view, first))
+        return Joiner(counts, getattr(given, "places", None)).join(outputs, measure)
 
     def _on_cpu(self, output: Any, places: Mapping[int, Tensor]) -> Any:
         """A copy that shares no tensor with the graph, the model or the batch."""
@@ -72,74 +83,54 @@ class Predictor:
 
         return move(output) if type(output) is Tensor else ObjectMover(is_leaf, move, CPU)(output)
 
-    def _output_and_layout(self, batch: Batch, rows: OutputRows | None) -> tuple[Any, Layout]:
-        kwargs = self._prepare.kwargs(batch.data)
-        items = batch.size or self._counter.count(kwargs, batch.data, batch.sampled)
-        output, results = self._forward(kwargs)
+    def _copied(self, output: Any, items: int | None, rows: OutputRows | None) -> Any:
         if rows and type(output) is Tensor:  # The usual case, which needs no walk.
             place = rows.place(output, items)
-            copied = self._on_cpu(output, {}) if place is None else place.copy_(output)
-        else:
-            copied = self._on_cpu(output, rows.places_for(output, items) if rows else {})
-        if batch.size is None:
-            if results and batch.sampled is None:
-                items = _items_seen_by_rnn(kwargs, results) or items
-            results += _time_first_inputs(kwargs, items)
-        results = results and [each for each in results if each.size(1) == items]
-        if not results:
-            return copied, _items_first(items)
-        pairs = zip(leaves(output), leaves(copied), strict=False)
-        return copied, Layout(items, [copy for leaf, copy in pairs if _is_like(leaf, results)])
+            return self._on_cpu(output, {}) if place is None else place.copy_(output)
+        return self._on_cpu(output, rows.places_for(output, items) if rows else {})
 
-    def _forward(self, kwargs: Mapping[str, Any]) -> tuple[Any, list[Tensor]]:
-        """The output, and what RNNs gave with items on axis 1: states, and time-first sequences."""
-        found: list[Tensor] = []
-        if not self._rnns:
-            return self._caller.call("forward", kwargs), found
+    # Measuring where the items are.
 
-        def collect(rnn: Any, inputs: Any, output: Any) -> None:
-            if isinstance(output, tuple):
-                given = leaves(output[1:] if rnn.batch_first else output)
-                found.extend(each for each in given if isinstance(each, Tensor) and each.ndim == 3)
+    def _arguments(self, kwargs: Mapping[str, Any]) -> Mapping[str, Any]:
+        return dict(self._caller.arguments["forward"].pick(kwargs))
 
-        hooks = [rnn.register_forward_hook(collect) for rnn in self._rnns]
-        try:
-            return self._caller.call("forward", kwargs), found
-        finally:
-            for hook in hooks:
-                hook.remove()
+    def _length(self, kwargs: Mapping[str, Any], axis: int) -> int | None:
+        field = resizing.leading_field(self._arguments(kwargs))
+        return None if field is None else resizing.length(field, axis)
 
+    def _input_axis(self, batch: Batch, kwargs: Mapping[str, Any], output: Any) -> int:
+        """The axis on which the inputs of a batch that the user has made hold its items."""
+        field = resizing.leading_field(arguments := self._arguments(kwargs))
+        if not isinstance(field, Tensor) or field.is_nested:
+            return 0
+        if field.ndim < (3 if field.is_floating_point() else 2):  # It is no sequence.
+            return 0
+        labels = (len(each) for each in leaves(kwargs) if getattr(each, "ndim", None) == 1)
+        known = batch.sampled or next(labels, None)
+        if field.shape[:2].count(known) == 1:
+            return field.shape.index(known)
+        return resizing.input_axis(self._forward_unseen, arguments, output)
 
-@lru_cache(1)  # An object for each of many small batches would keep the collector busy.
-def _items_first(items: int | None) -> Layout:
-    return Layout(items, [])
+    def _device(self) -> torch.device:
+        return next((each.device for each in self._caller.estimator.parameters()), CPU)
 
+    def _forward_unseen(self, kwargs: Mapping[str, Any]) -> Any:
+        with leaving_no_mark(self._caller.estimator), seeded(0, self._device()):
+            return self._on_cpu(self._caller.call("forward", kwargs), {})
 
-def _items_seen_by_rnn(kwargs: Mapping[str, Any], results: list[Tensor]) -> int | None:
-    """With no loader and no labels to go by, the length of a batch may be its time steps."""
-    shapes = [each.shape for each in fields(kwargs)]
-    if any(len(shape) == 1 for shape in shapes):
-        return None
-    sizes = {each.shape[:2] for each in results}
-    return next((shape[1] for shape in shapes if shape[:2] in sizes), None)
+    def _measure(
+        self, view: DatasetView | None, first: tuple[Mapping[str, Any], int | None, int] | None
+    ) -> Measured:
+        """The outputs for two and for three copies of one item, if any rank can make them."""
 
+        def copies(count: int) -> Any:
+            if view is not None:
+                with seeded(0, self._device()):
+                    return self._prepare.kwargs(view.batch([0] * count))
+            assert first is not None and first[1] is not None
+            return resizing.copies_of_last(first[0], first[1], first[2], count)
 
-def _time_first_inputs(kwargs: Mapping[str, Any], items: int | None) -> Iterator[Tensor]:
-    for _, value, shape in fields(kwargs):
-        if not isinstance(value, Tensor) or shape[0] == items or shape[1:2] != (items,):
-            continue
-        # A matrix of floats may as well have a row for each node of a graph.
-        if len(shape) > 2 or (items != 1 and not value.is_floating_point()):
-            yield value
-
-
-def _is_like(output: Any, time_first: list[Tensor]) -> bool:
-    """Whether it starts with the same two sizes as one of these. If those are equal, it is one."""
-    if not isinstance(output, Tensor) or output.is_nested:
-        return False
-    alike = [each for each in time_first if each.shape[:2] == output.shape[:2]]
-    if alike and output.size(0) != output.size(1):
-        return True
-    return any(
-        output is each or (len(each) > 1 and torch.equal(output.to(each), each)) for each in alike
-    )
+        measured = None
+        with suppress(Exception):  # These are not the user's batches, so the model may refuse them.
+            measured = [self._forward_unseen(copies(count)) for count in resizing.SIZES]
+        return next(filter(None, self._comm.all_gather(measured)), None)
