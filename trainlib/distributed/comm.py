@@ -12,6 +12,7 @@ import traceback
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -21,6 +22,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from trainlib import torch_compat
+from trainlib.distributed.guard import CollectiveGuard
 from trainlib.distributed.mailbox import CLOSED, Mailbox, StoreMailbox
 from trainlib.errors import logger
 from trainlib.plain import raw_bytes
@@ -106,11 +108,16 @@ class GroupCommunicator(Communicator):
 
     def __init__(self) -> None:
         self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self.guard = CollectiveGuard(self._serve_others, partial(process_group, "host"))
         logger.addFilter(_from_main)
 
-    def _host_group(self) -> Any:
+    def _serve_others(self) -> None:
         if self.before_collective is not None:
             self.before_collective()
+
+    def _host_group(self) -> Any:
+        self._serve_others()
+        self.guard.before_own_collective()
         return process_group("host")
 
     def own_range(self, count: int) -> tuple[int, int]:
@@ -187,9 +194,10 @@ class GroupCommunicator(Communicator):
         process_group("host")
         process_group("device")
         try:
-            yield
-            # A barrier: no rank goes on before the files are written, or if another failed late.
-            self.all_reduce([0])
+            with self.guard.watching():
+                yield
+                # A barrier: no rank goes on before the files are written, or if another failed.
+                self.all_reduce([0])
         except BaseException as error:
             self._leave(error)
             raise

@@ -18,7 +18,6 @@ from trainlib.distributed.strategy import (
     DataParallelStrategy,
     GradientReducer,
     StopFlags,
-    Strategy,
     reached_parameters,
     scaled_backward,
     with_nan_gradient_if_non_finite,
@@ -80,7 +79,7 @@ class _DDPReducer(GradientReducer):
 
     def __init__(
         self,
-        strategy: Strategy,
+        strategy: DDPStrategy,
         parameters: Callable[[], list[Tensor]],
         stop: StopFlags,
         spread_nan: bool,
@@ -120,6 +119,7 @@ class _DDPReducer(GradientReducer):
             if not users:
                 parameter.grad = None  # As in one process: no momentum, no weight decay.
         self._stop.agree(sums[1 + 2 * len(parameters) :])
+        self._strategy.comm.guard.relax()
         return sums[0]
 
     def close(self) -> None:

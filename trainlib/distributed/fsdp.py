@@ -4,6 +4,7 @@ A *block* is a submodule whose weights FSDP gathers on their own, such as a tran
 The estimator itself is the root block, named "", and holds all other weights.
 """
 
+import math
 import warnings
 import zlib
 from collections.abc import Callable, Iterator
@@ -51,6 +52,7 @@ class FSDPStrategy(DataParallelStrategy):
     Attributes:
         gathered_parameters: For each block, the parameters that FSDP puts in the place of the
             shards while the block runs. They are the same objects each time.
+        has_collectives: Whether the latest training code has called a collective of the user's.
     """
 
     needs_dummy_batches = True
@@ -63,6 +65,7 @@ class FSDPStrategy(DataParallelStrategy):
         self._stays_sharded = stays_sharded
         self._server: BlockServer | None = None
         self.gathered_parameters: dict[str, list[Tensor]] = {}
+        self.has_collectives = False
         self._blocks: dict[str, Any] = {}
         self._runs_apart = False
         self._is_broken = False
@@ -180,8 +183,10 @@ class FSDPStrategy(DataParallelStrategy):
             return function(*args, **kwargs)
 
         self._before_gathering("")
+        calls = self.comm.guard.calls
         with self.reset_on_error():
             result: T = self._blocks[""]._run_gathered(with_root_gathered)
+        self.has_collectives = self.comm.guard.calls > calls
         if not isinstance(result, Tensor):  # No update follows to put the shards back.
             self.reshard()
         return result
@@ -212,7 +217,8 @@ class FSDPStrategy(DataParallelStrategy):
         self._blocks[""].unshard()
         self._runs_apart = True
         try:
-            with self._blocks_served() if self._stays_sharded else self._blocks_gathered():
+            blocks = self._blocks_served() if self._stays_sharded else self._blocks_gathered()
+            with super().running_apart(), blocks:
                 yield
         finally:
             self._runs_apart = False
@@ -254,7 +260,12 @@ class FSDPStrategy(DataParallelStrategy):
             self._server = None
 
     def gradient_norm(self, gradients: list[Tensor]) -> Tensor:
-        square = super().gradient_norm(_local_shards(gradients)).square()
+        by_copies: dict[int, list[Tensor]] = {}
+        for each in gradients:  # On a 2-D mesh, several ranks hold each shard.
+            by_copies.setdefault(self.comm.world_size // _shard_count(each), []).append(each)
+        norm = super().gradient_norm
+        squares = [norm(_local_shards(some)).square() / n for n, some in by_copies.items()]
+        square = torch.stack(squares).sum()
         dist.all_reduce(square)
         return square.sqrt()
 
@@ -310,6 +321,8 @@ class _FSDPReducer(GradientReducer):
         self._strategy.check_ranks_agree("a skipped loss" if loss is None else "a backward pass")
         if loss is None:
             return
+        if self._strategy.has_collectives:
+            self._strategy.comm.guard.refuse_dummy_batch(is_dummy=not scale)
         self._fill_unused(reached_parameters(loss) or set())
         with self._strategy.reset_on_error(), ExitStack() as hooks:
             if not scale:
@@ -340,6 +353,7 @@ class _FSDPReducer(GradientReducer):
         self._strategy.reshard()  # Gathered weights would go stale in the update.
         total, *flags = self._strategy.comm.all_reduce([weight, *self._stop.flags()])
         self._stop.agree(flags)
+        self._strategy.comm.guard.relax()
         return total
 
     def close(self) -> None:
@@ -353,6 +367,13 @@ class _FSDPReducer(GradientReducer):
 
 def _local_shards(tensors: list[Tensor]) -> list[Tensor]:
     return [each.to_local() if isinstance(each, DTensor) else each for each in tensors]
+
+
+def _shard_count(tensor: Tensor) -> int:
+    if not isinstance(tensor, DTensor):
+        return 1
+    axes = zip(tensor.device_mesh.shape, tensor.placements, strict=True)
+    return math.prod(size for size, placement in axes if not placement.is_replicate())
 
 
 def _is_replicated(tensor: DTensor) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainlib import torch_compat
-from trainlib.distributed.comm import Communicator
+from trainlib.distributed.comm import Communicator, GroupCommunicator
 from trainlib.distributed.meta import is_on_meta, materialise
 
 T = TypeVar("T")
@@ -135,6 +135,13 @@ class Strategy:
 
 class DataParallelStrategy(Strategy):
     """What DDP and FSDP have in common: every rank trains the same model on other items."""
+
+    comm: GroupCommunicator
+
+    @contextmanager
+    def running_apart(self) -> Iterator[None]:
+        with self.comm.guard.alert():
+            yield
 
     def sync_buffers(self) -> None:
         self.comm.broadcast(self.estimator.buffers())
