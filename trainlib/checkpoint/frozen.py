@@ -2,7 +2,7 @@
 
 import zlib
 from collections import OrderedDict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -14,6 +14,8 @@ from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError, listed
 from trainlib.plain import is_ordinary, raw_bytes
 from trainlib.torch_compat import module_versions, set_module_versions, uncompiled_name
+
+_SMALL_LAYER = 2**16  # In bytes.
 
 
 class Omitted:
@@ -43,6 +45,7 @@ class FrozenWeights:
         self._module, self._strategy = module, strategy
         candidates = filter(self._can_leave_out, module.parameters()) if leaves_out else ()
         self._witnesses: dict[Tensor, object] = {each: self._witness(each) for each in candidates}
+        self._always_saved = _worth_saving(module, self._witnesses) if leaves_out else set()
         self._checksums: dict[Tensor, int] = {}
         self._relied_on: dict[Tensor, int] = {}  # Some checkpoint lacks them, and has this sum.
         self._originals: dict[int, Tensor] = {}
@@ -80,12 +83,12 @@ class FrozenWeights:
 
     def is_saved(self, tensor: Tensor) -> bool:
         """As far as can be told without looking at its values."""
-        return tensor.requires_grad or tensor not in self._witnesses
+        return tensor.requires_grad or tensor not in self._witnesses or tensor in self._always_saved
 
     def left_out_of(self, files: dict[str, Any]) -> dict[str, Any]:
         if not self._witnesses:
             return files
-        frozen = {key: each for key, each in self._parameters().items() if not each.requires_grad}
+        frozen = {key: each for key, each in self._parameters().items() if not self.is_saved(each)}
         unchanged = set(ordered := self._unchanged(frozen.values()))
         self._checksums |= self._checksums_of(p for p in ordered if p not in self._checksums)
         self._relied_on |= {each: self._checksums[each] for each in ordered}
@@ -147,6 +150,23 @@ class FrozenWeights:
         overwritten = [each for each, count in zip(before, counts, strict=True) if count]
         self._relied_on |= self._checksums_of(overwritten)
         self._keep(overwritten)
+
+
+def _worth_saving(root: nn.Module, candidates: Collection[Tensor]) -> set[Tensor]:
+    """The parameters of layers that a script may well draw at random, and that cost little to save.
+
+    peft keeps such a frozen copy of each new head that it trains, under "original_module".
+    """
+    frozen = sum(each.nbytes for each in candidates if not each.requires_grad)
+    saved: set[Tensor] = set()
+    for name, module in root.named_modules():
+        own = list(module.parameters(recurse=False))
+        is_small = sum(each.nbytes for each in own if each in candidates) <= min(
+            _SMALL_LAYER, frozen / 10
+        )
+        if is_small or "original_module" in name.split("."):
+            saved.update(own)
+    return saved
 
 
 def _without(state: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
