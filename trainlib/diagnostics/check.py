@@ -13,11 +13,13 @@ from torch.optim import Optimizer
 
 from trainlib.callback import Callback
 from trainlib.checkpoint.history import brief
+from trainlib.data.dataset import DatasetView
+from trainlib.diagnostics.duplicates import duplicates
 from trainlib.diagnostics.layers import layer_rows, output_shapes, shown_layers
 from trainlib.diagnostics.lost_state import Comparison, Moment
 from trainlib.diagnostics.probes import Probes
 from trainlib.diagnostics.rehearsal import Rehearsal
-from trainlib.diagnostics.samples import sample
+from trainlib.diagnostics.samples import GeneratorBackup, sample
 from trainlib.errors import first_line, listed, logger
 from trainlib.estimator import modules_in_eval_mode
 from trainlib.report import Report
@@ -94,6 +96,7 @@ def check(rehearsal: Rehearsal, writes_logs: bool, saves: bool) -> CheckReport:
         rehearsal.train(trainer, data, **options)
         report._notes.append(_what_ran(trainer, data))
         _inspect(report, trainer, watcher, rehearsal, data)
+        _check_data(report, rehearsal)
         at_break, at_end = watcher.moments[1], watcher.moments[-1]
         del trainer, watcher  # The next runs need their memory.
         with ExitStack() as tolerance:
@@ -153,6 +156,32 @@ def _inspect(
     _check_independence(report, probes, data)
 
 
+def _check_data(report: CheckReport, rehearsal: Rehearsal) -> None:
+    train, val = rehearsal.data.train.data, rehearsal.data.eval_sets.get("val")
+    if not isinstance(train, DatasetView):
+        return
+    with report._checking("whether a transform has a generator of its own"):
+        generators = GeneratorBackup([train])
+        train.batch(range(min(len(train), rehearsal.options.batch_size)))
+        if used := generators.used():
+            report.problems.append(
+                f"A transform or the dataset draws from a generator of its own ({used[0]}), which "
+                "each worker repeats and a resume starts again. Draw from the global generators "
+                "of torch, NumPy or random, which are seeded for each batch."
+            )
+    if val is None or not isinstance(val.data, DatasetView) or rehearsal.options.allow_overlap:
+        return
+    with report._checking("whether validation items are duplicates of training items"):
+        found, compared = duplicates(train, val.data)
+        # All of the training data is given as val_data on purpose, as to overfit it.
+        if found and not len(found) == compared == len(train):
+            report.problems.append(
+                f"{len(found)} of {compared} validation items (at {listed(found, 4)}) are "
+                "duplicates of training items, which flatters the score; drop the duplicates "
+                "before the split, or keep them together with groups."
+            )
+
+
 def _parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [parameter for group in optimizer.param_groups for parameter in group["params"]]
 
@@ -208,7 +237,7 @@ def _check_independence(report: CheckReport, probes: Probes, data: DataSplits) -
                 continue
             advice = "return a torchmetrics object or Pooled, which are computed over all items"
             if is_loss:
-                advice = "make it a mean, and if that is not over items, define batch_weight"
+                advice = "if it is a mean over tokens or the like, count them in batch_weight"
             report.problems.append(
                 f"{name} depends on how items fall into batches: the same items give "
                 f"{_distinct(large, small)} in one batch and {_distinct(small, large)} in batches "

@@ -18,6 +18,7 @@ from trainlib.errors import check_count, check_number
 from trainlib.plot import finished, new_figure
 from trainlib.report import Report
 from trainlib.training.optimizers import build_optimizers
+from trainlib.training.splits import DataSplits
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -34,10 +35,15 @@ class RangeTest(Report):
         suggestion: A rate to train at, or None if the loss never fell.
     """
 
-    def __init__(self, rates: list[float], losses: list[float]) -> None:
+    def __init__(self, rates: list[float], losses: list[float], untrained: list[float]) -> None:
+        """`untrained` has the losses of the same batches with no training, or is empty."""
         self.rates, self.losses = rates, losses
-        self._smooth = _smoothed(losses)
-        self.suggestion = _suggestion(rates, losses, self._smooth)
+        if untrained:
+            self._smooth, start = _paired_fall(losses, untrained)
+        else:
+            self._smooth = _smoothed(losses)
+            start = _start_of_fall(losses, self._smooth)
+        self.suggestion = None if start is None else _suggestion(rates, self._smooth, start)
 
     def plot(self, path: str | os.PathLike[str] | None = None) -> Figure:
         """Draw the loss against the rate, and save the picture at `path` if that is given."""
@@ -71,20 +77,34 @@ def _smoothed(losses: Sequence[float]) -> list[float]:
     return [float(np.median(values[max(0, i - reach) : i + reach + 1])) for i in range(len(values))]
 
 
-def _suggestion(rates: list[float], losses: list[float], smooth: list[float]) -> float | None:
-    """Midway, on a log scale, between where the loss has fallen halfway and where it is lowest.
-
-    None unless the loss fell by much more than it varies from step to step.
-    """
+def _start_of_fall(losses: list[float], smooth: list[float]) -> float | None:
+    """The first loss; None unless it fell by much more than it varies from step to step."""
     lowest = int(np.argmin(smooth))
     falling = [each for each in losses[: lowest + 1] if math.isfinite(each)]
     if len(falling) < 2:
         return None
     start = float(np.median(falling[: max(2, len(losses) // 20)]))
     noise = float(np.median(np.abs(np.diff(falling))))
-    if not start - smooth[lowest] > max(3 * noise, 0.01 * abs(start)):
-        return None
-    halfway = lowest
+    return start if start - smooth[lowest] > max(3 * noise, 0.01 * abs(start)) else None
+
+
+def _paired_fall(losses: list[float], untrained: list[float]) -> tuple[list[float], float | None]:
+    """The smoothed losses without their batches' own part, and their start if they surely fell."""
+    start = float(np.nanmean(untrained))
+    changes = np.nan_to_num(np.subtract(losses, untrained[: len(losses)]), nan=math.inf)
+    reach = max(2, len(changes) // 12)
+    windows = [changes[max(0, i - reach) : i + reach + 1] for i in range(len(changes))]
+    with np.errstate(all="ignore"):
+        means = [float(each.mean()) for each in windows]
+        best = windows[int(np.nanargmin(means))]
+        error = best.std() / math.sqrt(len(best))
+    has_fallen = -best.mean() > max(2.5 * error, 0.01 * abs(start))
+    return [start + each for each in means], start if has_fallen else None
+
+
+def _suggestion(rates: list[float], smooth: list[float], start: float) -> float:
+    """Midway, on a log scale, between where the loss has fallen halfway and where it is lowest."""
+    halfway = lowest = int(np.nanargmin(smooth))
     while halfway and smooth[halfway - 1] <= (start + smooth[lowest]) / 2:
         halfway -= 1
     return float(f"{math.sqrt(rates[halfway] * rates[lowest]):.2g}")
@@ -93,10 +113,12 @@ def _suggestion(rates: list[float], losses: list[float], smooth: list[float]) ->
 class _Sweep(Callback):
     """Sets each step's rate, notes its loss, and stops when that has diverged."""
 
-    def __init__(self, rates: list[float], ratios: list[list[float | None]]) -> None:
+    def __init__(
+        self, rates: list[float], ratios: list[list[float | None]], may_diverge: bool
+    ) -> None:
         """`ratios` has each group's rate over `lr`, or None for a group that keeps its own."""
         self.losses: list[float] = []
-        self._rates, self._ratios = rates, ratios
+        self._rates, self._ratios, self._may_diverge = rates, ratios, may_diverge
 
     def on_train_start(self, trainer: Trainer[Any, Any]) -> None:
         self._set_rate(trainer)
@@ -116,7 +138,7 @@ class _Sweep(Callback):
 
     def _has_diverged(self) -> bool:
         finite = [each for each in self.losses[:5] if math.isfinite(each)]
-        if len(self.losses) < 8 or not finite:
+        if len(self.losses) < 8 or not finite or not self._may_diverge:
             return False
         limit = max(finite) + abs(max(finite))
         return not any(each <= limit for each in self.losses[-3:])
@@ -130,15 +152,28 @@ def find_lr(rehearsal: Rehearsal, min_lr: float, max_lr: float, steps: int) -> R
         data = rehearsal.data._replace(eval_sets={}, monitors=[])
         if not isinstance(data.train.data, DatasetView):
             data = data._replace(train=sample(data.train, steps * rehearsal.options.accumulate))
-        ratios: list[list[float | None]] = []
-        trainer = rehearsal.trainer(sweep := _Sweep(rates, ratios), steps_only=True)
-        ratios += _ratios_to_lr(trainer, rehearsal.options.lr or 1e-3, rehearsal.options.eps)
-        vars(trainer.estimator)["schedulers"] = lambda: ()
-        one_epoch = {"steps_per_epoch": steps + 1, "max_epochs": 1}
-        rehearsal.train(
-            trainer, data, **one_epoch, log_every_steps=1, on_nonfinite="skip", ema_decay=None
-        )
-    return RangeTest(rates[: len(sweep.losses)], sweep.losses)
+        losses = _losses_at(rates, rehearsal, data)
+        found = RangeTest(rates := rates[: len(losses)], losses, [])
+        if found.suggestion is None and all(map(math.isfinite, losses[:5])):
+            # Small batches differ by more than the loss falls, so each is set against itself.
+            untrained = _losses_at([0.0] * len(rates), rehearsal, data, may_diverge=False)
+            found = RangeTest(rates, losses, untrained)
+    return found
+
+
+def _losses_at(
+    rates: list[float], rehearsal: Rehearsal, data: DataSplits, may_diverge: bool = True
+) -> list[float]:
+    """Train a copy for a step at each rate. Every call gets the same batches."""
+    ratios: list[list[float | None]] = []
+    trainer = rehearsal.trainer(sweep := _Sweep(rates, ratios, may_diverge), steps_only=True)
+    ratios += _ratios_to_lr(trainer, rehearsal.options.lr or 1e-3, rehearsal.options.eps)
+    vars(trainer.estimator)["schedulers"] = lambda: ()
+    one_epoch = {"steps_per_epoch": len(rates) + 1, "max_epochs": 1}
+    rehearsal.train(
+        trainer, data, **one_epoch, log_every_steps=1, on_nonfinite="skip", ema_decay=None
+    )
+    return sweep.losses
 
 
 def _ratios_to_lr(trainer: Trainer[Any, Any], lr: float, eps: float) -> list[list[float | None]]:

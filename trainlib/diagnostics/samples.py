@@ -18,6 +18,7 @@ from trainlib import torch_compat
 from trainlib.data.dataset import DatasetView
 from trainlib.data.inputs import DataInput
 from trainlib.data.sampled import KeptBatches, with_item_counts
+from trainlib.tree import leaves
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _MOST_OBJECTS_SEARCHED = 5000
@@ -57,13 +58,27 @@ def generator_state(generator: Any) -> Any:
     return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
 
 
+def _plain_state(state: Any) -> list[Any]:
+    return [each.tolist() if hasattr(each, "tolist") else each for each in leaves(state)]
+
+
 class GeneratorBackup:
     """The states of the generators that loaders, datasets and functions keep for themselves."""
 
     def __init__(self, roots: Iterable[object]) -> None:
         found = [each for each in _reachable(roots) if isinstance(each, GENERATORS)]
         usable = [each for each in found if not isinstance(each, random.SystemRandom)]
+        shared = _reachable([random.random, np.random.rand, torch.default_generator])
+        usable = [each for each in usable if not any(each is other for other in shared)]
         self._states = [(each, generator_state(each)) for each in usable]
+
+    def used(self) -> list[str]:
+        """The types of those that have been drawn from since."""
+        return [
+            f"{type(each).__module__.partition('.')[0]}.{type(each).__name__}"
+            for each, state in self._states
+            if _plain_state(generator_state(each)) != _plain_state(state)
+        ]
 
     def restore(self) -> None:
         for generator, state in self._states:
@@ -88,13 +103,13 @@ def _reachable(roots: Iterable[object]) -> Iterable[object]:
         elif inspect.isfunction(value):
             named = (value.__globals__.get(name) for name in value.__code__.co_names)
             waiting.extend(each for each in named if isinstance(each, GENERATORS))
-            waiting.extend(value.__closure__ or ())
+            waiting.extend([*(value.__closure__ or ()), value.__defaults__])
         elif isinstance(value, CellType):
             waiting.extend([] if value == CellType() else [value.cell_contents])
         elif isinstance(value, partial):
             waiting.extend([value.func, value.args, value.keywords])
-        elif inspect.ismethod(value):
-            waiting.extend([value.__self__, value.__func__])
+        elif hasattr(type(value), "__self__"):  # A method, which may be built in.
+            waiting.extend([value.__self__, getattr(value, "__func__", None)])
         else:
             waiting.append(getattr(value, "__dict__", None))
     return seen.values()
