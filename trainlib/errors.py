@@ -40,6 +40,11 @@ class NonFiniteError(TrainlibError):
     """A loss or gradient was NaN or infinite. The update was not applied."""
 
 
+def warn_unwritten(output: object, error: object) -> None:
+    """Report a failure to write a log or another output on which no result depends."""
+    logger.warning("cannot write to %s (%s); training goes on", output, str(error))
+
+
 def is_pruning(error: BaseException | None) -> bool:
     """Whether it is Optuna's way of giving up a trial, which is no failure."""
     return any(kind.__name__ == "TrialPruned" for kind in type(error).__mro__)

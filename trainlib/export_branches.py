@@ -31,7 +31,7 @@ def sizes_on_other_branches(program: torch.export.ExportedProgram) -> list[int] 
     """
     examples = [node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")]
     lengths = [each.shape[0] for each in examples if isinstance(each, Tensor) and each.ndim]
-    free = [each for each in lengths if isinstance(each, torch.SymInt)]
+    free: list[Any] = [each for each in lengths if isinstance(each, torch.SymInt)]
     if not free:
         return None
     sizes = set()

@@ -68,6 +68,7 @@ def test_wrappers(key):
 
 
 def test_buffers_outside_the_model_stay_and_are_named(caplog):
+    caplog.set_level("INFO", "trainlib")
     source, loss_fn = net(), nn.CrossEntropyLoss(torch.tensor([1.0, 3.0]))
     assert_same(load(net(), source.state_dict(), loss_fn=loss_fn), source)
     assert loss_fn.weight.tolist() == [1, 3] and "'loss_fn.weight'" in caplog.text

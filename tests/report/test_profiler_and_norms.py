@@ -29,6 +29,7 @@ def test_the_table_agrees_with_the_trace(caplog):
 
 
 def test_a_run_that_ends_early_leaves_no_profiler_on(caplog):
+    caplog.set_level(logging.INFO, "trainlib")
     profiler = Profiler(steps=100, skip=1, directory="traces")
     with pytest.raises(ZeroDivisionError):
         train(make(profiler, CrashAt(3)))

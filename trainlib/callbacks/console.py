@@ -22,7 +22,7 @@ from trainlib.callbacks.matrices import separate
 from trainlib.callbacks.streams import write
 from trainlib.callbacks.text import clock, printable, wrapped
 from trainlib.checkpoint.history import brief
-from trainlib.errors import is_pruning, logger
+from trainlib.errors import is_pruning, logger, warn_unwritten
 from trainlib.estimator import modules_in_eval_mode
 
 if TYPE_CHECKING:
@@ -148,7 +148,7 @@ class Lines(Callback):
     def _write(self, stream: TextIO, text: str) -> None:
         if (error := write(text, stream)) and not self._has_failed:
             self._has_failed = True
-            logger.warning("cannot write to the console (%s); training goes on", str(error))
+            warn_unwritten("the console", error)
 
     def _ending(self, trainer: Trainer[Any, Any]) -> str:
         if self._share_done(trainer) == 1:

@@ -16,7 +16,7 @@ from trainlib.callbacks.text import table
 from trainlib.checkpoint.paths import FILE_ERRORS, to_path, written_locally
 from trainlib.checkpoint.session_files import is_taken_over
 from trainlib.checkpoint.sessions import directories_of
-from trainlib.errors import check_count, logger
+from trainlib.errors import check_count, logger, warn_unwritten
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -104,7 +104,7 @@ class Profiler(Callback):
                 file.touch()  # torch only prints when it cannot write.
                 profile.export_chrome_trace(str(file))
         except FILE_ERRORS as error:
-            logger.warning("cannot write the trace %s: %s", path, error)
+            warn_unwritten(path, error)
         else:
             self.trace_path = str(path)
             logger.info("the trace is in %s", path)

@@ -25,7 +25,7 @@ from trainlib.callbacks.heatmap import heatmap
 from trainlib.callbacks.matrices import separate
 from trainlib.checkpoint.session_files import is_taken_over
 from trainlib.checkpoint.sessions import directories_of
-from trainlib.errors import first_line, logger
+from trainlib.errors import first_line, logger, warn_unwritten
 from trainlib.estimator import modes_kept
 from trainlib.rng import seeded
 from trainlib.tree import leaves, map_tensors
@@ -137,7 +137,7 @@ class TensorBoard(Callback):
 
     def _warn(self, error: Exception) -> None:
         if not self._has_failed:
-            logger.warning("cannot write to TensorBoard (%s); training goes on", str(error))
+            warn_unwritten("TensorBoard", error)
         self._has_failed = True
 
 

@@ -13,7 +13,7 @@ from trainlib.checkpoint.paths import FILE_ERRORS, AnyPath, RemoteError
 from trainlib.checkpoint.sessions import Session, directories_of, storage_at, timestamp, to_json
 from trainlib.checkpoint.storage import Storage
 from trainlib.config import with_config_redacted
-from trainlib.errors import SessionError, logger
+from trainlib.errors import SessionError, warn_unwritten
 
 _RECORD_FORMAT = 1
 
@@ -152,7 +152,7 @@ class SessionFiles:
                 self._home.replace_text(file, "".join(lines))
         except (OSError, RemoteError, SessionError) as error:
             if not self._has_warned:
-                logger.warning("cannot write %s: %s", self._home.directory / file, error)
+                warn_unwritten(self._home.directory / file, error)
             self._has_warned = True
             return False
         return True

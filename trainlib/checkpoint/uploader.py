@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 
 from trainlib.checkpoint.paths import RemoteError, RemotePath
-from trainlib.errors import logger
+from trainlib.errors import warn_unwritten
 
 PAUSE_SECONDS = 2.0
 SECONDS_TO_END = 30.0
@@ -40,9 +40,7 @@ class Uploader:
         with self._guard:
             left, self._waiting = list(self._waiting), {}
         for file in left:
-            logger.warning(
-                "%s is not up to date: %s", file, self._error or "the upload is too slow"
-            )
+            warn_unwritten(file, self._error or "the upload is too slow")
 
     def _run(self) -> None:
         is_last = False

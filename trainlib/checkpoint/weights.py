@@ -59,7 +59,7 @@ class ModuleWeights:
                 continue
             if kept:
                 part = rename.part.rstrip(".")
-                logger.warning("the file is of %r alone; not loaded: %s", part, listed(kept, 4))
+                logger.info("the file is of %r alone; not loaded: %s", part, listed(kept, 4))
             return
         raise errors[0]
 

@@ -48,12 +48,12 @@ def _copied(block: nn.Module, inputs: Any, output: Any) -> Any:
     return output.clone() if isinstance(output, Tensor) and torch.is_grad_enabled() else None
 
 
-def warn_of_large_root(estimator: nn.Module, blocks: list[nn.Module]) -> None:
+def report_large_root(estimator: nn.Module, blocks: list[nn.Module]) -> None:
     in_blocks = {id(parameter) for block in blocks for parameter in block.parameters()}
     total = sum(each.numel() for each in estimator.parameters())
     outside = sum(each.numel() for each in estimator.parameters() if id(each) not in in_blocks)
     if 2 * outside > total:
-        logger.warning(
+        logger.info(
             "%.0f%% of the weights are in no block, and every rank gathers those at once; put the "
             "layers in an nn.ModuleList or an nn.Sequential, or choose blocks with fully_shard",
             100 * outside / total,

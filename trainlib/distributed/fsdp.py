@@ -20,7 +20,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forward_method
 from torch.distributed.tensor import DTensor, distribute_tensor
 
-from trainlib.distributed.blocks import allow_changes_in_place, default_blocks, warn_of_large_root
+from trainlib.distributed.blocks import allow_changes_in_place, default_blocks, report_large_root
 from trainlib.distributed.comm import Communicator
 from trainlib.distributed.meta import is_on_meta, materialise
 from trainlib.distributed.serving import BlockServer
@@ -91,7 +91,7 @@ class FSDPStrategy(DataParallelStrategy):
         register_fsdp_forward_method(root, "_run_gathered")
         self._blocks = {name: m for name, m in root.named_modules() if isinstance(m, FSDPModule)}
         if self._stays_sharded:
-            warn_of_large_root(root, list(self._blocks.values())[1:])
+            report_large_root(root, list(self._blocks.values())[1:])
         for name, block in list(self._blocks.items())[1:]:
             block.register_forward_pre_hook(partial(self._before_gathering, name), prepend=True)
             block.register_forward_pre_hook(partial(self._after_gathering, name))
