@@ -156,15 +156,6 @@ def test_a_column_of_outputs_is_paired_with_a_vector_of_labels(loss_fn):
     assert loss == pytest.approx(loss_fn(model.cpu()(x)[:, 0], y.float()).item())
 
 
-@pytest.mark.parametrize("squeezes", [True, False])
-def test_another_function_that_broadcasts_them_is_warned_of(caplog, squeezes):
-    def loss_fn(output, y):
-        return ((output[:, 0] if squeezes else output) - y).square().mean()
-
-    quiet(Supervised(nn.Linear(4, 1), loss_fn)).evaluate(ArrayDataset(*points()), batch_size=10)
-    assert caplog.text.count("pairs every output with every label") == (not squeezes)
-
-
 class Inner(One):
     def loss(self, x):
         self.record(seen=self.progress.step)

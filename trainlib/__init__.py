@@ -17,6 +17,7 @@ from trainlib.data.transforms import Transform
 from trainlib.data.windows import WindowDataset
 from trainlib.errors import CheckpointError, NonFiniteError, SessionError, TrainlibError
 from trainlib.estimator import (
+    BatchMean,
     Estimator,
     EstimatorKwargs,
     Metrics,
@@ -39,6 +40,7 @@ _old_paths.install()
 
 __all__ = [
     "ArrayDataset",
+    "BatchMean",
     "BatchedDataset",
     "Callback",
     "CheckpointError",

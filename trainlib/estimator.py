@@ -1,10 +1,12 @@
 """What the user implements."""
 
 import inspect
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
+from types import FrameType
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -17,6 +19,7 @@ from typing import (
     get_args,
     get_origin,
 )
+from weakref import WeakSet
 
 import torch
 from torch import Tensor, nn
@@ -62,6 +65,18 @@ class Pooled:
         self.tensors = tensors
 
 
+@dataclass(frozen=True)
+class BatchMean:
+    """A number that depends on its batch by design, and is meant as a mean over the batches.
+
+    ```python
+    BatchMean((similarities.argmax(1) == torch.arange(len(similarities))).float().mean())
+    ```
+    """
+
+    value: float | Tensor
+
+
 class WholeSetMetric(Protocol):
     """The part of a metric object, such as a torchmetrics `Metric`, that ends a pass."""
 
@@ -74,10 +89,16 @@ def is_metric_object(value: object) -> bool:
 
 
 Value: TypeAlias = (
-    float | Tensor | Pooled | WholeSetMetric | Mapping[str, "Value"] | Sequence[float | Tensor]
+    float
+    | Tensor
+    | BatchMean
+    | Pooled
+    | WholeSetMetric
+    | Mapping[str, "Value"]
+    | Sequence[float | Tensor]
 )
 Metrics: TypeAlias = Mapping[str, Value]
-"""Names and values: numbers, one-element tensors, torchmetrics objects or `Pooled`."""
+"""Names and values: numbers, one-element tensors, torchmetrics objects, `Pooled` or `BatchMean`."""
 
 Losses: TypeAlias = Tensor | Sequence[Tensor | None] | Iterator[Tensor | None] | None
 Optimizers: TypeAlias = Optimizer | Sequence[Optimizer] | Mapping[str, Optimizer]
@@ -133,6 +154,11 @@ class Link:
         self.step = 0
         self.epoch = 0
         self.recorded: list[tuple[str, Value]] | None = None
+
+
+# It is no attribute of a link, because a copy of an estimator is in no trainer.
+links_in_use: WeakSet[Link] = WeakSet()
+"""The links of the estimators that a trainer is training or scoring right now."""
 
 
 class _HasForward(Protocol[P, R_co]):
@@ -245,6 +271,11 @@ class Estimator(nn.Module, ABC, Generic[K]):
                 # A copy, because an update may change the tensor before it is read.
                 kept = _copy(value) if isinstance(value, Tensor) else map_tensors(_copy, value)
                 link.recorded.append((prefix + name, kept))
+        elif not torch.compiler.is_compiling() and link in links_in_use and not _is_part_of_loss():
+            raise RuntimeError(
+                f"record({', '.join(values)}) works only inside loss, so it would be lost here; "
+                "return the value from metrics, or add it to the row in Callback.on_evaluate"
+            )
 
     @property
     def progress(self) -> Progress:
@@ -256,13 +287,29 @@ class Estimator(nn.Module, ABC, Generic[K]):
         """The rate that the estimator has chosen for a `train` that gives none, if it has."""
         return getattr(inspect.signature(self.optimizers).parameters.get("lr"), "default", None)
 
+    def _default_eps(self) -> object:
+        """The same for `eps`."""
+        return getattr(inspect.signature(self.optimizers).parameters.get("eps"), "default", None)
+
+    def _sums_loss(self) -> bool:
+        """Whether its loss is known to be a sum over the items, before it has run."""
+        return False
+
     def _weighs_losses(self) -> bool:
         """Whether its loss may be a mean over something other than its metrics are."""
         return False
 
-    def _loss_weight(self, batch: Mapping[str, Any]) -> float | None:
+    def _loss_weight(self, batch: Mapping[str, Any]) -> float | Tensor | None:
         """If so, that weight for one batch. None counts items."""
         return None
+
+    def _metric_functions(self) -> Mapping[str, Callable[..., Any]]:
+        """By name, the functions behind its metrics, which an evaluation may call on any items."""
+        return {}
+
+    def _metrics_in_pass(self, *args: Any, **kwargs: Any) -> Mapping[str, object]:
+        """`metrics`, with a `FunctionResult` for each of those functions."""
+        return self.metrics(*args, **kwargs)
 
     def _measures(self) -> bool:
         """Whether evaluating it gives anything but losses."""
@@ -275,6 +322,32 @@ class Estimator(nn.Module, ABC, Generic[K]):
 
 def _copy(tensor: Tensor) -> Tensor:
     return tensor.detach().clone()
+
+
+def _is_part_of_loss() -> bool:
+    """Whether `record` was reached through `loss`, `forward`, or a method that those call.
+
+    Anyone may call these, and what they record is logged when the trainer itself calls them.
+    """
+    frame: FrameType | None = sys._getframe(2)
+    while frame is not None:
+        code = frame.f_code
+        if code.co_name in ("loss", "forward"):
+            return True
+        owner = frame.f_locals.get("self") if "self" in code.co_varnames else None
+        if isinstance(owner, Estimator) and code.co_name in _methods_of_loss(type(owner)):
+            return True
+        frame = frame.f_back
+    return False
+
+
+def _methods_of_loss(cls: type) -> list[str]:
+    """The names that `loss` and `forward` use, directly or through other methods."""
+    names = ["loss", "forward"]
+    for name in names:
+        if inspect.isfunction(method := getattr(cls, name, None)):
+            names += set(inspect.unwrap(method).__code__.co_names).difference(names)
+    return names
 
 
 def _batch_type_of(cls: type[Estimator[Any]]) -> object:

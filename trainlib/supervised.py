@@ -2,9 +2,11 @@
 
 import copy
 import inspect
+import warnings
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
-from typing import Any, TypeVar
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -12,20 +14,20 @@ from torch.optim import Optimizer
 from typing_extensions import ReadOnly, Unpack
 
 from trainlib.arguments import overrides
-from trainlib.errors import check_callable, logger, nearest
-from trainlib.estimator import Estimator, EstimatorKwargs, Metrics, OptimizerKwargs, Value
-from trainlib.loss_functions import (
-    BroadcastWatch,
-    differ_by_last_axis,
-    is_elementwise,
-    is_mean_over_classes,
-    mean_denominator,
-    setting,
+from trainlib.backup import leaving_no_mark
+from trainlib.errors import check_callable, nearest
+from trainlib.estimator import (
+    Estimator,
+    EstimatorKwargs,
+    Metrics,
+    OptimizerKwargs,
+    Value,
+    is_metric_object,
 )
-from trainlib.rng import CPU
+from trainlib.loss_functions import is_elementwise, is_mean_over_classes, mean_denominator, setting
+from trainlib.rng import CPU, seeded
 from trainlib.tree import widened
-
-T = TypeVar("T")
+from trainlib.watch import FIELD, OUTPUT, TargetError, Watch, differ_by_unit_axes, unwatched
 
 
 class SupervisedBatch(EstimatorKwargs):
@@ -36,16 +38,28 @@ class SupervisedBatch(EstimatorKwargs):
     labels: ReadOnly[Any]
 
 
+class FunctionResult(NamedTuple):
+    """What a metric function has made of one batch. The evaluation may call it on other items.
+
+    Attributes:
+        value: Its result, or the exception that it has raised.
+    """
+
+    arguments: tuple[Any, Any]
+    value: Any
+
+
 class Supervised(Estimator[SupervisedBatch]):
     """Train a plain `nn.Module` on `(inputs, labels)` batches, with no batch map.
 
     Args:
         model: Called on the inputs.
-        loss_fn: `(output, labels)` to the mean loss.
-        metrics: Names to functions of `(output, labels)`, or to torchmetrics objects.
+        loss_fn: `(output, labels)` to the mean loss, or to the sum if it has `reduction="sum"`.
+        metrics: Names to functions of `(output, labels)`, or to torchmetrics objects. Each gives
+            its value for the whole set.
         optimizer: A class, a factory, or a name in `torch.optim`; Adam by default. It is called
-            with the parameters, and with `lr` and `eps` if it takes them. A rate that a factory
-            or a `partial` has is used unless `train` gives one.
+            with the parameters, and with `lr` and `eps` if it takes them. Its own defaults for
+            those hold unless `train` gives others.
     """
 
     def __init__(
@@ -58,16 +72,11 @@ class Supervised(Estimator[SupervisedBatch]):
     ) -> None:
         super().__init__()
         check_callable("loss_fn", loss_fn)
-        if setting(loss_fn, "reduction") == "sum":
-            logger.warning(
-                "loss_fn has reduction='sum', so the reported loss, and gradients that are "
-                "accumulated or shared by ranks, depend on the batch size; use 'mean'"
-            )
         self.model = model
         self.loss_fn = loss_fn
         self._make_optimizer = _optimizer_factory(optimizer or "Adam")
         self._scored: list[tuple[Any, Any]] = []
-        self._watched: set[str] = set()
+        self._label_fits: dict[str, tuple[bool, bool]] = {}
         self._metrics: dict[str, Any] = {}
         for name, metric in (metrics or {}).items():
             check_callable(f"metric {name!r}", metric)
@@ -79,7 +88,7 @@ class Supervised(Estimator[SupervisedBatch]):
         )
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state = {"_watched": set(), **state}  # An older pickle lacks it.
+        state = {"_label_fits": {}, **state}  # An older pickle lacks it.
         super().__setstate__(state)  # type: ignore[no-untyped-call]
 
     def forward(self, inputs: Any) -> Any:
@@ -89,13 +98,20 @@ class Supervised(Estimator[SupervisedBatch]):
         output = self(inputs)
         if self._metrics and not self.training and self._link.recorded is not None:
             self._scored[:] = [(inputs, output)]  # The trainer calls `metrics` next.
-        if not differ_by_last_axis(output, labels):
-            return self.loss_fn(output, labels)
-        if is_elementwise(self.loss_fn):
-            return self.loss_fn(output, labels.reshape(output.shape))
-        return self._call_watched("loss_fn", self.loss_fn, output, labels)
+        return self.loss_fn(output, self._fitted_labels("", self.loss_fn, output, labels))
 
     def metrics(self, inputs: Any, labels: Any) -> Metrics:
+        return self._measured(inputs, labels, lambda function, *arguments: function(*arguments))
+
+    def _metric_functions(self) -> Mapping[str, Callable[..., Any]]:
+        return {name: each for name, each in self._metrics.items() if not hasattr(each, "compute")}
+
+    def _metrics_in_pass(self, **batch: Any) -> Mapping[str, object]:
+        if overrides(self, Supervised, "metrics"):
+            return self.metrics(**batch)
+        return self._measured(batch["inputs"], batch["labels"], _attempted)
+
+    def _measured(self, inputs: Any, labels: Any, call: Callable[..., Any]) -> dict[str, Any]:
         values = {}
         seen, output = self._scored.pop() if self._scored else (None, None)
         if self._metrics and seen is not inputs:
@@ -103,29 +119,34 @@ class Supervised(Estimator[SupervisedBatch]):
         with _without_autocast():
             output = widened(output)
             for name, metric in self._metrics.items():
-                is_object = hasattr(metric, "compute")
-                function = metric.update if is_object else metric
-                result = self._call_watched(f"the metric {name!r}", function, output, labels)
-                values[name] = metric if is_object else result
+                fitted = self._fitted_labels(name, metric, output, labels)
+                if hasattr(metric, "compute"):
+                    metric.update(output, fitted)
+                    values[name] = metric
+                else:
+                    values[name] = call(metric, output, fitted)
         return values
 
-    def _call_watched(
-        self, name: str, function: Callable[[Any, Any], T], output: Any, labels: Any
-    ) -> T:
-        """`function(output, labels)`. The first time that it could, see whether it broadcasts."""
-        may_broadcast = differ_by_last_axis(output, labels) and labels.numel() > 1
-        if not may_broadcast or torch.compiler.is_compiling() or name in self._watched:
-            return function(output, labels)
-        self._watched.add(name)
-        with BroadcastWatch() as watch:
-            result = function(output, labels)
-        if watch.has_seen:
-            logger.warning(
-                "%s pairs every output with every label, because the shapes %s and %s broadcast; "
-                "give both one shape",
-                *(name, tuple(output.shape), tuple(labels.shape)),
-            )
-        return result
+    def _fitted_labels(self, name: str, function: Any, output: Any, labels: Any) -> Any:
+        """Labels that match the output one for one, in its shape and dtype if `function` needs it.
+
+        A function of the user's may squeeze the output itself, so it is tried out first.
+        """
+        if not isinstance(output, Tensor) or not isinstance(labels, Tensor) or output.is_nested:
+            return labels
+        if output.shape == labels.shape:
+            if labels.is_floating_point():
+                return labels
+        elif output.numel() != labels.numel() or not differ_by_unit_axes(output, labels):
+            return labels
+        if is_elementwise(function):
+            return _fitted(labels, output, True, True)
+        case = f"{name} {output.ndim} {labels.ndim} {labels.dtype}"
+        if case not in self._label_fits and labels.shape[:1] in ((), (1,)):
+            case += " single"  # One item cannot show whether more would be broadcast.
+        if case not in self._label_fits and not torch.compiler.is_compiling():
+            self._label_fits |= unwatched(partial(_first_fit, case, function, output, labels))
+        return _fitted(labels, output, *self._label_fits.get(case, (False, False)))
 
     def optimizers(self, **kwargs: Unpack[OptimizerKwargs]) -> Optimizer:
         taken = inspect.signature(self._make_optimizer).parameters
@@ -139,17 +160,23 @@ class Supervised(Estimator[SupervisedBatch]):
         return self._make_optimizer(self.parameters(), **given)
 
     def _default_lr(self) -> object:
-        factory = self._make_optimizer
         if overrides(self, Supervised, "optimizers"):
             return super()._default_lr()
-        if inspect.isfunction(factory):  # A class's default is not the user's choice.
-            return getattr(inspect.signature(factory).parameters.get("lr"), "default", None)
-        return getattr(factory, "keywords", {}).get("lr")
+        return _own_default(self._make_optimizer, "lr")
+
+    def _default_eps(self) -> object:
+        if overrides(self, Supervised, "optimizers"):
+            return super()._default_eps()
+        return _own_default(self._make_optimizer, "eps")
+
+    def _sums_loss(self) -> bool:
+        is_sum = setting(self.loss_fn, "reduction") == "sum"
+        return is_sum and not overrides(self, Supervised, "loss")
 
     def _weighs_losses(self) -> bool:
         return is_mean_over_classes(self.loss_fn) and not overrides(self, Supervised, "loss")
 
-    def _loss_weight(self, batch: Mapping[str, Any]) -> float | None:
+    def _loss_weight(self, batch: Mapping[str, Any]) -> float | Tensor | None:
         return mean_denominator(self.loss_fn, batch.get("labels"))
 
     def _measures(self) -> bool:
@@ -167,6 +194,61 @@ class Supervised(Estimator[SupervisedBatch]):
             case tuple((inputs,)) | list((inputs,)) | (Tensor() as inputs):
                 return {"inputs": inputs}
         return batch
+
+
+def _attempted(function: Callable[[Any, Any], Value], output: Any, labels: Any) -> FunctionResult:
+    """An AUC warns or raises on a batch of one class, which is no fault of the whole set."""
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            return FunctionResult((output, labels), function(output, labels))
+    except TargetError:
+        raise
+    except Exception as error:
+        return FunctionResult((output, labels), error)
+
+
+def _fitted(labels: Tensor, output: Tensor, reshapes: bool, casts: bool) -> Tensor:
+    if casts and not labels.is_floating_point():
+        labels = labels.to(torch.promote_types(output.dtype, torch.float32))
+    return labels.reshape(output.shape) if reshapes else labels
+
+
+def _first_fit(
+    case: str, function: Any, output: Tensor, labels: Tensor
+) -> dict[str, tuple[bool, bool]]:
+    """The least change of the labels with which `function` neither raises nor broadcasts."""
+    for fit in ((False, False), (True, False), (False, True), (True, True)):
+        own_output, own_labels = output.detach().clone(), _fitted(labels, output, *fit).clone()
+        watch = Watch()
+        watch.mark(own_output, OUTPUT)
+        watch.mark(own_labels, FIELD)
+        with suppress(Exception), _on_trial(function, output.device) as tried:
+            if is_metric_object(result := watch.call(tried, own_output, own_labels)):
+                result.reset()
+            return {case: fit}
+    return {}
+
+
+@contextmanager
+def _on_trial(function: Any, device: torch.device) -> Iterator[Callable[..., Any]]:
+    """Gives a loss or metric to call in a block that leaves no mark on it."""
+    with ExitStack() as stack, warnings.catch_warnings(action="ignore"), seeded(0, device):
+        if hasattr(function, "compute"):
+            function = copy.deepcopy(function).update
+        elif isinstance(function, nn.Module):
+            stack.enter_context(leaving_no_mark(function))
+        yield function
+
+
+def _own_default(factory: Callable[..., Optimizer], name: str) -> object:
+    """What the optimizer takes for a setting that it is not given."""
+    taken = inspect.signature(factory).parameters
+    if name in taken:
+        return taken[name].default
+    if any(each.kind is each.VAR_KEYWORD for each in taken.values()):  # It hands them on.
+        with suppress(Exception):
+            return factory([nn.Parameter(torch.zeros(1, 1))]).defaults.get(name)
+    return None
 
 
 @contextmanager

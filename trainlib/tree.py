@@ -87,17 +87,28 @@ def private_copy(value: Any) -> Any:
     return map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else copy.deepcopy(x), value)
 
 
-def join(parts: Sequence[Any]) -> Any:
-    """Join batches along their items. A list holds items; other containers hold fields."""
+def join(parts: Sequence[Any], allow_ragged: bool = False) -> Any:
+    """Join batches along their items. A list holds items; other containers hold fields.
+
+    With `allow_ragged`, tensors whose items differ in shape give a list with a tensor for each.
+    """
     first = parts[0]
     if isinstance(first, Tensor | np.ndarray):
-        return join_tensors([torch.as_tensor(part) for part in parts])
+        tensors = [torch.as_tensor(part) for part in parts]
+        try:
+            return join_tensors(tensors)
+        except ValueError:
+            if not allow_ragged:
+                raise
+        rank = max(each.ndim for each in tensors)
+        return [item for each in tensors for item in (each if each.ndim == rank else [each])]
     if isinstance(first, list):
         return [item for part in parts for item in part]
     if children(first) is None:
         return None if first is None else list(parts)
     contents = [children(part) or {} for part in parts]
-    return rebuild(first, {key: join([each[key] for each in contents]) for key in contents[0]})
+    fields = {key: join([each[key] for each in contents], allow_ragged) for key in contents[0]}
+    return rebuild(first, fields)
 
 
 def join_tensors(tensors: list[Tensor], axis: int = 0, where: str = "") -> Tensor:

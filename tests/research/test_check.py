@@ -60,8 +60,8 @@ def test_a_column_broadcast_against_a_vector():
     def loss(self, x, y):
         return (self(x)[:, :1] - y).square().mean()
 
-    (problem,) = problems(variant(Classifier, loss=loss), batch_size=32)
-    assert "(32, 1) and (32,) (test_check.py, line" in problem
+    with pytest.raises(ValueError, match=r"is broadcast against .* \(test_check.py, line"):
+        problems(variant(Classifier, loss=loss), batch_size=32)
 
 
 @pytest.mark.parametrize(
@@ -103,7 +103,7 @@ def test_ties_that_rounding_breaks_in_a_pooled_score_are_no_problem():
 @pytest.mark.parametrize(
     "loss",
     [
-        lambda self, x, y: F.cross_entropy(self(x), y, reduction="sum"),
+        lambda self, x, y: F.cross_entropy(self(x), y, reduction="none").sum(),
         lambda self, x, y: F.cross_entropy(self(x), y, torch.tensor([1.0, 30])),
     ],
 )

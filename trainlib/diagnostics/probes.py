@@ -1,11 +1,8 @@
 """Run a model on a few chosen batches, to see how its results depend on them."""
 
 import math
-import os
-import traceback
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -21,21 +18,17 @@ from trainlib.data.source import BatchContext
 from trainlib.distributed.comm import Communicator
 from trainlib.distributed.strategy import Strategy
 from trainlib.estimator import Estimator, modes_kept
-from trainlib.loss_functions import broadcasts
 from trainlib.rng import seeded
 from trainlib.training.batches import BatchPreparer
 from trainlib.training.evaluation import Evaluator, evaluating
+from trainlib.training.items import NotComparable, selected
 from trainlib.training.losses import EstimatorCaller
+from trainlib.training.mean_probe import rounding_of
 from trainlib.training.precision import Precision
-from trainlib.tree import HALF_DTYPES, children, leaves, private_copy, rebuild
+from trainlib.tree import leaves, private_copy
 
 _FEW = 7  # A number of items that is seldom the width of a layer.
 _MOST_SCORED = 49
-_LIBRARIES = (f"{Path(torch.__file__).parent}{os.sep}", f"{Path(__file__).parents[1]}{os.sep}")
-
-
-class NotComparable(Exception):
-    """A probe cannot be made on this model or data. The message says why."""
 
 
 class Probes:
@@ -54,10 +47,7 @@ class Probes:
         self._as_given = BatchPreparer(estimator, dict, self._strategy, False, False, False)
         self._caller = EstimatorCaller(estimator, Precision("fp32", device))
         self._suffixes = loss_suffixes
-        # A GPU may compute in TensorFloat-32, and choose other kernels for other sizes.
-        self._tolerance = 1e-4 if device.type == "cpu" else 3e-3
-        if any(parameter.dtype in HALF_DTYPES for parameter in estimator.parameters()):
-            self._tolerance = 3e-2
+        self._tolerance = rounding_of(estimator, device)
 
     # What `loss` computes.
 
@@ -160,6 +150,7 @@ class Probes:
             batches = [Batch(_selected(kwargs, part, items), len(part)) for part in parts]
             prepare = self._as_given
         evaluator = Evaluator(self._caller, prepare, Communicator(), lambda: self._suffixes)
+        evaluator.probe = None  # Training has refused what that would, and these batches are ours.
         with evaluating(self._estimator, self._strategy, seed):
             scores = evaluator.score(self._each_from_the_start(batches), "the data")
         # Rounding differs with a batch's size, and may break a tie that moves a rank such as AUC.
@@ -187,34 +178,27 @@ def _has_rows(tensor: Tensor, items: int) -> bool:
     return tensor.shape[:1] == (items,) and tensor.shape[1:2] != (items,)
 
 
-def _selected(value: Any, order: list[int], items: int) -> Any:
-    """A batch of these items of another."""
-    if isinstance(value, Tensor) and value.ndim:
-        if _has_rows(value, items) or (
-            value.ndim == 2 and value.is_floating_point() and len(value) == items
-        ):
-            return value[order]
-    elif isinstance(value, list) and len(value) == items and type(value) is list:
-        return [value[index] for index in order]
-    elif value is None or isinstance(value, Tensor | bool | int | float | str):
-        return value
-    elif not isinstance(value, list) and (contents := children(value)) is not None:
-        return rebuild(
-            value, {key: _selected(each, order, items) for key, each in contents.items()}
+def _selected(batch: Any, order: list[int], items: int) -> Any:
+    """As `selected`, but not where the items might as well lie on a tensor's second axis."""
+    for each in leaves(batch):
+        is_square = (
+            isinstance(each, Tensor) and not each.is_nested and each.shape[:2] == (items,) * 2
         )
-    raise NotComparable("a batch cannot be taken apart into its items")
+        if is_square and not (each.ndim == 2 and each.is_floating_point()):
+            raise NotComparable("a batch cannot be taken apart into its items")
+    return selected(batch, order, items)
 
 
 class LossWatch(TorchFunctionMode):
-    """Notes operations that pair every item of a batch with every other.
+    """Notes whether a loss pairs every item of a batch with every other.
 
     Attributes:
-        broadcast: The shapes and the place of the first `(N, 1)` that met an `(N,)`.
         compares_items: There was a matrix of items by items, as in a contrastive loss.
     """
 
+    broadcast = None  # Training itself refuses a broadcast.
+
     def __init__(self, items: int | None) -> None:
-        self.broadcast: str | None = None
         self.compares_items = False
         self._items = items
 
@@ -228,13 +212,6 @@ class LossWatch(TorchFunctionMode):
         result = func(*args, **kwargs or {})
         if not isinstance(result, Tensor) or not result.requires_grad or result.is_nested:
             return result
-        if broadcasts(func, args, result):
-            one, other = args[:2]
-            # A tensor is set against itself on purpose, as in a ranking loss.
-            if self.broadcast is None and one.data_ptr() != other.data_ptr():
-                self.broadcast = (
-                    f"{tuple(one.shape)} and {tuple(other.shape)}{_place_in_user_code()}"
-                )
         if (
             self._items
             and result.ndim == 2
@@ -242,10 +219,3 @@ class LossWatch(TorchFunctionMode):
         ):
             self.compares_items |= max(result.shape) <= 2 * self._items
         return result
-
-
-def _place_in_user_code() -> str:
-    frames = [
-        each for each in traceback.extract_stack() if not each.filename.startswith(_LIBRARIES)
-    ]
-    return f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""

@@ -2,10 +2,12 @@
 
 import inspect
 import math
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from trainlib.arguments import arguments_of, overrides
@@ -17,6 +19,10 @@ from trainlib.estimator import BATCH_METHODS, Estimator
 from trainlib.supervised import Supervised
 from trainlib.training.counting import ItemCounter, cannot_count
 from trainlib.training.device import to_device
+from trainlib.tree import children
+from trainlib.watch import FIELD, Text, Watch
+
+_MOST_WATCHED = 8  # Single items show no broadcast, so the watch waits a while for a larger batch.
 
 
 class MicroBatch(NamedTuple):
@@ -28,6 +34,9 @@ class MicroBatch(NamedTuple):
         size: Its items; None if it came from an iterable of batches.
         items: Its items, if need be as they were counted; None if they cannot be.
         is_dummy: It only keeps a rank that has no items in step with the others, and has weight 0.
+        count: Its true `weight`, if that is on the device. Its items then stand in on the host.
+        correction: With a `count`, the factor that gives its loss its true share of the step.
+        watch: For the first batch of a call, what `loss` and `metrics` are to run under.
     """
 
     kwargs: Mapping[str, Any]
@@ -36,6 +45,9 @@ class MicroBatch(NamedTuple):
     size: int | None
     items: int | None
     is_dummy: bool
+    count: Tensor | None = None
+    correction: Tensor | None = None
+    watch: Watch | None = None
 
 
 class BatchPreparer:
@@ -43,6 +55,11 @@ class BatchPreparer:
 
     Attributes:
         example: The arguments of the session's first step, until someone takes them.
+        first: This call's first training batch of several items, until someone takes it.
+        text_fields: The fields that hold the class numbers of text, by their key or position in a
+            batch as it was read. For each, the first few of its classes: at least three, if it has
+            so many.
+        evaluates_sums: Whether an evaluation has found that `loss` is a sum over the items.
     """
 
     def __init__(
@@ -55,10 +72,14 @@ class BatchPreparer:
         scales_loss: bool,
     ) -> None:
         self.example: Mapping[str, Any] | None = None
+        self.first: MicroBatch | None = None
+        self.text_fields: Mapping[Any, Sequence[object]] = {}
+        self.evaluates_sums = False
+        self._watched = Counter[str]()
         self._estimator = estimator
         self._batch_map = estimator._as_kwargs if batch_map is None else batch_map
         self._has_batch_map = batch_map is not None
-        self._device, self._comm = strategy.device, strategy.comm
+        self.device, self._comm = strategy.device, strategy.comm
         self._channels_last = channels_last
         self._pin = pin_memory
         self._counts_items = not overrides(estimator, Estimator, "batch_weight")
@@ -75,17 +96,48 @@ class BatchPreparer:
 
         The number of items may stand in for that weight, which `Step` then corrects.
         """
-        microbatches = list(map(self.microbatch, step.batches))
+        if self._watched[""] < _MOST_WATCHED:
+            microbatches = [self.watched_if_first(batch, "") for batch in step.batches]
+            self.first = next((each for each in microbatches if each.watch), None)
+        else:
+            microbatches = list(map(self.microbatch, step.batches))
         if microbatches and self._estimator._link.step == 0:
             self.example = microbatches[0].kwargs
-        if self._items_are_total and step.items is not None:
+        if len(microbatches) > 1 and any(each.count is not None for each in microbatches):
+            microbatches = _with_corrections(microbatches, self.device)
+        if self._items_are_total and step.items:
             return microbatches, step.items
-        own_weight = sum(microbatch.weight for microbatch in microbatches)
-        return microbatches, self._comm.all_reduce([own_weight])[0]
+        if total := self._total_weight(microbatches):
+            return microbatches, total
+        # As in a loop of one's own, a batch with no items makes a step: DP-SGD must add its noise.
+        for index, each in enumerate(microbatches):
+            if each.items == 0 and not each.is_dummy:
+                microbatches[index] = each._replace(weight=1.0, count=None, correction=None)
+        return microbatches, self._total_weight(microbatches)
+
+    def _total_weight(self, microbatches: list[MicroBatch]) -> float:
+        return self._comm.all_reduce([sum(each.weight for each in microbatches)])[0]
 
     def take_example(self) -> Mapping[str, Any] | None:
         example, self.example = self.example, None
         return example
+
+    def watched_if_first(self, batch: Batch, data_name: str) -> MicroBatch:
+        """`microbatch(batch)`, with a watch if it is the first that this call has of that data."""
+        if batch.is_dummy or self._watched[data_name] >= _MOST_WATCHED:
+            return self.microbatch(batch)
+        watch, fields = Watch(self._estimator), children(batch.data) or {}
+        watch.mark(batch.data, FIELD)
+        for key in self.text_fields.keys() & fields.keys():
+            watch.mark(fields[key], FIELD._replace(text=Text(key, self.text_fields[key])))
+        # The watch follows text through the batch map.
+        microbatch = (
+            watch.call(self.microbatch, batch) if self.text_fields else self.microbatch(batch)
+        )
+        watch.mark(microbatch.kwargs, FIELD)
+        watch.items, watch.gave_sum = microbatch.items, self._estimator._sums_loss()
+        self._watched[data_name] += 1 if microbatch.items in (0, 1) else _MOST_WATCHED
+        return microbatch._replace(watch=watch)
 
     def microbatch(self, batch: Batch) -> MicroBatch:
         mapped = self._mapped(batch.data)
@@ -104,6 +156,10 @@ class BatchPreparer:
         loss_weight = None
         if self._weighs_losses and not batch.is_dummy:
             loss_weight = self._estimator._loss_weight(mapped)  # Still on the host.
+        if isinstance(loss_weight, Tensor):
+            if self._comm.world_size == 1:
+                return MicroBatch(kwargs, weight, weight, batch.size, items, False, loss_weight)
+            loss_weight = float(loss_weight)  # The ranks add their weights up on the host.
         if loss_weight is None:
             loss_weight = weight
         return MicroBatch(kwargs, loss_weight, weight, batch.size, items, batch.is_dummy)
@@ -137,7 +193,7 @@ class BatchPreparer:
         ]
 
     def _on_device(self, mapped: Mapping[str, Any]) -> dict[str, Any]:
-        device, channels_last, pin = self._device, self._channels_last, self._pin
+        device, channels_last, pin = self.device, self._channels_last, self._pin
         return {key: to_device(value, device, channels_last, pin) for key, value in mapped.items()}
 
     def _batch_weight(self, kwargs: Mapping[str, Any]) -> float | None:
@@ -148,6 +204,17 @@ class BatchPreparer:
         if not is_one_number or not 0 <= (weight := float(given)) < math.inf:
             raise ValueError(f"batch_weight must give one finite number, 0 or more, not {given!r}")
         return weight
+
+
+def _with_corrections(microbatches: list[MicroBatch], device: torch.device) -> list[MicroBatch]:
+    """Each is weighted by its items on the host, and corrected to its count on the device."""
+    counts = [each.weight if each.count is None else each.count for each in microbatches]
+    total_count = torch.as_tensor(sum(counts), device=device).float().clamp(min=1e-30)
+    total_weight = sum(each.weight for each in microbatches)
+    return [
+        each._replace(correction=count / total_count * (total_weight / (each.weight or 1)))
+        for each, count in zip(microbatches, counts, strict=True)
+    ]
 
 
 def bind_trainer(batch_map: Callable[..., Any], trainer: object) -> Callable[[Any], Any]:

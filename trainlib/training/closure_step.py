@@ -25,9 +25,10 @@ class ClosureStep(Step):
         def closure() -> Tensor:
             outputs.append(evaluate_once(microbatches, total_weight))
             (update,) = outputs[-1].updates
+            update.applied &= bool(update.losses)  # A batch with no items has none.
             if not update.applied:
                 raise _NoUsableLoss
-            return update.mean_loss()
+            return update.mean_loss() * update.weight if self._is_sum else update.mean_loss()
 
         try:
             with _undone_on_error(optimizer) as weights:

@@ -20,12 +20,15 @@ from trainlib.torch_compat import profiled
 from trainlib.training.adam import is_plain_adam
 from trainlib.training.batches import MicroBatch
 from trainlib.training.compiler import Compiler
+from trainlib.training.evaluation import evaluating, losses_and_records
 from trainlib.training.fused import with_strides_of
 from trainlib.training.graph import OWN_BACKWARD, AdamGroup
 from trainlib.training.losses import LossGenerator
+from trainlib.training.mean_probe import on_trial
 from trainlib.training.optimizers import NamedOptimizer
 from trainlib.training.output import StepOutput
 from trainlib.training.step import Step, StepParts
+from trainlib.watch import TargetError
 
 
 class CompiledStep(Step):
@@ -56,6 +59,8 @@ class CompiledStep(Step):
         self._is_eager = True
 
     def _run(self, microbatches: Sequence[MicroBatch], total_weight: float) -> StepOutput:
+        if microbatches and microbatches[0].watch is not None:
+            self._watch_apart(microbatches[0])
         if not self._compiler.has_given_up:  # At every step, since a callback may add a hook.
             why_not_updates = self._why_not_updates()
             reasons = self._why_eager(why_not_updates), why_not_updates
@@ -63,6 +68,20 @@ class CompiledStep(Step):
                 self._reasons = reasons
                 self._choose_path(*reasons)
         return super()._run(microbatches, total_weight)
+
+    def _watch_apart(self, microbatch: MicroBatch) -> None:
+        """No watch can look into a graph, so it gets a pass of its own, as in an evaluation."""
+        estimator, watch = self._caller.estimator, microbatch.watch
+        assert watch is not None
+        caller = self._caller.under(watch).without_records()
+        try:
+            with on_trial(estimator), evaluating(estimator, self._strategy, seed=0):
+                losses_and_records(caller, microbatch.kwargs, lambda: len(self._optimizers))
+        except TargetError:
+            raise
+        except Exception:  # A loss need not run in eval mode, and a real fault will show itself.
+            return
+        self._is_sum |= watch.gave_sum
 
     def _choose_path(self, why_eager: str | None, why_not_updates: str | None) -> None:
         self._is_eager = why_eager is not None
@@ -80,6 +99,8 @@ class CompiledStep(Step):
     def _why_not_updates(self) -> str | None:
         if self._accumulate > 1:
             return "gradients are accumulated"
+        if self._is_sum:
+            return "the loss is a sum"
         if self._strategy.comm.world_size > 1:
             return "gradients are averaged over ranks"
         if self._gradient_hooks:
@@ -122,7 +143,7 @@ class CompiledStep(Step):
             self._summary = None
         for index, loss in losses:
             if loss is not None:
-                output.add_loss(index, loss, microbatch.weight)
+                output.add_loss(index, loss, microbatch, self._is_sum)
         if self._adams is None:
             _accumulate(trainable, gradients)
         else:
@@ -132,7 +153,9 @@ class CompiledStep(Step):
         return None
 
     def _suits_graph(self, microbatch: MicroBatch) -> bool:
-        if not microbatch.weight or any(each.has_stepped for each in self._optimizers):
+        if not microbatch.metric_weight or not microbatch.weight:
+            return False
+        if any(each.has_stepped for each in self._optimizers):
             return False
         return microbatch.size is None or microbatch.size >= self._full_size
 
@@ -143,12 +166,16 @@ class CompiledStep(Step):
         factor, adams, skip = None, None, None
         if self._adams is None:
             factor = self._factor.fill_(self._loss_factor(microbatch.weight, total_weight))
+            if microbatch.correction is not None:
+                factor *= microbatch.correction
         else:
             adams = [each.current() for each in self._adams]
             skip = self._guard.flag if self._guard.enabled else None
         estimator = self._caller.estimator
         arguments = self._caller.arguments["loss"].pick(microbatch.kwargs)
-        return self._compiler(estimator, arguments, self._autocast, trainable, factor, adams, skip)
+        return self._compiler(
+            estimator, arguments, self._autocast, trainable, factor, adams, skip, microbatch.count
+        )
 
     def _note_updates(self, stats: list[Tensor | None], output: StepOutput) -> None:
         """The graph has applied each update that was finite, and has left no `.grad` to update."""

@@ -15,19 +15,24 @@ from trainlib.data.loader import Batch, EvalLoader
 from trainlib.devices import as_current
 from trainlib.distributed.comm import Communicator
 from trainlib.distributed.strategy import Strategy
-from trainlib.estimator import Estimator, modes_kept
+from trainlib.estimator import Estimator, is_metric_object, modes_kept
 from trainlib.meter import Meter
 from trainlib.rng import fold_in, seeded
+from trainlib.supervised import FunctionResult
 from trainlib.training.batches import BatchPreparer, MicroBatch
 from trainlib.training.full_precision import metric_updates_widened
 from trainlib.training.interrupts import StopRequest
-from trainlib.training.losses import EstimatorCaller
-from trainlib.training.metrics import MetricAccumulator
-from trainlib.training.nesting import linked_for_evaluation
+from trainlib.training.losses import EstimatorCaller, IndexedLoss
+from trainlib.training.mean_probe import MeanProbe, on_trial, rounding_of
+from trainlib.training.mean_test import MeanTest, Samples, numbers_in
+from trainlib.training.metric_functions import MetricFunction
+from trainlib.training.metrics import MetricAccumulator, unnested
+from trainlib.training.nesting import in_use, linked_for_evaluation
 from trainlib.training.output import Recorded
 from trainlib.training.precision import Precision
 from trainlib.training.splits import DataSplits
 from trainlib.training.state import TrainState
+from trainlib.tree import private_copy
 
 
 @contextmanager
@@ -51,12 +56,31 @@ def evaluating(estimator: Estimator[Any], strategy: Strategy, seed: int | None) 
             link.recorded = recorded
 
 
+def losses_and_records(
+    caller: EstimatorCaller, kwargs: Mapping[str, Any], count_optimizers: Callable[[], int]
+) -> tuple[list[IndexedLoss], Recorded]:
+    """Run `loss` to its end. Gives all its losses, and what it has recorded."""
+    link = caller.estimator._link
+    recorded: Recorded = []
+    link.recorded = recorded
+    try:
+        losses, generator = caller.losses(kwargs, count_optimizers)
+        if generator is not None:
+            with closing(generator):
+                losses = [(i, generator.next_loss()) for i in range(count_optimizers())]
+                generator.finish()
+    finally:
+        link.recorded = None
+    return losses, recorded
+
+
 class Evaluator:
     """Scores batches. Use it inside `evaluating`.
 
     Attributes:
+        probe: Refuses numbers that are no means. None lets them pass.
         modes: For the latest scores, "min" or "max" where a metric object says which is better.
-        over_whole_pass: Those of the latest scores that are from `Pooled` or a metric object.
+        over_whole_pass: Those of the latest scores that do not claim to be means over items.
     """
 
     def __init__(
@@ -71,6 +95,7 @@ class Evaluator:
         self._prepare = prepare
         self._comm = comm
         self._loss_suffixes = loss_suffixes
+        self.probe: MeanProbe | None = MeanProbe()
         self.modes: Mapping[str, str] = {}
         self.over_whole_pass: Collection[str] = ()
 
@@ -82,45 +107,124 @@ class Evaluator:
         on_first_batch: Callable[[Mapping[str, Any]], None] | None = None,
     ) -> dict[str, float]:
         """The losses, recorded values and metrics of one pass. `label` names the data in errors."""
-        metrics, count = MetricAccumulator(self._caller.estimator, self._comm), 0
+        estimator, device = self._caller.estimator, self._prepare.device
+        metrics, count, samples = MetricAccumulator(estimator, self._comm), 0, Samples()
+        functions = {
+            name: MetricFunction(name, function, device)
+            for name, function in estimator._metric_functions().items()
+        }
         metrics.reserve("loss", "loss")
         self.modes, self.over_whole_pass = metrics.modes, metrics.over_whole_pass
         try:
-            with metric_updates_widened(self._caller.estimator, self._caller.precision):
+            with in_use(estimator), metric_updates_widened(estimator, self._caller.precision):
                 for count, batch in enumerate(batches, 1):
-                    microbatch = self._prepare.microbatch(batch)
-                    if with_losses:
-                        self._add_losses(microbatch, metrics)
-                    self._add_metrics(microbatch, metrics)
+                    microbatch = self._prepare.watched_if_first(batch, label)
+                    caller = self._caller.under(microbatch.watch)
+                    recorded = self._add_losses(caller, microbatch, metrics) if with_losses else []
+                    values = self._add_metrics(caller, microbatch, metrics, functions)
+                    self._keep_as_sample(microbatch, recorded, values, samples)
                     if count == 1 and on_first_batch is not None:
                         on_first_batch(microbatch.kwargs)
-            if not self._comm.all_reduce([count])[0]:
+            count, sampled = map(int, self._comm.all_reduce([count, samples.count]))
+            if not count:
                 raise ValueError(f"{label} gave no batch")
-            return metrics.compute()
+            for function in functions.values():
+                function.finish(metrics, self._comm)
+            scores = metrics.compute()
         finally:
             metrics.clear()
+        if self.probe is not None and sampled and count > 1:
+            self.probe.check(samples.of_all_ranks(self._comm), self._mean_test)
+        return scores
 
-    def _add_losses(self, batch: MicroBatch, metrics: MetricAccumulator) -> None:
-        link = self._caller.estimator._link
-        recorded: Recorded = []
-        link.recorded = recorded
-        losses, generator = self._caller.losses(batch.kwargs, lambda: len(self._loss_suffixes()))
-        if generator is not None:
-            with closing(generator):
-                losses = [(i, generator.next_loss()) for i in range(len(self._loss_suffixes()))]
-                generator.finish()
-        link.recorded = None
+    def probe_records(self, batch: MicroBatch | None, columns: Collection[str]) -> None:
+        """Test the numbers that `loss` records for these columns, on one batch."""
+        self.probe, samples = MeanProbe(columns), Samples()
+        if batch is not None and batch.items:
+            samples.add(self._arguments(batch), batch.items, dict.fromkeys(self.probe.monitored, 0))
+        self.probe.check(samples.far_apart(), self._mean_test)
+
+    def _add_losses(
+        self, caller: EstimatorCaller, batch: MicroBatch, metrics: MetricAccumulator
+    ) -> Recorded:
+        losses, recorded = losses_and_records(caller, batch.kwargs, self._count_optimizers)
+        if batch.watch is not None:
+            self._prepare.evaluates_sums = batch.watch.gave_sum
+        weight = batch.weight if batch.count is None else batch.count
         for index, loss in losses:
             if loss is not None:
                 name = "loss" if index is None else f"loss{self._loss_suffixes()[index]}"
-                metrics.add([(name, loss)], batch.weight, "loss")
+                mean = loss / weight if self._prepare.evaluates_sums else loss
+                metrics.add([(name, mean)], weight, "loss")
         metrics.add(recorded, batch.metric_weight, "record")
+        return recorded
 
-    def _add_metrics(self, batch: MicroBatch, metrics: MetricAccumulator) -> None:
-        values = self._caller.call("metrics", batch.kwargs)
+    def _add_metrics(
+        self,
+        caller: EstimatorCaller,
+        batch: MicroBatch,
+        metrics: MetricAccumulator,
+        functions: Mapping[str, MetricFunction],
+    ) -> Recorded:
+        values = caller.call("metrics", batch.kwargs)
         if not isinstance(values, Mapping):
             raise TypeError(f"metrics must return a mapping of names, not {type(values).__name__}")
-        metrics.add(values.items(), batch.metric_weight, "metrics")
+        others = []
+        for name, value in values.items():
+            if isinstance(value, FunctionResult):
+                functions[name].add(value, batch.metric_weight, metrics)
+            else:
+                metrics.add([(name, value)], batch.metric_weight, "metrics")
+                others.append((name, value))
+        return others
+
+    def _count_optimizers(self) -> int:
+        return len(self._loss_suffixes())
+
+    # For the probe.
+
+    def _keep_as_sample(
+        self, batch: MicroBatch, recorded: Recorded, values: Recorded, samples: Samples
+    ) -> None:
+        if self.probe is not None and (recorded or values) and batch.items and batch.metric_weight:
+            numbers = self.probe.doubted(numbers_in(recorded), are_recorded=True)
+            if numbers := numbers | self.probe.doubted(numbers_in(values)):
+                samples.add(self._arguments(batch), batch.items, numbers)
+
+    def _arguments(self, batch: MicroBatch) -> dict[str, Any]:
+        """Without the keys that nothing reads, which need not have an entry for each item."""
+        methods = [self._caller.arguments[name] for name in ("loss", "metrics", "batch_weight")]
+        names = {name for each in methods for name in each.names}
+        takes_all = methods[0].takes_all or methods[1].takes_all
+        return {key: value for key, value in batch.kwargs.items() if takes_all or key in names}
+
+    def _mean_test(self, names: set[str]) -> MeanTest:
+        """It runs in float32, because half precision rounds otherwise with every batch size."""
+        estimator, device = self._caller.estimator, self._prepare.device
+        caller = EstimatorCaller(estimator, Precision("fp32", device))
+        has_weight = overrides(estimator, Estimator, "batch_weight")
+
+        def measure(kwargs: Mapping[str, Any], items: int) -> tuple[dict[str, Any], float]:
+            kwargs, values = private_copy(kwargs), list[tuple[str, Any]]()
+            with on_trial(estimator), in_use(estimator):
+                if self.probe is not None and self.probe.doubted(dict.fromkeys(names), True):
+                    losses, values = losses_and_records(caller, kwargs, self._count_optimizers)
+                    values = [each for each in values if not _is_among(each[1], losses)]
+                values += caller.call("metrics", kwargs).items()
+                weight = caller.call("batch_weight", kwargs) if has_weight else None
+                for _, value in unnested(values):
+                    if is_metric_object(value):  # It may be kept outside the estimator.
+                        value.reset()
+            return numbers_in(values), items if weight is None else float(weight)
+
+        return MeanTest(measure, device, rounding_of(estimator, device), True, not has_weight)
+
+
+def _is_among(value: object, losses: list[IndexedLoss]) -> bool:
+    """A loss may compare the items of its batch, under whatever name it is recorded."""
+    if not isinstance(value, torch.Tensor) or value.ndim:
+        return False
+    return any(loss is not None and bool(loss == value) for _, loss in losses)
 
 
 def _model_for(state: TrainState, label: str) -> AbstractContextManager[None]:
@@ -156,12 +260,14 @@ class EpochEvaluator:
         self._stop = stop
         self._get_writer = get_writer
         self._meter = meter
+        self._probes: dict[bool, MeanProbe] = {}  # For untrained weights, and for trained ones.
 
     def __call__(self, state: TrainState) -> Row | None:
         """The whole row of the epoch that awaits evaluation; None if a signal came first."""
         row, started = dict(state.progress.row), perf_counter()
         if not state.is_evaluation_due():
             return row
+        self._probe_training_records(state, row)
         passes = list(self._loaders.items())
         if state.ema is not None and "val" in self._loaders:
             passes.insert(1, ("val_ema", self._loaders["val"]))
@@ -182,13 +288,29 @@ class EpochEvaluator:
         for loader in self._loaders.values():
             loader.close()
 
-    def _score(self, state: TrainState, label: str, loader: EvalLoader) -> dict[str, float]:
-        model = state.estimator
-        caller, comm = EstimatorCaller(model, self._precision), self._strategy.comm
+    def _evaluator(self, state: TrainState) -> Evaluator:
+        caller = EstimatorCaller(state.estimator, self._precision)
         suffixes = [each.suffix for each in state.optimizers]
-        evaluator = Evaluator(caller, self._prepare, comm, lambda: suffixes)
+        return Evaluator(caller, self._prepare, self._strategy.comm, lambda: suffixes)
+
+    def _probe_training_records(self, state: TrainState, row: Row) -> None:
+        """No evaluation measures a monitored "train/" column, so a training batch must show it."""
+        batch, self._prepare.first = self._prepare.first, None
+        monitored = {each.name for each in state.early_stopping.monitors} & row.keys()
+        parts = state.options.accumulate * self._strategy.comm.world_size
+        is_one_batch = state.loader.steps_per_pass == 1 and parts == 1
+        if state.progress.step and monitored - {"train/loss"} and not is_one_batch:
+            evaluator = self._evaluator(state)
+            with state.metrics.paused(), evaluating(state.estimator, self._strategy, seed=0):
+                evaluator.probe_records(batch, monitored)
+
+    def _score(self, state: TrainState, label: str, loader: EvalLoader) -> dict[str, float]:
+        model, comm, evaluator = state.estimator, self._strategy.comm, self._evaluator(state)
+        monitored = [each.name for each in state.early_stopping.monitors]
+        monitored = [each for each in monitored if not each.startswith("train/")]
+        evaluator.probe = self._probes.setdefault(state.progress.step > 0, MeanProbe(monitored))
         with_losses = label != "train_eval" or state.options.eval_train == "all"
-        write = partial(self._epoch_write, caller, state.progress.step, label)
+        write = partial(self._epoch_write, model, state.progress.step, label)
         with (
             evaluating(model, self._strategy, state.settings.seed),
             self._meter.following(loader, f"evaluating {label}") as batches,
@@ -212,9 +334,11 @@ class EpochEvaluator:
                 return
 
     def _epoch_write(
-        self, caller: EstimatorCaller, step: int, label: str, batch: Mapping[str, Any]
+        self, model: Estimator[Any], step: int, label: str, batch: Mapping[str, Any]
     ) -> None:
         writer = self._get_writer()
-        if writer is not None and overrides(caller.estimator, Estimator, "epoch_write"):
+        if writer is not None and overrides(model, Estimator, "epoch_write"):
             with seeded(0, self._strategy.device):  # So that what it draws leaves the score alone.
-                caller.call("epoch_write", batch, writer, step, label)
+                EstimatorCaller(model, self._precision).call(
+                    "epoch_write", batch, writer, step, label
+                )

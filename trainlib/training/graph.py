@@ -8,7 +8,7 @@ from torch import Tensor
 
 from trainlib.estimator import Estimator
 from trainlib.training.losses import IndexedLoss, checked_loss, classify_losses
-from trainlib.training.step import clip_factor
+from trainlib.training.step import clip_factor, zero_if_uncounted
 
 OWN_BACKWARD = "loss calls backward() itself"
 
@@ -36,14 +36,18 @@ def traced_step(
     loss_factor: Tensor | None,
     adams: Sequence[list[AdamGroup]] | None,
     skip: Tensor | None,
+    count: Tensor | None,
 ) -> tuple[list[IndexedLoss], list[Any], list[Any]]:
     """Gives the losses, each optimizer's gradients and, if it has updated `adams`, their stats.
 
     After an update only gradients on the CPU are given, since a device would have to copy them.
 
-    `skip` is the non-finite guard's flag, or None to apply the updates unchecked.
+    `skip` is the non-finite guard's flag, or None to apply the updates unchecked. `count` is the
+    micro-batch's.
     """
     result = _under(autocast, lambda: estimator.loss(**arguments))
+    if count is not None:
+        result = zero_if_uncounted(result, count)
     ready, later = classify_losses(result, lambda: len(parameters))
     if adams is not None:
         _refuse_own_backward(parameters)

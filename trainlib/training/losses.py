@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import nullcontext
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,13 +14,10 @@ from torch import Tensor
 from trainlib.arguments import arguments_of
 from trainlib.estimator import BATCH_METHODS, Estimator, is_metric_object
 from trainlib.training.full_precision import outputs_widened
-from trainlib.training.metric_objects import (
-    load_metric_state,
-    metric_objects_in,
-    quick_metric_state,
-)
+from trainlib.training.metric_objects import metric_objects_kept
 from trainlib.training.precision import Precision
 from trainlib.tree import leaves
+from trainlib.watch import Watch
 
 IndexedLoss: TypeAlias = tuple[int | None, Tensor | None]
 """The index of an optimizer, or None for all of them, and its loss."""
@@ -91,7 +89,8 @@ class EstimatorCaller:
         self.arguments = {name: arguments_of(estimator, name, n) for name, n in methods.items()}
 
     def call(self, name: str, batch: Mapping[str, Any], *first: Any) -> Any:
-        method = self.estimator if name == "forward" else getattr(self.estimator, name)
+        own_name = "_metrics_in_pass" if name == "metrics" else name
+        method = self.estimator if name == "forward" else getattr(self.estimator, own_name)
         kwargs = self.arguments[name].pick(batch)
         if self.precision.dtype is None or name == "epoch_write":
             return self.run(method, *first, **kwargs)
@@ -106,22 +105,26 @@ class EstimatorCaller:
         ready, later = classify_losses(self.call("loss", batch), count_optimizers)
         return ready, None if later is None else LossGenerator(later, self, count_optimizers())
 
+    def under(self, watch: Watch | None) -> EstimatorCaller:
+        """A caller whose calls are watched, if there is a `watch`."""
+        if watch is None:
+            return self
+        return EstimatorCaller(self.estimator, self.precision, partial(self.run, watch.call))
+
     def without_records(self) -> EstimatorCaller:
         """A caller that drops what is recorded, and undoes updates of metric objects."""
         return EstimatorCaller(self.estimator, self.precision, self._run_without_trace)
 
     def _run_without_trace(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        estimator, link = self.estimator, self.estimator._link
-        before = [(each, quick_metric_state(each)) for each in metric_objects_in(estimator)]
+        link = self.estimator._link
         dropped: list[tuple[str, Any]] = []
         kept, link.recorded = link.recorded, dropped
         try:
-            result = self.run(function, *args, **kwargs)
+            with metric_objects_kept(self.estimator) as metrics:
+                result = self.run(function, *args, **kwargs)
         finally:
             link.recorded = kept
-            for metric, state in before:
-                load_metric_state(metric, [state])
-        undone = {id(metric) for metric, _ in before}
+        undone = set(map(id, metrics))
         for name, value in dropped:
             if any(is_metric_object(each) and id(each) not in undone for each in leaves(value)):
                 raise ValueError(

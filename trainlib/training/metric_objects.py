@@ -1,6 +1,7 @@
 """Objects with `compute` and `reset`: copying their state, and merging it for torchmetrics'."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ from torch import Tensor, nn
 from trainlib import torch_compat
 from trainlib.estimator import is_metric_object
 from trainlib.plain import to_plain
-from trainlib.tree import flattened, map_tensors, private_copy, to_cpu
+from trainlib.tree import children, flattened, map_tensors, private_copy, to_cpu
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
@@ -23,6 +24,28 @@ def metric_objects_in(root: nn.Module) -> list[Any]:
     """The metric objects among a module's submodules and their attributes."""
     found = (each for module in root.modules() for each in (module, *vars(module).values()))
     return [each for each in found if each is not root and is_metric_object(each)]
+
+
+def named_metric_objects(root: nn.Module) -> dict[str, Any]:
+    """By their paths, the same and those in the attributes that are lists or dicts."""
+    found: dict[str, Any] = dict(root.named_modules())
+    for path, module in list(found.items()):
+        for name in vars(module).keys() - _MODULE_INTERNALS:
+            value, own_path = vars(module)[name], f"{path}.{name}".lstrip(".")
+            inner = children(value) if isinstance(value, dict | list | tuple) else None
+            found |= {own_path: value} | {f"{own_path}.{k}": v for k, v in (inner or {}).items()}
+    return {path: each for path, each in found.items() if path and is_metric_object(each)}
+
+
+@contextmanager
+def metric_objects_kept(root: nn.Module) -> Iterator[list[Any]]:
+    """Gives a module's metric objects, and undoes what the block does to them."""
+    before = [(each, quick_metric_state(each)) for each in metric_objects_in(root)]
+    try:
+        yield [each for each, _ in before]
+    finally:
+        for metric, state in before:
+            load_metric_state(metric, [state])
 
 
 def declared_modes(name: str, metric: Any, columns: Iterable[str]) -> dict[str, str]:
@@ -49,6 +72,18 @@ def computed(name: str, metric: Any, parts: Sequence[Mapping[str, Any]]) -> list
         # Its own exchange between ranks would hang if one of them had no batch.
         with torch_compat.metrics_unsynced(metric):
             return flattened(name, metric.compute())
+    finally:
+        load_metric_state(metric, [before])
+
+
+def computed_empty(name: str, metric: Any) -> list[tuple[str, float]] | None:
+    """What `metric` gives after a reset, or None if it raises. It is left as it was."""
+    before = quick_metric_state(metric)
+    try:
+        metric.reset()
+        return flattened(name, metric.compute())
+    except Exception:
+        return None
     finally:
         load_metric_state(metric, [before])
 

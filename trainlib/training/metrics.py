@@ -2,9 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from functools import cache
 from numbers import Real
-from statistics import fmean
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -15,21 +13,24 @@ from trainlib.checkpoint.schema import MetricObjectState, MetricsState, Sums, Va
 from trainlib.devices import reads_are_free
 from trainlib.distributed.comm import Communicator
 from trainlib.errors import logger
-from trainlib.estimator import PATH_END, Pooled, is_metric_object
+from trainlib.estimator import PATH_END, BatchMean, Pooled, is_metric_object
 from trainlib.plain import InMemory
 from trainlib.training.metric_objects import (
     can_merge,
     computed,
+    computed_empty,
     declared_modes,
     load_metric_state,
     metric_state,
+    named_metric_objects,
     quick_metric_state,
 )
 from trainlib.training.nesting import column_names
 from trainlib.tree import flattened, join, to_cpu, widened
+from trainlib.watch import FIELD, OUTPUT, Watch, pairs_all_items
 
-Term: TypeAlias = tuple[str, float]
-"""The name of a mean, and the weight that one value has in it."""
+Term: TypeAlias = tuple[str, float | Tensor]
+"""The name of a mean, and the weight that one value has in it, which may be on the device."""
 Scalars: TypeAlias = list[float] | Tensor
 """A few numbers: on the host, or in a vector that may be on the device."""
 Columns: TypeAlias = list[tuple[str, float]]
@@ -60,7 +61,7 @@ class MetricAccumulator:
         self._pooled_functions: dict[str, Callable[..., Any]] = {}
         self._objects: dict[str, Any] = {}
         self.modes: dict[str, str] = {}
-        self.over_whole_pass: set[str] = set()  # Those of the results that are no means of batches.
+        self.over_whole_pass: set[str] = set()  # Results that claim to be no mean over items.
         self.recent: Sums | None = None
         self._in_use: set[str] = set()  # The objects that hold a part of this pass right now.
         self.clear()
@@ -85,20 +86,36 @@ class MetricAccumulator:
             first, second = _SOURCE_WORDS[self._sources[name]], _SOURCE_WORDS[source]
             raise ValueError(f"{name!r} is a name from both {first} and {second}; rename one")
 
-    def add(self, values: Iterable[tuple[str, Any]], weight: float, source: ValueSource) -> None:
+    def add(
+        self, values: Iterable[tuple[str, Any]], weight: float | Tensor, source: ValueSource
+    ) -> None:
         """Add one batch's values, of any kind."""
-        for name, value in unnested(values):
+        for name, value in unnested(values, unwrap=False):
             self.reserve(name, source)
-            if isinstance(value, Pooled):
+            if isinstance(value, BatchMean):
+                self.over_whole_pass.add(name)
+                self.add([(name, value.value)], weight, source)
+            elif isinstance(value, Pooled):
                 self._pooled_functions[name] = value.fn
                 self._pooled.setdefault(name, []).append(to_cpu(value.tensors))
             elif is_metric_object(value):
                 self._objects[name] = value
                 self._in_use.add(name)
-            elif weight:
+                if self._parts.get(name) and not can_merge(value):
+                    raise _cannot_resume(name)
+            elif isinstance(weight, Tensor) or weight:
                 self._add_numbers(name, _as_tensor(name, value), weight, source)
 
-    def _add_numbers(self, name: str, value: Tensor, weight: float, source: ValueSource) -> None:
+    def forget(self, names: Iterable[str]) -> None:
+        """Drop all that was added under these names."""
+        self.sum_unread()
+        for name in names:
+            for table in (self._sources, self._sums, self._pooled):
+                table.pop(name, None)
+
+    def _add_numbers(
+        self, name: str, value: Tensor, weight: float | Tensor, source: ValueSource
+    ) -> None:
         shape = value.shape if value.numel() != 1 else torch.Size()
         if shape and source != "record":
             raise ValueError(
@@ -130,12 +147,15 @@ class MetricAccumulator:
             if not isinstance(numbers, list):
                 by_kind.setdefault((numbers.device, numbers.dtype), []).append(numbers)
         read = {kind: iter(torch.cat(vectors).tolist()) for kind, vectors in by_kind.items()}
+        counts = [w for terms, _ in self._unread for _, w in terms if isinstance(w, Tensor)]
+        weights = iter(torch.stack(counts).tolist() if counts else ())
         # Added one by one in double precision, so that when they are read makes no difference.
         targets = [self._sums] if self.recent is None else [self._sums, self.recent]
         for terms, numbers in self._unread:
             on_host = numbers if isinstance(numbers, list) else read[numbers.device, numbers.dtype]
-            for (name, weight), number in zip(terms, on_host, strict=False):
-                for sums in targets:
+            for (name, given), number in zip(terms, on_host, strict=False):
+                weight = next(weights) if isinstance(given, Tensor) else given
+                for sums in targets if weight else ():  # A mean over nothing is NaN.
                     total, total_weight = sums.get(name, (0.0, 0.0))
                     sums[name] = (total + number * weight, total_weight + weight)
         self._unread.clear()
@@ -200,7 +220,7 @@ class MetricAccumulator:
         own_columns = self._compute_unmergeable(own_state["objects"])
         states, columns = zip(*self._comm.all_gather((own_state, own_columns)), strict=True)
         state = merged(states)
-        of_whole_pass = _mean_over_ranks(columns) | self._compute_pooled_and_objects(state)
+        of_whole_pass = self._one_for_all_ranks(columns) | self._compute_pooled_and_objects(state)
         sources, results = state["sources"], dict[str, float]()
         for name in sorted(sources, key=lambda name: sources[name] != "loss"):
             total, weight = state["sums"].get(name, (0.0, 0.0))
@@ -229,12 +249,10 @@ class MetricAccumulator:
             ranks = [rank for rank, theirs in enumerate(known) if name in theirs]
             own_name = name.rpartition(PATH_END)[2]
             if not ranks and not any(own_name in key for key in state["values"]):
-                logger.warning(
-                    "%r is left out of this epoch: no step followed the resume", own_name
-                )
+                logger.info("%r is left out of this epoch: no step followed the resume", own_name)
             elif ranks[:1] == [self._comm.rank] and name in state["pooled"]:
-                tensors = widened(join(state["pooled"][name]))
-                own[name] = flattened(name, self._pooled_functions[name](*tensors))
+                tensors = widened(join(state["pooled"][name], allow_ragged=True))
+                own[name] = flattened(name, _call_pooled(self._pooled_functions[name], tensors))
             elif ranks[:1] == [self._comm.rank]:
                 own[name] = computed(name, self._objects[name], state["objects"][name]["parts"])
                 modes |= declared_modes(name, self._objects[name], dict(own[name]))
@@ -251,10 +269,32 @@ class MetricAccumulator:
             if not can_merge(metric := self._objects[name]):
                 parts = objects.pop(name)["parts"]
                 if len(parts) > 1:
-                    logger.warning("this epoch's %r covers only the steps since the resume", name)
+                    raise _cannot_resume(name)
                 own[name] = computed(name, metric, parts)
                 self.modes.update(declared_modes(name, metric, dict(own[name])))
         return own
+
+    def _one_for_all_ranks(self, columns: Sequence[Mapping[str, Columns]]) -> dict[str, Columns]:
+        """The results of objects that cannot be merged. Their `compute` must join the ranks."""
+        results = {}
+        for name in dict.fromkeys(name for own in columns for name in own):
+            found = [own[name] for own in columns if name in own]
+            results[name] = found[0]
+            if len(found) == len(columns) > 1 and len(set(map(repr, found))) == 1:
+                # That may be chance. If it is not, they agree even when one rank has seen nothing.
+                metric = self._objects[name]
+                if self._comm.is_main:
+                    again: Columns | None = computed_empty(name, metric)
+                else:
+                    again = computed(name, metric, self._plain_state()["objects"][name]["parts"])
+                found = self._comm.all_gather(again)  # type: ignore[arg-type]
+            if len(set(map(repr, found))) > 1:
+                raise ValueError(
+                    f"each process has its own {name.rpartition(PATH_END)[2]!r}, and trainlib "
+                    "cannot know how to join them; use Pooled, derive the object from "
+                    "torchmetrics.Metric, or let its compute all-reduce its state"
+                )
+        return results
 
     # Saving.
 
@@ -263,11 +303,10 @@ class MetricAccumulator:
         parts = {name: list(each) for name, each in self._parts.items() if each}
         for name in sorted(self._in_use):
             parts.setdefault(name, []).append(metric_state(self._objects[name]))
-        modules = (
-            {module: name for name, module in self._estimator.named_modules()} if parts else {}
-        )
+        known = named_metric_objects(self._estimator) if parts else {}
+        paths = {id(each): path for path, each in reversed(known.items())}
         objects: dict[str, MetricObjectState] = {
-            name: {"module": modules.get(self._objects.get(name)), "parts": each}
+            name: {"module": paths.get(id(self._objects.get(name))), "parts": each}
             for name, each in parts.items()
         }
         return {
@@ -289,11 +328,12 @@ class MetricAccumulator:
         self._pooled, self.values = own["pooled"], own["values"]
         if known := state.get("in_memory"):
             self._pooled_functions, self._objects = map(dict, known.value)
-        modules = dict(self._estimator.named_modules()) if own["objects"] else {}
+        found = named_metric_objects(self._estimator) if own["objects"] else {}
         for name, saved in own["objects"].items():
             self._parts[name] = saved["parts"]
-            if is_metric_object(module := modules.get(saved["module"] or "")):
-                self._objects[name] = module
+            # With no path it was outside the estimator, and may be under its own name by now.
+            if (path := saved["module"] or name) in found:
+                self._objects[name] = found[path]
 
 
 def merged(states: Sequence[MetricsState]) -> MetricsState:
@@ -313,33 +353,42 @@ def merged(states: Sequence[MetricsState]) -> MetricsState:
     return result
 
 
-def _mean_over_ranks(of_each_rank: Sequence[Mapping[str, Columns]]) -> dict[str, Columns]:
-    result = {}
-    for name in dict.fromkeys(name for columns in of_each_rank for name in columns):
-        rows = [dict(columns[name]) for columns in of_each_rank if name in columns]
-        result[name] = [(key, fmean(row[key] for row in rows if key in row)) for key in rows[0]]
-        if rows.count(rows[0]) < len(rows):
-            _warn_of_mean_over_ranks(name)
-    return result
+def _call_pooled(function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
+    pairs = [(a, b) for a in tensors for b in tensors if pairs_all_items(a, b)]
+    if not pairs:
+        return function(*tensors)
+    watch = Watch()
+    watch.mark(tensors, FIELD)
+    watch.mark(pairs[0][0], OUTPUT)
+    return watch.call(function, *tensors)
 
 
-@cache
-def _warn_of_mean_over_ranks(name: str) -> None:
-    logger.warning(
-        "%r is the mean of each rank's own result, because its states cannot be merged; "
-        "for one result over all items, use torchmetrics or Pooled",
-        name,
+def _cannot_resume(name: str) -> ValueError:
+    name = name.rpartition(PATH_END)[2]
+    return ValueError(
+        f"the metric object {name!r} cannot go on from where this epoch was interrupted; keep it "
+        f"in the estimator's attribute {name!r}, and resume with as many processes as before"
     )
 
 
-def unnested(values: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    """The entries of mappings and lists as values of their own, named `name_key` or `name_0`."""
+def unnested(values: Iterable[tuple[str, Any]], unwrap: bool = True) -> Iterator[tuple[str, Any]]:
+    """The entries of mappings and lists as values of their own, named `name_key` or `name_0`.
+
+    With `unwrap`, a `BatchMean` gives its value.
+    """
     for name, value in values:
-        if isinstance(value, Tensor) or not isinstance(value, Mapping | list | tuple):
+        if isinstance(value, Tensor) or not isinstance(value, Mapping | list | tuple | BatchMean):
             yield name, value
+        elif isinstance(value, BatchMean):
+            yield from unnested([(name, value.value)]) if unwrap else [(name, value)]
         else:
             entries = value.items() if isinstance(value, Mapping) else enumerate(value)
-            yield from unnested((f"{name}_{key}", each) for key, each in entries)
+            yield from unnested(((f"{name}_{key}", each) for key, each in entries), unwrap)
+
+
+def is_number(value: object) -> bool:
+    """Whether it is a number, or an array or tensor of them."""
+    return isinstance(value, Tensor | Real | np.bool_ | np.ndarray)
 
 
 def element_names(name: str, value: Tensor) -> list[str]:
@@ -351,7 +400,7 @@ def element_names(name: str, value: Tensor) -> list[str]:
 def _as_tensor(name: str, value: Any) -> Tensor:
     if isinstance(value, Tensor):
         return value
-    if not isinstance(value, Real | np.bool_ | np.ndarray):
+    if not is_number(value):
         raise TypeError(
             f"{name!r} is a {type(value).__name__}; give a number, a one-element tensor, "
             "a torchmetrics object or Pooled"

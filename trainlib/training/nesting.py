@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import WeakSet
 
-from trainlib.estimator import PATH_END, Estimator, Link
+from trainlib.estimator import PATH_END, Estimator, Link, links_in_use
 
 # A callback may wrap the estimator that is being trained in another, such as a linear probe.
 _in_training: WeakSet[Link] = WeakSet()
@@ -21,6 +21,18 @@ def link_inner(root: Estimator[Any]) -> None:
     root._link.outer = None
     for link, path in _inner_links(root).items():
         link.outer, link.path = root._link, path
+
+
+@contextmanager
+def in_use(root: Estimator[Any]) -> Iterator[None]:
+    """A block in which `record` raises if its values would be lost."""
+    was_in_use = root._link in links_in_use
+    links_in_use.add(root._link)
+    try:
+        yield
+    finally:
+        if not was_in_use:
+            links_in_use.discard(root._link)
 
 
 @contextmanager
@@ -40,7 +52,8 @@ def linked_for_training(root: Estimator[Any]) -> Iterator[None]:
     _in_training.add(root._link)
     link_inner(root)
     try:
-        yield
+        with in_use(root):
+            yield
     finally:
         for link in _inner_links(root):
             link.outer, link.step, link.epoch = None, root._link.step, root._link.epoch

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainlib.devices import together
 from trainlib.training.batches import MicroBatch
-from trainlib.training.metrics import MetricAccumulator, Scalars, element_names, unnested
+from trainlib.training.metrics import MetricAccumulator, Scalars, Term, element_names, unnested
 from trainlib.training.nesting import column_names
 from trainlib.training.optimizers import NamedOptimizer
 
@@ -24,7 +24,7 @@ class Update:
     Attributes:
         losses: One for each micro-batch that gave this optimizer a loss.
         terms: For each of those, its name in the history and its micro-batch's batch weight.
-        weight: The sum of those weights.
+        weight: The sum of those micro-batches' weights, as the host knows them.
         norm_and_losses: The gradient norm followed by the losses; None if there was no gradient.
         applied: Whether the optimizer's step has run. If the non-finite check is deferred, that
             step may yet have skipped itself on the device.
@@ -35,7 +35,7 @@ class Update:
     def __init__(self, optimizer: NamedOptimizer) -> None:
         self.optimizer = optimizer
         self.losses: list[Tensor] = []
-        self.terms: list[tuple[str, float]] = []
+        self.terms: list[Term] = []
         self.weight = 0.0
         self.norm_and_losses: Scalars | None = None
         self.applied = False
@@ -69,12 +69,17 @@ class StepOutput:
         self.total_weight = total_weight
         self.non_finite = False
 
-    def add_loss(self, index: int | None, loss: Tensor, weight: float) -> None:
+    def add_loss(
+        self, index: int | None, loss: Tensor, microbatch: MicroBatch, is_sum: bool
+    ) -> None:
         """`index` is the optimizer that the loss is for, or None if it is for all of them."""
+        weight = microbatch.weight if microbatch.count is None else microbatch.count
         for update in self.updates if index is None else [self.updates[index]]:
-            update.losses.append(loss)
-            update.terms.append(("loss" if index is None else update.optimizer.loss_name, weight))
-            update.weight += weight
+            update.weight += microbatch.weight
+            if microbatch.items != 0:  # A mean over no items is NaN, though its gradient is 0.
+                name = "loss" if index is None else update.optimizer.loss_name
+                update.losses.append(loss / weight if is_sum else loss)
+                update.terms.append((name, weight))
 
     def add_to(self, metrics: MetricAccumulator, world_size: int) -> dict[str, float]:
         """Add what was finite to the epoch's sums. Gives the learning rates, by name."""
@@ -115,7 +120,7 @@ class StepOutput:
         return dict(zip(column_names(means, taken=()).values(), means.values(), strict=True))
 
 
-def _weighted_mean(values: Sequence[Tensor], weights: Sequence[float]) -> Tensor:
+def _weighted_mean(values: Sequence[Tensor], weights: Sequence[float | Tensor]) -> Tensor:
     if len(values) == 1:
         return values[0]
     parts = [value * (weight / sum(weights)) for value, weight in zip(values, weights, strict=True)]

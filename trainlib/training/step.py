@@ -33,7 +33,7 @@ class Suspended(NamedTuple):
     """One micro-batch's `loss` generator, paused at a yield while an optimizer steps."""
 
     generator: LossGenerator
-    weight: float
+    microbatch: MicroBatch
     recorded: Recorded
 
 
@@ -42,7 +42,8 @@ class Step:
 
     In this file a *weight* is a batch weight: what a loss is a mean over, such as items or tokens.
     Each loss is scaled by its fraction of the step's weight, so accumulating gradients gives what
-    one large batch would. This class is the eager step.
+    one large batch would. A loss that is a sum over the items is not scaled.
+    This class is the eager step.
     """
 
     def __init__(self, parts: StepParts) -> None:
@@ -54,6 +55,7 @@ class Step:
         self._strategy = parts.strategy
         self._gradient_hooks = parts.gradient_hooks
         self._link = parts.caller.estimator._link
+        self._is_sum = parts.caller.estimator._sums_loss()
         self._may_share_parameters = len(parts.optimizers) > 1
 
     def __call__(self, microbatches: Sequence[MicroBatch], total_weight: float) -> StepOutput:
@@ -92,7 +94,7 @@ class Step:
                     microbatch, microbatch is microbatches[-1], output
                 )
                 if generator is not None:
-                    suspended.append(Suspended(generator, microbatch.weight, recorded))
+                    suspended.append(Suspended(generator, microbatch, recorded))
             for index in range(len(self._optimizers)):
                 if suspended:
                     self._backward_next_yields(index, suspended, output)
@@ -119,23 +121,27 @@ class Step:
             self._optimizers.refuse_shared_parameters()
             self._may_share_parameters = False
         if len(losses) > 1:
-            self._backward_each(losses, microbatch.weight, output)
+            self._backward_each(losses, microbatch, output)
         else:
             is_final = is_last and len(self._optimizers) == 1
-            self._backward(*losses[0], microbatch.weight, output, is_final)
+            self._backward(*losses[0], microbatch, output, is_final)
         return None
 
     @profiled("trainlib.forward")
     def _forward(self, microbatch: MicroBatch) -> tuple[list[IndexedLoss], LossGenerator | None]:
         caller = self._caller.without_records() if microbatch.is_dummy else self._caller
-        return caller.losses(microbatch.kwargs, lambda: len(self._optimizers))
+        if (watch := microbatch.watch) is None:
+            return caller.losses(microbatch.kwargs, lambda: len(self._optimizers))
+        result = caller.under(watch).losses(microbatch.kwargs, lambda: len(self._optimizers))
+        self._is_sum |= watch.gave_sum
+        return result
 
     @profiled("trainlib.backward")
     def _backward(
         self,
         index: int | None,
         loss: Tensor | None,
-        weight: float,
+        microbatch: MicroBatch,
         output: StepOutput,
         is_final: bool = False,
         retain_graph: bool = False,
@@ -145,13 +151,19 @@ class Step:
         A shared loss takes one backward pass, through the first optimizer's reducer. `is_final`
         says that this optimizer gets no other backward pass in this step.
         """
-        if loss is not None and weight:
+        weight = microbatch.weight
+        if loss is not None and weight and (loss.requires_grad or microbatch.items != 0):
             if not loss.requires_grad:
                 raise ValueError(
                     "the loss has no gradient: it was detached, made under no_grad, or depends on "
                     "no trainable parameter. To skip a batch, give None"
                 )
-            output.add_loss(index, loss.detach(), weight)
+            loss = zero_if_uncounted(loss, microbatch.count)
+            output.add_loss(index, loss.detach(), microbatch, self._is_sum)
+            if microbatch.correction is not None:
+                loss = loss * microbatch.correction
+        elif weight:
+            loss = None
         final_weight = output.updates[index or 0].weight if is_final else None
         scale = self._loss_factor(weight, output.total_weight)
         # In one process this is `(loss * scale).backward()`.
@@ -160,10 +172,14 @@ class Step:
     def _loss_factor(self, weight: float, total_weight: float) -> float:
         if not weight:
             return 0.0
+        if self._is_sum:
+            weight = total_weight
         # Times the world size, because the ranks' gradients are averaged and not summed.
         return weight * self._strategy.comm.world_size / total_weight * self._loss_scale.value
 
-    def _backward_each(self, losses: list[IndexedLoss], weight: float, output: StepOutput) -> None:
+    def _backward_each(
+        self, losses: list[IndexedLoss], microbatch: MicroBatch, output: StepOutput
+    ) -> None:
         """For a tuple of losses: each gives gradients to its own optimizer's parameters alone."""
         self._strategy.require("tuple of losses")
         for index, (_, loss) in enumerate(losses):
@@ -174,7 +190,7 @@ class Step:
             for each in others:
                 each.zero_grad()
             has_later = any(later is not None for _, later in losses[index + 1 :])
-            self._backward(index, loss, weight, output, retain_graph=has_later)
+            self._backward(index, loss, microbatch, output, retain_graph=has_later)
             for parameter, gradient in kept:
                 parameter.grad = gradient
 
@@ -187,7 +203,7 @@ class Step:
             self._link.recorded = each.recorded
             loss = self._forward_to_next_yield(each.generator)
             try:
-                self._backward(index, loss, each.weight, output, is_final=each is suspended[-1])
+                self._backward(index, loss, each.microbatch, output, is_final=each is suspended[-1])
             except RuntimeError as error:
                 _explain_stale_graph(error, index)
                 raise
@@ -243,6 +259,11 @@ class Step:
         # Skip an optimizer that stepped before an exception interrupted this same step.
         if not optimizer.has_stepped:
             optimizer.step(self._guard.skip_flag(optimizer))
+
+
+def zero_if_uncounted(loss: Tensor, count: Tensor | None) -> Tensor:
+    """A mean over no labels is NaN. Where only the device knows their count, it becomes 0."""
+    return loss if count is None else torch.where(count > 0, loss, 0)
 
 
 def clip_factor(norm: Tensor, limit: float | Tensor) -> Tensor:
