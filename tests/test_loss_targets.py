@@ -1,4 +1,4 @@
-"""What a loss is given and what it gives: shapes, dtypes, sums, ignored labels and empty batches."""
+"""What a loss is given and gives: shapes, dtypes, sums, ignored labels and empty batches."""
 
 import copy
 import logging
@@ -174,6 +174,12 @@ def test_whole_labels_train_with_binary_cross_entropy(loss_fn, dtype):
     assert trainer.history[1]["train/loss"] == pytest.approx(wanted)
 
 
+def test_but_not_labels_that_are_not_binary():
+    x, y = points()
+    with pytest.raises(ValueError, match="has the target 2"):
+        quiet(Supervised(nn.Linear(4, 1), nn.BCEWithLogitsLoss())).train(ArrayDataset(x, y + 1))
+
+
 def summing(model):
     class Sums(Supervised):
         def loss(self, inputs, labels):
@@ -211,7 +217,7 @@ def test_a_sum_that_is_divided_again_is_a_mean():
 def partly_labelled(device, count=24):
     x, y = points(count)
     y[1:9] = -100  # With batches of 4, the second has no label.
-    return x, y, [(a.to(device), b.to(device)) for a, b in zip(x.split(4), y.split(4))]
+    return x, y, [(a.to(device), b.to(device)) for a, b in zip(x.split(4), y.split(4), strict=True)]
 
 
 def test_labels_on_the_device_are_counted_without_those_that_are_ignored(device):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 from torch.utils.weak import WeakIdKeyDictionary
@@ -125,6 +126,8 @@ class Watch(TorchFunctionMode):
         operands = _tensors([*args, *kwargs.values()])
         if len(operands) > 1 and (func in ELEMENTWISE or name in _DIFFERENCES):
             self._check_target(func, *operands[:2])  # First, since torch would warn.
+            if func is F.binary_cross_entropy_with_logits and kwargs.get("reduction") != "none":
+                _check_binary(operands[1], kwargs.get("weight"))
         result = func(*args, **kwargs)
         if results := _tensors([args[0] if name == "setitem" else result]):
             origin = self._origin_of_result(name, operands, results[0])
@@ -175,17 +178,17 @@ class Watch(TorchFunctionMode):
     def _check_target(self, func: Callable[..., Any], one: Tensor, other: Tensor) -> None:
         if func in ELEMENTWISE and pairs_all_items(one, other):
             raise TargetError(_broadcast_message(one, other))
-        if func in ELEMENTWISE and func not in REGRESSION:
-            return
+        is_binary = func in ELEMENTWISE and func not in REGRESSION
         for output, target in ((one, other), (other, one)):
             origin, text = self._origin(output), self._origin(target).text
             if text is None or not origin.is_output or not output.is_floating_point():
                 continue
-            if not (origin.is_probability and len(text.classes) <= 2):  # As in a Brier score.
+            # A probability may be set against two classes, as in a Brier score.
+            if len(text.classes) > 2 or not (is_binary or origin.is_probability):
                 raise TargetError(
                     f"the field {text.field!r} holds text ({listed(text.classes, 4)}), which was "
-                    f"numbered as classes, and is the target of a regression{_place()}; convert "
-                    "the text to numbers, or use a loss for classes, such as cross entropy"
+                    f"numbered as classes, and is the target of a loss for numbers{_place()}; "
+                    "convert the text to numbers, or use a loss for classes, such as cross entropy"
                 )
 
     def _new_doubts(
@@ -232,6 +235,15 @@ def unwatched(function: Callable[[], T]) -> T:
         return function()
     result: T = handle_torch_function(function, ())
     return result
+
+
+def _check_binary(target: Tensor, weight: object) -> None:
+    """torch takes any target with logits, and the loss then falls without end."""
+    if weight is None and (outside := target[(target < -1e-3) | (target > 1.001)]).numel():
+        raise TargetError(
+            f"binary cross entropy has the target {outside[0].item():g}{_place()}, but takes only "
+            "values from 0 to 1; map two classes to those, or use cross entropy for more"
+        )
 
 
 def _broadcast_shape(one: Tensor, other: Tensor) -> tuple[int, ...]:

@@ -58,8 +58,8 @@ def test_scores_and_sums_are_those_of_one_process(settings):
     (loss := F.cross_entropy(plain(x), y, reduction="sum")).backward()
     wanted = {
         "loss": loss.item() / 80,
-        "recall": recall(plain(x), y),
-        "accuracy": accuracy(plain(x), y),
+        "recall": recall(plain(x), y).item(),
+        "accuracy": accuracy(plain(x), y).item(),
     }
     torch.optim.SGD(plain.parameters(), 0.01).step()
     for before, after, as_number, message in launch(2, score_and_train, settings):

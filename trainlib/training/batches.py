@@ -34,8 +34,8 @@ class MicroBatch(NamedTuple):
         size: Its items; None if it came from an iterable of batches.
         items: Its items, if need be as they were counted; None if they cannot be.
         is_dummy: It only keeps a rank that has no items in step with the others, and has weight 0.
-        count: Its true `weight`, if that is on the device. Its items then stand in on the host.
-        correction: With a `count`, the factor that gives its loss its true share of the step.
+        exact_weight: Its weight, if only the device knows it. Its items then stand in as `weight`.
+        correction: In that case, the factor that gives its loss its true share of the step.
         watch: For the first batch of a call, what `loss` and `metrics` are to run under.
     """
 
@@ -45,7 +45,7 @@ class MicroBatch(NamedTuple):
     size: int | None
     items: int | None
     is_dummy: bool
-    count: Tensor | None = None
+    exact_weight: Tensor | None = None
     correction: Tensor | None = None
     watch: Watch | None = None
 
@@ -103,7 +103,7 @@ class BatchPreparer:
             microbatches = list(map(self.microbatch, step.batches))
         if microbatches and self._estimator._link.step == 0:
             self.example = microbatches[0].kwargs
-        if len(microbatches) > 1 and any(each.count is not None for each in microbatches):
+        if len(microbatches) > 1 and any(each.exact_weight is not None for each in microbatches):
             microbatches = _with_corrections(microbatches, self.device)
         if self._items_are_total and step.items:
             return microbatches, step.items
@@ -112,7 +112,7 @@ class BatchPreparer:
         # As in a loop of one's own, a batch with no items makes a step: DP-SGD must add its noise.
         for index, each in enumerate(microbatches):
             if each.items == 0 and not each.is_dummy:
-                microbatches[index] = each._replace(weight=1.0, count=None, correction=None)
+                microbatches[index] = each._replace(weight=1.0, exact_weight=None, correction=None)
         return microbatches, self._total_weight(microbatches)
 
     def _total_weight(self, microbatches: list[MicroBatch]) -> float:
@@ -208,7 +208,9 @@ class BatchPreparer:
 
 def _with_corrections(microbatches: list[MicroBatch], device: torch.device) -> list[MicroBatch]:
     """Each is weighted by its items on the host, and corrected to its count on the device."""
-    counts = [each.weight if each.count is None else each.count for each in microbatches]
+    counts = [
+        each.weight if each.exact_weight is None else each.exact_weight for each in microbatches
+    ]
     total_count = torch.as_tensor(sum(counts), device=device).float().clamp(min=1e-30)
     total_weight = sum(each.weight for each in microbatches)
     return [

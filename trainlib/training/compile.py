@@ -174,7 +174,14 @@ class CompiledStep(Step):
         estimator = self._caller.estimator
         arguments = self._caller.arguments["loss"].pick(microbatch.kwargs)
         return self._compiler(
-            estimator, arguments, self._autocast, trainable, factor, adams, skip, microbatch.count
+            estimator,
+            arguments,
+            self._autocast,
+            trainable,
+            factor,
+            adams,
+            skip,
+            microbatch.exact_weight,
         )
 
     def _note_updates(self, stats: list[Tensor | None], output: StepOutput) -> None:

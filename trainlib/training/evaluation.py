@@ -150,7 +150,7 @@ class Evaluator:
         losses, recorded = losses_and_records(caller, batch.kwargs, self._count_optimizers)
         if batch.watch is not None:
             self._prepare.evaluates_sums = batch.watch.gave_sum
-        weight = batch.weight if batch.count is None else batch.count
+        weight = batch.weight if batch.exact_weight is None else batch.exact_weight
         for index, loss in losses:
             if loss is not None:
                 name = "loss" if index is None else f"loss{self._loss_suffixes()[index]}"

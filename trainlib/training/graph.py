@@ -43,7 +43,7 @@ def traced_step(
     After an update only gradients on the CPU are given, since a device would have to copy them.
 
     `skip` is the non-finite guard's flag, or None to apply the updates unchecked. `count` is the
-    micro-batch's.
+    micro-batch's `exact_weight`.
     """
     result = _under(autocast, lambda: estimator.loss(**arguments))
     if count is not None:

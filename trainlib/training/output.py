@@ -73,7 +73,7 @@ class StepOutput:
         self, index: int | None, loss: Tensor, microbatch: MicroBatch, is_sum: bool
     ) -> None:
         """`index` is the optimizer that the loss is for, or None if it is for all of them."""
-        weight = microbatch.weight if microbatch.count is None else microbatch.count
+        weight = microbatch.weight if microbatch.exact_weight is None else microbatch.exact_weight
         for update in self.updates if index is None else [self.updates[index]]:
             update.weight += microbatch.weight
             if microbatch.items != 0:  # A mean over no items is NaN, though its gradient is 0.

@@ -158,7 +158,7 @@ class Step:
                     "the loss has no gradient: it was detached, made under no_grad, or depends on "
                     "no trainable parameter. To skip a batch, give None"
                 )
-            loss = zero_if_uncounted(loss, microbatch.count)
+            loss = zero_if_uncounted(loss, microbatch.exact_weight)
             output.add_loss(index, loss.detach(), microbatch, self._is_sum)
             if microbatch.correction is not None:
                 loss = loss * microbatch.correction
