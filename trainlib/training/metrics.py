@@ -306,7 +306,7 @@ class MetricAccumulator:
         known = named_metric_objects(self._estimator) if parts else {}
         paths = {id(each): path for path, each in reversed(known.items())}
         objects: dict[str, MetricObjectState] = {
-            name: {"module": paths.get(id(self._objects.get(name))), "parts": each}
+            name: {"module": paths.get(id(self._objects.get(name)), ""), "parts": each}
             for name, each in parts.items()
         }
         return {
@@ -331,9 +331,10 @@ class MetricAccumulator:
         found = named_metric_objects(self._estimator) if own["objects"] else {}
         for name, saved in own["objects"].items():
             self._parts[name] = saved["parts"]
-            # With no path it was outside the estimator, and may be under its own name by now.
-            if (path := saved["module"] or name) in found:
-                self._objects[name] = found[path]
+            if saved["module"] in found:
+                self._objects[name] = found[saved["module"]]
+            elif name not in self._objects and (moved := _moved_into(found, name, saved)):
+                self._objects[name] = moved[0]
 
 
 def merged(states: Sequence[MetricsState]) -> MetricsState:
@@ -361,6 +362,18 @@ def _call_pooled(function: Callable[..., Any], tensors: Sequence[Any]) -> Any:
     watch.mark(tensors, FIELD)
     watch.mark(pairs[0][0], OUTPUT)
     return watch.call(function, *tensors)
+
+
+def _moved_into(found: Mapping[str, Any], name: str, saved: MetricObjectState) -> list[Any]:
+    """The object for a state that has no path, if it cannot be merged in later.
+
+    The user may have put it under its own name since. Earlier releases saved None for a plain
+    attribute, which is then the only one of its kind.
+    """
+    own = {path: each for path, each in found.items() if not can_merge(each)}
+    if name in own:
+        return [own[name]]
+    return [*own.values()] if saved["module"] is None and len(own) == 1 else []
 
 
 def _cannot_resume(name: str) -> ValueError:
