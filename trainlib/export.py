@@ -52,7 +52,7 @@ def export(
     is not empty goes into the metadata.
     """
     if unmapped is not None and isinstance(columns := about.get("columns"), Mapping):
-        about = {**about, "columns": _columns_as_taken(columns, estimator, unmapped, batch)}
+        about = {**about, "columns": columns_as_taken(columns, estimator, unmapped, batch)}
     metadata = {key: json.dumps(value) for key, value in about.items() if value}
     check_choice(f"the suffix of {path.name!r}", path.suffix, (*_WRITERS, ".safetensors"))
     for package in _EXTRAS.get(path.suffix, ()):
@@ -72,7 +72,7 @@ def export(
             patiently(partial(os.replace, file, path.with_name(file.name)))
 
 
-def _columns_as_taken(
+def columns_as_taken(
     columns: Mapping[Any, Any], estimator: nn.Module, unmapped: Any, batch: Mapping[str, Any]
 ) -> dict[Any, Any]:
     """The columns of the fields that the batch map has passed on; none if it computes an input."""

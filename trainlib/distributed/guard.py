@@ -22,9 +22,9 @@ from trainlib.tree import leaves
 
 # Methods of a process group, under the names of each version of torch. The first argument of these
 # has the same shapes on all ranks, and that of the others need not.
-_GATHERS = ("allgather", "all_gather_single", "_allgather_base")
-_OF_ONE_SHAPE = (*_GATHERS, "allreduce", "broadcast", "reduce", "reduce_scatter_single")
-_OTHERS = ("reduce_scatter", "gather", "scatter", "alltoall", "alltoall_base", "all_to_all_single")
+_OF_ONE_SHAPE = ("allgather", "all_gather_single", "allreduce", "broadcast", "reduce")
+_EXCHANGES = ("alltoall", "alltoall_base", "all_to_all_single")
+_OTHERS = (*_EXCHANGES, "reduce_scatter", "reduce_scatter_single", "gather", "scatter", "barrier")
 _LIBRARIES = ("trainlib.", "torch.distributed.fsdp", "torch.distributed.tensor")
 _PASSING_ON = ("torch.distributed.", "torch.utils._contextlib")
 _NOTHING = "none"
@@ -60,7 +60,7 @@ class CollectiveGuard:
 
         # torch has no hook on collectives, and a dispatch mode would slow every operation.
         with ExitStack() as stack:
-            for name in (*_OF_ONE_SHAPE, *_OTHERS, "barrier"):
+            for name in (*_OF_ONE_SHAPE, *_OTHERS):
                 if (method := vars(dist.ProcessGroup).get(name)) is not None:
                     setattr(dist.ProcessGroup, name, checked(name, method))
                     stack.callback(setattr, dist.ProcessGroup, name, method)
