@@ -25,6 +25,7 @@ from trainlib.checkpoint.sessions import Session
 from trainlib.checkpoint.settings import CheckpointKwargs, CheckpointSettings
 from trainlib.config import plain_config
 from trainlib.data.dataset import BatchedDataset, I
+from trainlib.data.features import Features
 from trainlib.data.loader import plain_dataloaders
 from trainlib.data.sequence import ExternalData, NamedData, PairDataset, TorchDataset
 from trainlib.devices import as_current
@@ -38,12 +39,13 @@ from trainlib.distributed.strategy import Strategy
 from trainlib.errors import check_choice, check_count, check_names
 from trainlib.estimator import Estimator, K
 from trainlib.export import export
-from trainlib.fields import Fields
 from trainlib.meter import Meter
 from trainlib.options import DataOptions, Options, PassOptions, TrainOptions
 from trainlib.rng import draw_seed
 from trainlib.supervised import SupervisedBatch
+from trainlib.training.aligning import Aligner
 from trainlib.training.batches import BatchPreparer, bind_trainer
+from trainlib.training.call_data import CallData
 from trainlib.training.closure_step import ClosureStep
 from trainlib.training.compile import CompiledStep
 from trainlib.training.compiler import Compiler
@@ -56,9 +58,10 @@ from trainlib.training.loop import fit
 from trainlib.training.losses import EstimatorCaller
 from trainlib.training.passes import Passes
 from trainlib.training.precision import Precision
+from trainlib.training.provenance import Provenance
 from trainlib.training.selector import SessionSelector
 from trainlib.training.session import TrainerSetup, TrainingSession
-from trainlib.training.splits import DataSplits, split_data, split_inputs
+from trainlib.training.splits import DataSplits, as_inputs, completed, divided
 from trainlib.training.state import TrainState
 from trainlib.training.step import Step, StepParts
 
@@ -80,7 +83,8 @@ class Trainer(Generic[I, K]):
         tblog_dir: The same for TensorBoard logs.
         seed: Fixes the order of the data and all randomness in training. None draws a seed from
             torch's generator, so `torch.manual_seed` fixes a run.
-        precision: "bf16" and "fp16" use autocast; "fp16" also scales the loss.
+        precision: "bf16" and "fp16" use autocast; "fp16" also scales the loss. Weights in half
+            precision are stepped through float32 master values, except with "bf16-true".
         compile: Capture as much of a training step as is safe in one compiled graph.
         channels_last: Keep four-dimensional weights and batches in that memory format.
         strategy: Under torchrun, "auto" replicates the estimator and "fsdp" shards it.
@@ -99,7 +103,7 @@ class Trainer(Generic[I, K]):
         tblog_dir: Location | None = "tblog/",
         *,
         seed: int | None = None,
-        precision: Literal["fp32", "bf16", "fp16"] = "fp32",
+        precision: Literal["fp32", "bf16", "bf16-true", "fp16"] = "fp32",
         compile: bool = False,
         channels_last: bool = False,
         strategy: Literal["auto", "fsdp"] = "auto",
@@ -217,36 +221,41 @@ class Trainer(Generic[I, K]):
             **options: The keys of `TrainOptions`, each of which is explained there.
         """
         self._refuse_while_training("train")
-        parsed = Options.parse(options).with_default_lr(self._estimator._default_lr())
-        measures = self._estimator._measures()
-        self._train(lambda: split_data(dataset, parsed, self._comm, measures), batch_map, parsed)
+        parsed = self._parsed(options)
+        self._train(self._call_data(dataset, batch_map, parsed), batch_map, parsed)
         return self._estimator
 
-    def _train(self, split: Callable[[], DataSplits], batch_map: Any, options: Options) -> None:
-        """A rehearsal calls this too, with a small part of the data."""
+    def _parsed(self, options: Mapping[str, Any]) -> Options:
+        return Options.parse(options).with_default_lr(self._estimator._default_lr())
+
+    def _call_data(self, dataset: Any, batch_map: Any, options: Options) -> CallData:
         prepare = self._selector.setup.batch_preparer(self._bound(batch_map), options)
+        align = Aligner(self._estimator, ("loss", "metrics"), prepare.kwargs)
+        return CallData(dataset, options, align, self._comm, self._estimator._measures())
+
+    def _train(self, given: CallData | DataSplits, batch_map: Any, options: Options) -> None:
+        """A rehearsal calls this too, with a small part of the data that is split already."""
+        selector = self._selector
+        prepare = selector.setup.batch_preparer(self._bound(batch_map), options)
         with self._training() as stop:
             with self._comm.failing_together():
-                data = split()
-                fields = data.checked_fields(self._estimator, batch_map is not None)
-            with stop.listening(), self._comm.failing_together():
                 self._place_estimator()  # Again, since the script may have changed it meanwhile.
-                with self._selector.select(data, options) as session:
-                    is_trained = session.state is not None
-                    state = session.begin_call(data, options)
-                    earlier, self._selector.fields = self._selector.fields, fields
-                    if earlier is not None and is_trained:
-                        columns = earlier._replace(classes={})  # A new head may have new classes.
-                        columns.check(fields, "the new data", self._estimator, ("loss",))
-                    if state is not None:  # Otherwise the session has done this call already.
-                        self._run_loop(session, state, data, fields, prepare, stop)
+                known = selector.provenance_for(options)
+                if isinstance(given, CallData):
+                    given.variants(known)  # This may take long, and a signal must not wait for it.
+            with (
+                stop.listening(),
+                self._comm.failing_together(),
+                selector.select(given, known, batch_map, options) as (session, state, data),
+            ):
+                if state is not None:  # Otherwise the session has done this call already.
+                    self._run_loop(session, state, data, prepare, stop)
 
     def _run_loop(
         self,
         session: TrainingSession,
         state: TrainState,
         data: DataSplits,
-        fields: Fields,
         prepare: BatchPreparer,
         stop: StopRequest,
     ) -> None:
@@ -256,7 +265,7 @@ class Trainer(Generic[I, K]):
         evaluate = EpochEvaluator(
             data, prepare, self._strategy, self._precision, stop, lambda: self.writer, meter
         )
-        with session.running(state, fields, callbacks, stop), closing(step), closing(evaluate):
+        with session.running(state, data, callbacks, stop), closing(step), closing(evaluate):
             fit(state, prepare, step, evaluate, callbacks, session.checkpoints, stop)
 
     def _build_step(
@@ -337,7 +346,12 @@ class Trainer(Generic[I, K]):
         self, name: str, dataset: Any, batch_map: Any, options: Mapping[str, Any]
     ) -> Rehearsal:
         self._refuse_while_training(name)
-        return Rehearsal(self._selector.setup, Trainer, dataset, batch_map, options)
+        parsed, selector = self._parsed(options), self._selector
+        data, known = self._call_data(dataset, batch_map, parsed), selector.provenance_for(parsed)
+        originals = [dataset, batch_map, options]
+        return Rehearsal(
+            selector.setup, Trainer, lambda: data.splits(known), batch_map, parsed, originals
+        )
 
     @overload
     def evaluate(
@@ -455,7 +469,8 @@ class Trainer(Generic[I, K]):
         check_names("option", options, DataOptions.__annotations__)
         parsed = Options.parse({"batch_size": batch_size, "val_frac": val_frac, **options})
         seed = draw_seed() if seed is None else seed
-        train, eval_sets = split_inputs(dataset, parsed, world_size=1, with_train_eval=False)
+        division = divided(as_inputs(dataset, parsed), parsed)
+        train, eval_sets = completed(division, parsed, with_train_eval=False)
         return plain_dataloaders(train, eval_sets.get("val"), seed)
 
     def save_model(self) -> str:
@@ -512,8 +527,8 @@ class Trainer(Generic[I, K]):
             self._state.optimizers.to_evaluation_point()
         if self.is_main:
             kwargs = self._selector.setup.batch_preparer(self._bound(batch_map)).kwargs(batch)
-            fields = self._selector.fields
-            about = {"classes": fields.classes, "columns": fields.columns} if fields else {}
+            features = self._selector.weights.features()
+            about = {"classes": features.classes, "columns": features.columns}
             export(self._estimator, file, kwargs, about)
 
     def reset(self) -> None:
@@ -609,6 +624,10 @@ class Trainer(Generic[I, K]):
     def _state(self) -> TrainState | None:
         return self._selector.current.state if self._selector.current else None
 
+    def _assume_features(self, features: Features) -> None:
+        """Say which columns and classes the weights take, where no checkpoint has brought them."""
+        self._selector.weights.provenance = Provenance(features)
+
     def _refuse_while_training(self, name: str) -> None:
         if self._stop is not None:
             raise RuntimeError(f"{name}() cannot be called during train(); call stop() first")
@@ -642,8 +661,8 @@ class Trainer(Generic[I, K]):
         return None if batch_map is None else bind_trainer(batch_map, self)
 
     def _passes(self, batch_map: Any) -> Passes:
-        setup, fields = self._selector.setup, self._selector.fields
-        return Passes(setup, self._state, fields, self._bound(batch_map), self._failing_together)
+        setup, features = self._selector.setup, self._selector.weights.features()
+        return Passes(setup, self._state, features, self._bound(batch_map), self._failing_together)
 
 
 def _strategy_named(

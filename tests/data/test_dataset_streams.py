@@ -199,6 +199,7 @@ def every_source():
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_workers_change_no_batch(workers, method):
     options = {"num_workers": workers, "multiprocessing_context": method}
+    options["persistent_workers"] = method == "spawn"
     val_frac = 0 if method == "spawn" else 0.2  # Each spawned worker imports torch.
     alone = train(every_source(), val_frac=val_frac)
     helped = train(every_source(), val_frac=val_frac, dataloader_kwargs=options)
@@ -207,9 +208,10 @@ def test_workers_change_no_batch(workers, method):
     assert not multiprocessing.active_children()
 
 
-def test_workers_start_once():
+def test_persistent_workers_start_once():
     data = numbers(0, 40).with_transform(lambda item: (os.getpid(),))
     options = {"num_workers": 2, "worker_init_fn": lambda _: Path(f"{os.getpid()}.pid").touch()}
+    options["persistent_workers"] = True
     seen = train(data, max_epochs=3, val_frac=0.4, dataloader_kwargs=options)
     pids = set(column(seen.trained)), set(column(seen.evaluated))
     assert [len(each) for each in pids] == [2, 2]
@@ -284,8 +286,6 @@ def test_shards_may_be_npz_files():
     ("load", "message"),
     [
         (lambda name: [1, 2], "shard 'a' holds 2 items, not 1"),
-        (lambda name: {"y": [name]}, "text in field 'y'"),
-        (lambda name: ArrayDataset({"y": [name]}), "shard 'b' and earlier ones number"),
         (lambda name: pd.DataFrame({"x": [1]}), "load gave a DataFrame for shard 'a'"),
         (lambda name: None, "load gave a NoneType"),
     ],

@@ -17,7 +17,7 @@ def test_it_resumes_to_the_end_of_an_unbroken_run(name, caplog):
     trainer = train(0, "chkpt", start=99, resume_latest=True, session_name=name)
     assert trainer.session.name == "old"
     assert_close(outcome(trainer), recorded(END))
-    assert ["pass session_name" in text for text in caplog.messages] == ([] if name else [True])
+    assert caplog.messages == []
 
 
 @pytest.mark.parametrize("epochs", [1, 3], ids=["nothing left to do", "trains on"])

@@ -215,14 +215,6 @@ def test_ready_made_batches_with_a_state_resume_bit_equal(step):
     assert outcome(second) == outcome(whole)
 
 
-def test_a_dataloader_restarts_its_pass_and_says_so(caplog):
-    make(AtStep(2), model=Plain).train(DataLoader(data(), 10), named)
-    trainer = make(model=Plain)
-    trainer.train(DataLoader(data(), 10), named, max_epochs=1, resume_latest=True)
-    assert trainer.step == 2 + 3
-    assert "the pass restarts" in caplog.text
-
-
 @pytest.mark.parametrize("hook", ["on_train_start", "on_step_end", "on_evaluate", "on_epoch_end"])
 def test_save_model_in_a_hook_resumes_bit_equal(hook):
     def save_and_crash(self, trainer, *_):
@@ -392,7 +384,7 @@ def test_patience_and_the_best_epoch_survive():
 
 
 def test_a_new_rate_keeps_the_moments():
-    first = train(make(model=Plain), lr=0.1)
+    first = train(make(model=Plain), lr=0.1, session_name="run")
     before = [s["exp_avg"].tolist() for s in first.optimizers[0].state.values()]
     seen = []
 
@@ -400,7 +392,7 @@ def test_a_new_rate_keeps_the_moments():
         def on_train_start(self, trainer):
             seen.extend(s["exp_avg"].tolist() for s in trainer.optimizers[0].state.values())
 
-    resumed = resume(Look(), model=Plain, lr=0.01, max_epochs=4)
+    resumed = resume(Look(), model=Plain, lr=0.01, max_epochs=4, session_name="run")
     assert resumed.history[-1]["train/lr"] == pytest.approx(0.01)
     assert len(seen) == 4 and seen == before
     assert resume(model=Plain, lr=None, max_epochs=5).history[-1]["train/lr"] == pytest.approx(0.01)

@@ -27,7 +27,7 @@ from session_kit import (
     weights,
 )
 
-from trainlib import Callback, Trainer
+from trainlib import Callback, SessionError, Trainer
 
 # Epoch 2 is the first call's best, and it stops early at 4. The second's is 6, and it stops at 8.
 SCORES = Scores(5, 3, 4, 4, 2, 1, 4, 4, 4, 4)
@@ -59,7 +59,7 @@ BETWEEN = {
     "a change": halve,
     "a change that is saved": halve_and_save,
     "a new head": lambda trainer: trainer.estimator.head.reset_parameters(),
-    "a call with nothing to do": lambda trainer: train(trainer, **PATIENT, max_epochs=1),
+    "a call with nothing to do": lambda trainer: train(trainer, **PATIENT, lr=0.1, max_epochs=4),
 }
 
 
@@ -103,10 +103,11 @@ def test_a_change_saved_after_the_last_call_is_made_once_however_often_it_runs(r
     assert [script() for _ in range(3)] == [first] * 3
 
 
-def test_a_pruned_call_warns_and_the_script_still_ends_the_same(caplog):
+def test_a_call_whose_weights_are_gone_warns_and_the_script_still_ends_the_same(caplog):
     options = {"keep_last": 1, "between": BETWEEN["best"]}
     with pytest.raises(Crash):
         two_calls(AtStep(30, crash), **options)
+    next(Path("chkpt").glob("*/000002-epoch-2/weights.pt")).unlink()
     assert two_calls(**options)[1] == two_calls(root="unbroken", **options)[1]
     assert "ended with (000002-epoch-2) are pruned or damaged" in caplog.text
 
@@ -199,6 +200,8 @@ def test_a_new_head_between_calls_is_resumed_after_the_old_one_was_pruned():
 
 
 def test_a_second_call_that_was_edited_goes_on_from_the_newest_checkpoint(caplog):
+    caplog.set_level("INFO", "trainlib")
+
     def script(epochs, *callbacks, root="chkpt"):
         trainer = make(*callbacks, root=root)
         train(trainer, max_epochs=1, resume_latest=True)
@@ -211,12 +214,11 @@ def test_a_second_call_that_was_edited_goes_on_from_the_newest_checkpoint(caplog
     assert "step 8, whose weights replace any that the script has set" in caplog.text
 
 
-def test_a_shorter_run_of_an_earlier_day_still_gets_the_newest_weights():
-    runs = [
+def test_a_shorter_run_of_an_earlier_day_is_not_given_the_newest_weights():
+    for epochs in (1, 3):
         train(make(), max_epochs=epochs, session_name="run", resume_latest=True)
-        for epochs in (1, 3, 1)
-    ]
-    assert outcome(runs[2]) == outcome(runs[1])
+    with pytest.raises(SessionError, match="limit is lower"):
+        train(make(), max_epochs=1, session_name="run", resume_latest=True)
     assert labels() == ["epoch-1", "epoch-2", "epoch-3"]
 
 

@@ -50,7 +50,7 @@ def test_training_again_continues_the_session():
 def test_with_nothing_left_to_do_it_warns_and_changes_nothing(caplog):
     trainer = train(make(), session_name="run")
     assert outcome(train(trainer)) == outcome(resume()) == after(3)
-    assert caplog.text.count("nothing left to do") == 2 and "raise max_epochs" in caplog.text
+    assert caplog.text.count("nothing left to do") == 1 and "raise max_epochs" in caplog.text
     assert len(saved()) == 3
 
 

@@ -17,6 +17,7 @@ FORMAT = 2  # The newest. A checkpoint that format 1 can hold is written in form
 RECORD, HISTORY = "session.json", "history.jsonl"
 MANIFEST, WEIGHTS, EMA_WEIGHTS, STATE = "manifest.json", "weights.pt", "ema.pt", "state.pt"
 FROZEN = "frozen.pt"
+FEATURES = "features"  # The entry of a manifest that names the columns and classes of the weights.
 LARGEST_MANIFEST = 2**20
 
 _REQUIRED_FIELDS = {"epoch": int, "step": int, "time": str, "identities": list}

@@ -1,6 +1,6 @@
 """When a session is saved, and which checkpoint a resume reads."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from numbers import Integral
 from typing import Any, Protocol
@@ -9,7 +9,14 @@ from torch import Tensor
 
 from trainlib.checkpoint import lookup
 from trainlib.checkpoint.files import read_manifest
-from trainlib.checkpoint.format import EMA_WEIGHTS, STATE, WEIGHTS, CheckpointName, name_of_epoch
+from trainlib.checkpoint.format import (
+    EMA_WEIGHTS,
+    FEATURES,
+    STATE,
+    WEIGHTS,
+    CheckpointName,
+    name_of_epoch,
+)
 from trainlib.checkpoint.frozen import FrozenWeights
 from trainlib.checkpoint.memory import WeightsInMemory
 from trainlib.checkpoint.policy import SavePoint, SavePolicy
@@ -42,6 +49,7 @@ class Savable(Protocol):
     def model_tensors(self) -> list[Tensor]: ...
     def is_in_last_epoch(self) -> bool: ...
     def is_finished(self) -> bool: ...
+    def is_stagnant(self) -> bool: ...
     def check_finite(self) -> None: ...
     def check_savable(self) -> None: ...
 
@@ -56,6 +64,8 @@ class CheckpointManager:
             main rank alone.
         identities: Fingerprints of the estimator and data of each call, by which it can be found.
         config: The trainer's, or if it has none that of the checkpoint that was resumed.
+        about: More entries for each manifest. After a resume, those that the checkpoint had.
+        config_changes: How the trainer's config differs from that of the resumed checkpoint.
     """
 
     def __init__(
@@ -81,6 +91,8 @@ class CheckpointManager:
         places = (self._disk, logs) if self._comm.is_main else (None, None)
         self.session_files = SessionFiles(*places, may_exist)
         self.identities: list[str] = []
+        self.about: dict[str, Any] = {}
+        self.config_changes: list[str] = []
         self.is_open = False
         self._policy = SavePolicy()
         self._saved_at: tuple[int, bool] | None = None
@@ -119,6 +131,11 @@ class CheckpointManager:
         except BaseException:
             self.session_files.close()
             raise
+
+    def spare(self, names: Iterable[str]) -> None:
+        """Keep the weights of these checkpoints, whatever `keep_last` says."""
+        if self._saver is not None:
+            self._saver.kept.spared = {CheckpointName.parse(name) for name in names}
 
     def add_identity(self, identity: str) -> None:
         if identity not in self.identities:
@@ -170,6 +187,9 @@ class CheckpointManager:
         point = state.save_point()
         if self._saved_at == point.position or point.step == 0:
             return
+        end = "cut short" if point.kind == "partial" else "finished"
+        end = "stopped early" if state.is_stagnant() else end
+        self.about["end"] = end if state.is_finished() else None
         if self._saver is not None:
             with self.opened():
                 self._save(state.snapshot(), point, may_defer)
@@ -229,7 +249,7 @@ class CheckpointManager:
         assert self._saver is not None
         self.wait()
         about: dict[str, Any] = {"epoch": point.epoch, "step": point.step, "best": point.bests}
-        about |= {"time": timestamp(), "identities": self.identities}
+        about |= {"time": timestamp(), "identities": self.identities, **self.about}
         if self.config:
             about["config"] = self.config
         name = self._saver.save(
@@ -270,10 +290,9 @@ class CheckpointManager:
         self.identities, saved_config = manifest["identities"], manifest.get("config", {})
         if not self.config:
             self.config = saved_config
-        elif changes := differences(saved_config, self.config):
-            logger.warning(
-                "session %r had another config: %s", self.session.name, "; ".join(changes)
-            )
+        else:
+            self.config_changes = differences(saved_config, self.config)
+        self.about = {key: manifest[key] for key in ("runs", "end", FEATURES) if key in manifest}
         snapshot = from_files(files)
         if progress := snapshot.get("progress"):
             self._saved_at = progress["step"], progress["phase"] == "between epochs"

@@ -23,10 +23,15 @@ _KEYS_OF_OPTIMIZERS = ("optimizers", "optimization")  # In versions 2 and 1 of s
 
 
 class CheckpointReader:
-    """Every rank calls its methods. Only the main rank reads, unless there are shards."""
+    """Every rank calls its methods. Only the main rank reads, unless there are shards.
+
+    Attributes:
+        last_read: The checkpoint that was read last.
+    """
 
     def __init__(self, strategy: Strategy, storage_options: Mapping[str, Any] | None) -> None:
         self.comm = strategy.comm
+        self.last_read: AnyPath | None = None
         self._strategy = strategy
         self._storage_options = storage_options
 
@@ -40,6 +45,7 @@ class CheckpointReader:
     def read(self, checkpoint: AnyPath, *files: str) -> dict[str, Any]:
         """Those of `files` that the checkpoint was written with."""
         entries = self.comm.on_main(lambda: read_manifest(checkpoint)["files"])
+        self.last_read = checkpoint
         shards = {name: entries[name] for file in files for name in shard_files(file, entries)}
         wanted = {file: entries[file] for file in (*files, FROZEN) if file in entries}
         contents = self.from_main(lambda: read_files(checkpoint, wanted))

@@ -16,10 +16,14 @@ class KeptCheckpoints:
     """The checkpoints in a storage, as their one writer knows them.
 
     They are listed once per call of `train`, so that a save costs the same in a long session.
+
+    Attributes:
+        spared: Those with the last weights of a call, which a script that is run again will need.
     """
 
     def __init__(self, storage: Storage) -> None:
         self.names: list[CheckpointName] = []
+        self.spared: Collection[CheckpointName | None] = ()
         self._storage = storage
         self._with_state: list[CheckpointName] = []
         self._has_listed = False
@@ -66,6 +70,7 @@ class KeptCheckpoints:
         unwanted = {name for name in superseded if name.kind == "step"}
         if keep_last is not None:
             unwanted |= _epochs_to_drop(self.names, keep_last, best_epochs)
+        unwanted = {name for name in unwanted if name not in self.spared}
         recent = self._with_state[-_KEPT_WITH_STATE:]
         self._with_state = [name for name in recent if name not in unwanted]
         try:

@@ -181,11 +181,11 @@ def _about(session: AnyPath) -> dict[str, Any]:
     return newest_manifest(session) or read_record(session)
 
 
-def matching_session(
-    root: AnyPath, identity: str, config: Mapping[str, Any], excluded: Collection[str]
-) -> str | None:
-    """The name of the newest session with checkpoints that has this `identity` and `config`."""
-    found = []
+def sessions_with(
+    root: AnyPath, identities: Collection[str], excluded: Collection[str]
+) -> dict[str, dict[str, Any]]:
+    """By name, the newest manifest of each session that has one of these `identities`."""
+    found = {}
     for path in sessions_in(root):
         if path.name not in excluded and storage_at(path).names():
             try:
@@ -193,9 +193,9 @@ def matching_session(
             except SessionError:
                 continue
             known = about.get("identities")
-            if isinstance(known, list) and identity in known and about.get("config", {}) == config:
-                found.append((str(about.get("time", "")), path.name))
-    return max(found)[1] if found else None
+            if isinstance(known, list) and any(each in known for each in identities):
+                found[path.name] = about
+    return found
 
 
 def read_record(session: AnyPath) -> dict[str, Any]:

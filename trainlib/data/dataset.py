@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, overload
 
@@ -311,6 +311,11 @@ class DatasetView(BatchedDataset[Any, Any]):
 
     def _select(self, positions: Positions) -> DatasetView:
         return self._with(chosen=self._in_source(positions))
+
+    def _splitter(self, how: Mapping[str, Any], as_stored: bool) -> Splitter:
+        """`how` holds keywords of `split`, and `as_stored` cuts the data as release 0.1.0 did."""
+        defaults = {"stratify": None, "groups": None, "shuffle": True, "gap": 0, "seed": 0}
+        return Splitter(self, **{**defaults, **how}, as_stored=as_stored)
 
     def _select_splits(self, splits: Sequence[Positions], seed: int) -> tuple[DatasetView, ...]:
         views = self._sources_for_splits(splits, seed)

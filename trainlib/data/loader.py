@@ -2,7 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
-from itertools import count, islice, tee
+from contextlib import nullcontext
+from itertools import chain, count, islice, tee
 from operator import length_hint
 from typing import Any, NamedTuple
 
@@ -10,14 +11,17 @@ import numpy as np
 from torch.utils.data import DataLoader
 
 from trainlib.checkpoint.schema import LoaderState
+from trainlib.data.dataloaders import Sampling
 from trainlib.data.dataset import BatchRequest, DatasetView
+from trainlib.data.fingerprint import digest, without_objects
 from trainlib.data.inputs import DataInput
+from trainlib.data.item_keys import ItemKeys
 from trainlib.data.order import ceil_div, epoch_order
 from trainlib.data.sampled import with_item_counts
 from trainlib.data.source import BatchContext
 from trainlib.data.workers import BatchReader, WorkerShield, dataloader_over
 from trainlib.distributed.comm import Communicator
-from trainlib.rng import fold_in
+from trainlib.rng import fold_in, seeded
 
 
 class Batch(NamedTuple):
@@ -191,19 +195,59 @@ class IndexedLoader(Loader):
             yield _PlannedStep(requests, sizes, step_stop - step_start)
 
 
+def is_same_on_all_ranks(
+    given: DataInput, comm: Communicator, label: str, keys: ItemKeys | None = None
+) -> bool:
+    """Whether the ranks hold the same data, which is then divided. A dataset must be the same."""
+    if comm.world_size == 1:
+        return True
+    own = without_objects(given.fingerprint(may_read=False)), given.checksum(keys or ItemKeys())
+    if len(set(comm.all_gather(own))) == 1:
+        return True
+    if given.has_own_batching():
+        raise ValueError(
+            f"{label} differs between the ranks, as it does after a split with no seed. trainlib "
+            "divides a dataset among them, so build the same one on each, with a fixed seed; for "
+            "data that you have divided yourself, pass a DataLoader"
+        )
+    return given.loader is not None and Sampling(given.loader).has_distributed_sampler
+
+
 class EvalLoader:
     """This rank's batches of some data, in order and anew on each iteration.
 
-    Each rank takes a run of a dataset's items, or with `in_turns` every so many batches.
+    Each rank takes a run of the items or batches, or with `in_turns` every so many batches. Data
+    that differs between the ranks has been divided already, and each reads all of its own.
     """
 
-    def __init__(self, data_input: DataInput, comm: Communicator, in_turns: bool = False) -> None:
-        self._data, batch_size, dataloader_kwargs, self._max_batches = data_input
-        self._reader = None
-        self._shield = WorkerShield(self._data)
-        if isinstance(self._data, DatasetView):
-            self._reader = BatchReader(self._data, dataloader_kwargs)
-            self._requests = _RequestsInOrder(len(self._data), batch_size, comm, in_turns)
+    def __init__(self, given: DataInput, comm: Communicator, in_turns: bool = False) -> None:
+        self._data, self._max_batches = given.data, given.max_batches
+        self._comm = comm
+        self._is_from_loader = given.loader is not None
+        self._reader: BatchReader | None = None
+        self._requests: _RequestsInOrder | list[BatchRequest] = []
+        self._shield = WorkerShield(data := given.data)
+        if not isinstance(data, DatasetView | Sampling) and type(data) not in (list, tuple):
+            return
+        is_same = is_same_on_all_ranks(given, comm, "the data to evaluate or predict")
+        batches: Any = data
+        if isinstance(data, Sampling):
+            batches = data.fixed or data.draw_for_evaluation()
+            is_same &= len(set(comm.all_gather(digest(repr(batches))))) == 1
+        if not is_same:
+            comm = Communicator()
+        if isinstance(data, DatasetView):
+            self._reader = BatchReader(data, given.dataloader_kwargs)
+            self._requests = _RequestsInOrder(len(data), given.batch_size, comm, in_turns)
+            return
+        numbers = range(*comm.own_range(len(batches)))
+        if in_turns:
+            numbers = range(comm.rank, len(batches), comm.world_size)
+        if isinstance(data, Sampling):
+            self._reader = BatchReader(data.view, given.dataloader_kwargs)
+            self._requests = [BatchRequest(batches[n], BatchContext(n, None), 0) for n in numbers]
+        elif comm.world_size > 1:
+            self._data = [batches[number] for number in numbers]
 
     def __length_hint__(self) -> int:
         if self._reader is not None:
@@ -212,20 +256,30 @@ class EvalLoader:
         return min(lengths, default=0)
 
     def __iter__(self) -> Iterator[Batch]:
-        if self._reader is None:
-            assert not isinstance(self._data, DatasetView)
-            with self._shield.starting():
-                pairs = islice(with_item_counts(self._data), self._max_batches)
-            return (Batch(data, None, False, items) for data, items in pairs)
-        return self._read_pass(self._reader)
+        if self._reader is not None:
+            return self._read_pass(self._reader)
+        may_be_same = self._comm.world_size > 1 and type(self._data) not in (list, tuple)
+        # One seed for all ranks, so that a stream that shuffles is still seen to be the same.
+        with self._shield.starting(), seeded(0) if may_be_same else nullcontext():
+            pairs: Iterator[Any] = islice(with_item_counts(self._data), self._max_batches)
+            if may_be_same:
+                pairs, is_same = peek_on_all_ranks(pairs, self._comm)
+                # To divide a stream, each rank would have to read all of it in any case.
+                pairs = islice(pairs, 0 if is_same and not self._comm.is_main else None)
+        return (Batch(data, None, False, items) for data, items in pairs)
 
     def _read_pass(self, reader: BatchReader) -> Iterator[Batch]:
         requests = self._requests
-        if requests.are_adjacent:
-            batches = reader.read_adjacent(requests, requests.starts)
-        else:
-            batches = reader.read(requests)
-        yield from map(Batch, batches, requests.sizes())
+        if isinstance(requests, _RequestsInOrder) and not self._is_from_loader:
+            if requests.are_adjacent:
+                batches = reader.read_adjacent(requests, requests.starts)
+            else:
+                batches = reader.read(requests)
+            yield from map(Batch, batches, requests.sizes())
+        else:  # The user's collate function may drop items, or make several of one.
+            are_ready = isinstance(self._data, Sampling) and self._data.gives_ready_batches
+            for data, request in zip(reader.read(requests), requests, strict=True):
+                yield Batch(data, None, False, None if are_ready else len(request.positions))
         if reader.restarts_workers:
             reader.close()
 
@@ -233,6 +287,15 @@ class EvalLoader:
         self._shield.close()
         if self._reader is not None:
             self._reader.close()
+
+
+def peek_on_all_ranks(
+    pairs: Iterator[Any], comm: Communicator, batches: int = 2
+) -> tuple[Iterator[Any], bool]:
+    """Return a stream as it was, and whether it begins with the same batches on every rank."""
+    first = list(islice(pairs, batches))
+    is_same = len(set(comm.all_gather(digest([batch for batch, _ in first])))) == 1
+    return chain(first, pairs), is_same
 
 
 class _RequestsInOrder:
@@ -284,7 +347,7 @@ def plain_dataloaders(
     train: DataInput, val: DataInput | None, seed: int
 ) -> tuple[DataLoader[Any], DataLoader[Any]]:
     """The batches that one process would train and validate on, as torch's own loaders."""
-    (view, batch_size, options, _), comm = train, Communicator()
+    (view, batch_size, options), comm = train[:3], Communicator()
     val_view = None if val is None else val.data
     if not isinstance(view, DatasetView) or not isinstance(val_view, DatasetView | None):
         raise TypeError("get_dataloaders needs map-style datasets, not iterables of batches")

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset
 
 from trainlib import torch_compat
+from trainlib.data.dataloaders import Sampling
 from trainlib.tree import private_copy
 
 # The copies of loaders with persistent workers, which must live as long as the loaders do.
@@ -36,6 +37,8 @@ def with_item_counts(source: Any, start: int = 0) -> Iterator[tuple[Any, int | N
     counts: Iterator[int | None] = repeat(None)
     if isinstance(source, KeptBatches):
         counts = iter(source.counts)
+    elif isinstance(source, Sampling):
+        return source.first_pass()
     elif isinstance(source, DataLoader):
         if (sizes := _regular_sizes(source)) is not None:
             counts = chain(islice(sizes, start, None), counts)

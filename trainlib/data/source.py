@@ -30,8 +30,6 @@ T = TypeVar("T")
 Indices: TypeAlias = Sequence[int] | NDArray[Any] | torch.Tensor
 # Indices that have been checked, so that each is at least 0 and below the length.
 Positions: TypeAlias = NDArray[np.int64]
-ClassesByField: TypeAlias = dict[Any, list[Any]]
-ColumnsByField: TypeAlias = dict[Any, Any]
 
 # Gathering from one part of a sum costs about as much as reading this many rows one by one.
 _ROWS_PER_GATHER = 8
@@ -160,12 +158,6 @@ class DataSource(ABC):
     def _classes_at(self, field: Any, positions: Positions) -> set[Any]:
         """The classes that these items hold in one field."""
         return set()
-
-    def _classes_by_field(self) -> dict[Any, list[Any]]:
-        return self._features().classes
-
-    def _columns_by_field(self) -> dict[Any, Any]:
-        return self._features().columns
 
     def _checksum(self, positions: Positions) -> str | None:
         """Of all that these items hold, where a fingerprint samples. None but for arrays."""

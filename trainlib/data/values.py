@@ -1,18 +1,16 @@
 """Refuse values that would not arrive in a tensor as they were meant."""
 
-import logging
 import math
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trainlib.errors import listed, logger
+from trainlib.errors import listed
 
 _FEW_CLASSES = 20
 _MOST_SPELLINGS = 10_000  # More names are ids, some of which differ only in letter case by chance.
@@ -21,23 +19,6 @@ _QUANTITY = re.compile(r"(?i)[-+\u2212(<>~$€£¥.,\s]*\d[\d.,'\u2019\s]*(e[-+]
 _MISSING = re.compile(
     r"(?i)[-?.*\u2013\u2014]*|\W*(na|n\W+a|nan|null|none|missing|inf)\W*|#\S+[!?]"
 )
-
-
-@contextmanager
-def warning_once(owner: object) -> Iterator[None]:
-    """Give each warning only once, however often the block is entered for `owner`."""
-
-    def is_new(record: logging.LogRecord) -> bool:
-        given = vars(owner).setdefault("warnings_given", set())
-        count = len(given)
-        given.add((str(record.msg), *map(str, list(record.args or ())[:1])))
-        return len(given) > count
-
-    logger.addFilter(is_new)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_new)
 
 
 def as_number(value: Any) -> float | None:

@@ -55,14 +55,14 @@ class BatchReader:
     """Serves requests for batches. Its workers start at the first read and live until `close`.
 
     Attributes:
-        restarts_workers: The user has asked for new workers in each epoch, which then see the
-            dataset as it is by then. The owner of the reader calls `close` to get them.
+        restarts_workers: As in torch, each epoch gets new workers unless the user asks otherwise,
+            so that they see the dataset as it is by then. The owner calls `close` to get them.
     """
 
     def __init__(self, view: DatasetView, options: Mapping[str, Any]) -> None:
         self._view = view
         self._options = options
-        is_persistent = options.get("persistent_workers", True)
+        is_persistent = options.get("persistent_workers", False)
         self.restarts_workers = bool(options.get("num_workers")) and not is_persistent
         self._worker_seeds = torch.Generator()  # Kept, so that new workers get new seeds.
         self._sampler = _Sampler()

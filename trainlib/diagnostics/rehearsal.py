@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import logging
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -25,7 +25,7 @@ from trainlib.options import Options
 from trainlib.rng import draw_seed, get_rng_state, reseed, set_rng_state
 from trainlib.training.progress import Limits, Totals, TrainProgress
 from trainlib.training.session import TrainerSetup
-from trainlib.training.splits import DataSplits, split_data
+from trainlib.training.splits import DataSplits
 from trainlib.tree import leaves
 
 if TYPE_CHECKING:
@@ -47,27 +47,31 @@ class Rehearsal:
         self,
         setup: TrainerSetup,
         make_trainer: Callable[..., Trainer[Any, Any]],
-        dataset: Any,
+        split: Callable[[], DataSplits],
         batch_map: Any,
-        options: Mapping[str, Any],
+        options: Options,
+        originals: Sequence[object],
     ) -> None:
+        """`originals` are the arguments as they were given, whose generators must not move."""
         setup.strategy.require("rehearsal")
         self.setup, self.batch_map = setup, batch_map
-        self.options = Options.parse(options).with_default_lr(setup.estimator._default_lr())
+        self.options = options
         self._make_trainer = make_trainer
-        self._dataset = dataset
-        self._generators = GeneratorBackup([dataset, batch_map, options, *setup.callbacks])
+        self._split = split
+        self._generators = GeneratorBackup([*originals, *setup.callbacks])
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
         """The block in which it may be used. Afterwards every generator is where it was."""
-        setup, options = self.setup, self.options
+        setup = self.setup
         device, comm = setup.strategy.device, setup.strategy.comm
         before = get_rng_state(device)
         try:
             with _warnings_once():
                 self.seed = comm.all_gather(draw_seed())[0] if setup.seed is None else setup.seed
-                self.data = split_data(self._dataset, options, comm, setup.estimator._measures())
+                self.data = self._split()
+                if self.data.leak is not None:
+                    raise ValueError(self.data.leak)
                 self.totals = self._real_totals()
                 yield
         finally:
@@ -114,7 +118,7 @@ class Rehearsal:
         )
         defaults |= {"summary_writer": None, "chkpt_every_steps": None, "chkpt_every": 1}
         defaults |= {"session_name": "rehearsal", "resume_latest": False, "restore_best": "never"}
-        trainer._train(lambda: data, self.batch_map, replace(self.options, **defaults | changes))
+        trainer._train(data, self.batch_map, replace(self.options, **defaults | changes))
 
 
 def _copies(

@@ -12,20 +12,24 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor
 
+from trainlib.callbacks.time_limit import TimeLimit
 from trainlib.checkpoint.history import History
 from trainlib.checkpoint.paths import AnyPath, to_path
 from trainlib.checkpoint.sessions import storage_at
 from trainlib.checkpoint.studies import RESULT
 from trainlib.config import plain_value
+from trainlib.data.features import Features
 from trainlib.data.inputs import data_input
-from trainlib.errors import TrainlibError, logger
+from trainlib.errors import SessionError, TrainlibError, logger
 from trainlib.estimator import Estimator
-from trainlib.fields import Fields
+from trainlib.identity import Definition, Identity, brief, differences
 from trainlib.rng import seeded
 from trainlib.study.folds import Data, Fold, as_scored, training_part
 from trainlib.study.grid import TRAIN_DATA, Member, wants_train_data
 from trainlib.trainer import Trainer
 from trainlib.tree import to_cpu
+
+_TRANSFORMS = ("train_transform", "val_transform", "train_batch_transform")
 
 # The parameters that members have trained in this process, by their ids.
 _trained: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
@@ -40,6 +44,7 @@ class Outcome(NamedTuple):
 
     Attributes:
         result: What result.json holds, or None if it has failed.
+        is_paused: Its time ran out, and the next call of `train` goes on with it.
         history, weights: Only of a study that writes no checkpoints.
     """
 
@@ -49,6 +54,7 @@ class Outcome(NamedTuple):
     warnings: Sequence[str] = ()
     history: History | None = None
     weights: Mapping[str, Any] | None = None
+    is_paused: bool = False
 
 
 class Plan(NamedTuple):
@@ -56,6 +62,8 @@ class Plan(NamedTuple):
 
     Attributes:
         trainer_arguments: With the study's own directories, as absolute paths or URLs.
+        can_resume: Whether the study has a name and a directory by which it is found again.
+        as_stored: Whether the data is split as release 0.1.0 did it.
     """
 
     build: Callable[..., Estimator[Any]]
@@ -64,6 +72,8 @@ class Plan(NamedTuple):
     folds: Sequence[Fold]
     options: Mapping[str, Any]
     trainer_arguments: Mapping[str, Any]
+    can_resume: bool
+    as_stored: bool = False
 
     def directory(self) -> AnyPath | None:
         root = self.trainer_arguments["chkpt_dir"]
@@ -81,12 +91,26 @@ class Plan(NamedTuple):
         test = self.folds[member.fold or 0].test
         return None if test is None else as_scored(test, self.options_of(member))
 
-    def fields_of(self, member: Member) -> Fields:
-        """The classes and columns that it is trained on."""
+    def identity_of(self, member: Member, estimator: Estimator[Any]) -> Identity:
+        """Return that of a newly built model and the transforms. study.json has the rest."""
         options = self.options_of(member)
-        changes = self.batch_map, *map(options.get, ("train_transform", "train_batch_transform"))
-        given = data_input(self.dataset, "the data", 1, options.get("dataloader_kwargs") or {}, 1)
-        return Fields.of(given, any(each is not None for each in changes))
+        given = [self.dataset, options.get("val_data")]
+        inputs = [data_input(each, "the data", 1, {}) for each in given if each is not None]
+        functions = [self.batch_map, *map(options.get, _TRANSFORMS)]
+        functions += [(options.get("dataloader_kwargs") or {}).get("collate_fn")]
+        functions += [function for each in inputs for function in each.functions()]
+        return brief(Definition(estimator, functions).identity())
+
+    def refuse_other_result(self, member: Member, result: Mapping[str, Any]) -> None:
+        """Raise if a finished member was trained with another model or other transforms."""
+        if "identity" in result:
+            estimator = self._built(member, self._training_part(member)[0])
+            if changes := differences(result["identity"], self.identity_of(member, estimator)):
+                raise SessionError(
+                    f"the study {self.directory()} was begun in another way: for {member.name}, "
+                    f"{'; '.join(changes.values())}. Its members could not be compared with new "
+                    "ones, so give another name, or delete it"
+                )
 
     def run(self, member: Member, device: Any) -> Outcome:
         """Train it, or go on from its newest checkpoint, and score it."""
@@ -104,11 +128,15 @@ class Plan(NamedTuple):
         callbacks = copy.deepcopy(list(self.trainer_arguments.get("callbacks", ())))
         trainer = self._trainer(member, train, device=device, callbacks=callbacks)
         _refuse_shared_weights(trainer.estimator)
-        directory = self.directory()
+        directory, identity = self.directory(), self.identity_of(member, trainer.estimator)
         options |= {"session_name": member.name, "resume_latest": directory is not None}
         with seeded(member.seed):
             trainer.train(train, self.batch_map, **options)
-        result = _result_of(trainer)
+        has_expired = any(isinstance(each, TimeLimit) for each in callbacks)
+        is_unfinished = trainer.facts.get("state") == "stopped" and has_expired and self.can_resume
+        if is_unfinished or trainer.step == 0:
+            return Outcome(None, f"stopped at step {trainer.step}, before its end", is_paused=True)
+        result = _result_of(trainer) | {"identity": identity}
         if trainer.best_epoch is not None:
             trainer.load_model("best", ema=_scores_ema(result))
         if (test := self.test_data(member)) is not None:
@@ -127,20 +155,25 @@ class Plan(NamedTuple):
         trainer = self._trainer(member, self._training_part(member)[0], callbacks=())
         if outcome.weights is not None:
             trainer.estimator.load_state_dict(outcome.weights)
+            trainer._assume_features(Features.of(self.dataset._view()))
         else:
             epoch = "latest" if outcome.result["best_epoch"] is None else "best"
             trainer.load_model(epoch, session=member.name, ema=_scores_ema(outcome.result))
         return trainer
 
     def _training_part(self, member: Member) -> tuple[Data, dict[str, Any]]:
-        return training_part(self.dataset, self.folds[member.fold or 0], self.options_of(member))
+        fold = self.folds[member.fold or 0]
+        return training_part(self.dataset, fold, self.options_of(member), self.as_stored)
 
-    def _trainer(self, member: Member, train: Data, **changes: Any) -> Trainer[Any, Any]:
+    def _built(self, member: Member, train: Data) -> Estimator[Any]:
         arguments = dict(member.point.for_build)
         if wants_train_data(self.build):
             arguments[TRAIN_DATA] = train
         with seeded(member.seed):
-            estimator = self.build(**arguments)
+            return self.build(**arguments)
+
+    def _trainer(self, member: Member, train: Data, **changes: Any) -> Trainer[Any, Any]:
+        estimator = self._built(member, train)
         config = {**self.trainer_arguments["config"], **member.point.plain}
         own = {"seed": member.seed, "verbose": False, "config": config, **changes}
         return Trainer(estimator, **{**self.trainer_arguments, **own})
@@ -182,9 +215,7 @@ def warnings_collected() -> Iterator[list[str]]:
     thread = threading.get_ident()
 
     def collect(record: logging.LogRecord) -> bool:
-        # A member that was killed just before its result was written has nothing left to do.
-        is_expected = str(record.msg).startswith("nothing left to do")
-        if record.thread == thread and record.levelno >= logging.WARNING and not is_expected:
+        if record.thread == thread and record.levelno >= logging.WARNING:
             messages.append(record.getMessage())
         return record.thread != thread
 

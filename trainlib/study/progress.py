@@ -46,7 +46,7 @@ class Progress:
         self._done += 1
         messages = [each for each in dict.fromkeys(outcome.warnings) if each not in self._said]
         self._said.update(messages)
-        if outcome.error is not None:
+        if outcome.error is not None and not outcome.is_paused:
             messages.append(f"member {member.name} has failed: {outcome.error}")
         if messages and self._bar is not None:
             self._bar.clear()
@@ -61,6 +61,6 @@ class Progress:
 
 def _score(outcome: Outcome) -> str:
     if (result := outcome.result) is None:
-        return "failed"
+        return "stopped" if outcome.is_paused else "failed"
     monitor = result["monitor"]
     return f"{monitor} {brief(result['scores'][monitor])}" if monitor in result["scores"] else ""

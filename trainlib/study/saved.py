@@ -2,19 +2,24 @@
 
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
+
+import numpy as np
 
 from trainlib.checkpoint.paths import FILE_ERRORS, AnyPath
 from trainlib.checkpoint.sessions import is_session, storage_at
 from trainlib.checkpoint.studies import PLAN, STUDY_FORMAT, is_study, read_plan
 from trainlib.config import differences, plain_value
-from trainlib.data.fingerprint import digest, digest_positions
-from trainlib.data.inputs import data_input
+from trainlib.data.fingerprint import digest, digest_positions, without_objects
+from trainlib.data.inputs import DataInput, data_input
+from trainlib.data.item_keys import ItemKeys
+from trainlib.data.sequence import as_view
 from trainlib.errors import SessionError
 from trainlib.options import Options
-from trainlib.study.folds import training_part
+from trainlib.study.folds import Folds, folds_of, training_part
 from trainlib.study.grid import Member
-from trainlib.study.member import Plan, warnings_collected
+from trainlib.study.member import Plan
 
 # These change no result, so people may change them to get a study going again.
 _FREE_OPTIONS = (
@@ -23,8 +28,26 @@ _FREE_OPTIONS = (
     "chkpt_every",
     "chkpt_every_steps",
     "keep_last",
+    "allow_overlap",
 )
 _BINDING_LOADER_OPTIONS = ("shuffle", "drop_last", "collate_fn")
+_FOLDS = "the folds' fingerprint"
+_OLD_CHECKSUM, _OLD_FOLDS = "the data's checksum", "split as in 0.1.0"
+
+
+def has_older_folds(plan: Plan, folds: Folds) -> bool:
+    """Whether the study on disk was begun by release 0.1.0, whose rules gave other folds."""
+    if (directory := plan.directory()) is None or not is_study(directory):
+        return False
+    saved = read_plan(directory)["settings"]
+    if _OLD_CHECKSUM not in saved and not saved.get(_OLD_FOLDS):
+        return False
+    with suppress(ValueError):
+        older = folds_of(plan.dataset._view(), folds, plan.options, as_stored=True)
+        return bool(
+            saved[_FOLDS] == _fingerprint_of_folds(plan._replace(folds=older, as_stored=True))
+        )
+    return False
 
 
 def record_plan(directory: AnyPath, plan: Plan, members: Sequence[Member]) -> None:
@@ -33,9 +56,11 @@ def record_plan(directory: AnyPath, plan: Plan, members: Sequence[Member]) -> No
         raise SessionError(f"{directory} is a session; give the study another name")
     settings, known = _settings(plan), {}
     if is_study(directory):
-        saved = read_plan(directory)
-        shared = saved["settings"].keys() & settings.keys()  # A later release may have more.
-        old, new = ({key: each[key] for key in shared} for each in (saved["settings"], settings))
+        saved, own = read_plan(directory), dict(settings)
+        if _OLD_CHECKSUM in saved["settings"]:
+            own[_OLD_CHECKSUM] = digest([_old_checksum(each) for each in _inputs(plan)])
+        shared = saved["settings"].keys() & own.keys()  # A later release may have more.
+        old, new = ({key: each[key] for key in shared} for each in (saved["settings"], own))
         if changes := differences(old, new):
             raise SessionError(
                 f"the study {directory} was begun in another way: {'; '.join(sorted(changes))}. "
@@ -64,20 +89,37 @@ def _settings(plan: Plan) -> dict[str, Any]:
     described["dataloader_kwargs"] = {
         k: loading[k] for k in _BINDING_LOADER_OPTIONS if k in loading
     }
-    given = [plan.dataset] if options.val_data is None else [plan.dataset, options.val_data]
-    given.extend(options.aux_loaders.values())  # A monitor may be one of their scores.
-    inputs = [data_input(each, "the data", 1, {}, 1) for each in given]
-    with warnings_collected():  # The members make these splits again, and give the warnings.
-        parts = [(training_part(plan.dataset, f, plan.options)[0], f.test) for f in plan.folds]
-    indices = [
-        digest_positions(part.indices) for pair in parts for part in pair if part is not None
-    ]
+    inputs, keys = _inputs(plan), ItemKeys()
     arguments: Mapping[str, Any] = plan.trainer_arguments
     settings = {
         "the data's fingerprint": digest([each.fingerprint(True) for each in inputs]),
-        "the data's checksum": digest([each.checksum() for each in inputs]),
-        "the folds' fingerprint": digest(indices),
+        "the data's values": digest([each.checksum(keys) for each in inputs]),
+        _FOLDS: _fingerprint_of_folds(plan),
+        _OLD_FOLDS: plan.as_stored,
         "precision": arguments.get("precision", "fp32"),
         "config": arguments["config"],
     }
     return dict(plain_value(described | settings, "the settings"))
+
+
+def _inputs(plan: Plan) -> list[DataInput]:
+    options = Options.parse(plan.options)
+    given = [plan.dataset] if options.val_data is None else [plan.dataset, options.val_data]
+    given.extend(options.aux_loaders.values())  # A monitor may be one of their scores.
+    return [data_input(each, "the data", 1, {}) for each in given]
+
+
+def _fingerprint_of_folds(plan: Plan) -> str:
+    parts = [
+        (training_part(plan.dataset, fold, plan.options, plan.as_stored)[0], fold.test)
+        for fold in plan.folds
+    ]
+    return digest([digest_positions(p.indices) for pair in parts for p in pair if p is not None])
+
+
+def _old_checksum(given: DataInput) -> str | None:
+    """Return what release 0.1.0 stored for the values of this data."""
+    view = given.whole_dataset() if given.loader is None else as_view(given.loader.dataset)
+    if view is not None:
+        return view._checksum(np.arange(len(view)))
+    return without_objects(digest(given.data)) if isinstance(given.data, list | tuple) else None

@@ -7,7 +7,6 @@ import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from itertools import chain
-from types import SimpleNamespace
 from typing import Any, Generic, Literal, TypeVar, overload
 
 import numpy as np
@@ -23,13 +22,10 @@ from trainlib.checkpoint.sessions import check_session_name, new_session_name, r
 from trainlib.checkpoint.settings import CheckpointKwargs
 from trainlib.checkpoint.studies import MemberRecord, StudyRecord, read_result
 from trainlib.config import plain_config
-from trainlib.data.dataset import BatchedDataset, I
-from trainlib.data.inputs import data_input
+from trainlib.data.dataset import BatchedDataset, DatasetView, I
 from trainlib.data.sequence import ExternalData, PairDataset, TorchDataset, as_view, is_map_style
-from trainlib.data.values import warning_once
 from trainlib.errors import TrainlibError, check_names
 from trainlib.estimator import Estimator, K
-from trainlib.fields import Fields
 from trainlib.options import Options, PassOptions, TrainOptions
 from trainlib.study.averaging import mean_by_item, rows_in
 from trainlib.study.folds import Folds, folds_of
@@ -37,7 +33,7 @@ from trainlib.study.grid import Grid, Member, Point, points_of, seeds_of
 from trainlib.study.jobs import outcomes
 from trainlib.study.member import Outcome, Plan
 from trainlib.study.progress import Progress
-from trainlib.study.saved import record_plan
+from trainlib.study.saved import has_older_folds, record_plan
 from trainlib.supervised import SupervisedBatch
 from trainlib.trainer import Location, Trainer
 from trainlib.tree import map_tensors
@@ -53,7 +49,7 @@ class TrainerArguments(TypedDict, total=False):
     device: torch.device | str | int | None
     chkpt_dir: Location | None
     tblog_dir: Location | None
-    precision: Literal["fp32", "bf16", "fp16"]
+    precision: Literal["fp32", "bf16", "bf16-true", "fp16"]
     compile: bool
     channels_last: bool
     callbacks: Iterable[Callback]
@@ -189,21 +185,28 @@ class Study(Generic[I, K]):
                 f"a study needs a map-style dataset to divide, not a {type(dataset).__name__}"
             )
         self._check_options(options)
-        whole = as_view(dataset)
-        parts = folds_of(whole, folds, options.get("dataset_split_kwargs") or {})
         self._name, self._members = self._given_name or new_session_name(), []
-        self._plan = plan = Plan(
-            self._build, whole, batch_map, parts, options, self._own_arguments()
-        )
-        numbers = [None] if folds is None else range(len(parts))
+        self._plan = plan = self._plan_for(as_view(dataset), batch_map, folds, options)
+        numbers = [None] if folds is None else range(len(plan.folds))
         members = [Member(p, s, f) for p in self._points for s in self._seeds for f in numbers]
         self._members = list(zip(members, self._outcomes_of(plan, members), strict=True))
-        if all(outcome.result is None for _, outcome in self._members):
+        if all(each.result is None and not each.is_paused for _, each in self._members):
             member, outcome = self._members[0]
             raise TrainlibError(
                 f"all {len(members)} members have failed. The first, {member.name}, ended with\n\n"
                 f"{outcome.traceback}"
             )
+
+    def _plan_for(
+        self, whole: DatasetView, batch_map: Any, folds: Folds, options: Mapping[str, Any]
+    ) -> Plan:
+        arguments = self._own_arguments()
+        can_resume = self._given_name is not None and arguments["chkpt_dir"] is not None
+        folds = list(folds) if isinstance(folds, Iterator) else folds
+        plan = Plan(self._build, whole, batch_map, [], options, arguments, can_resume)
+        if can_resume and has_older_folds(plan, folds):
+            plan = plan._replace(as_stored=True)
+        return plan._replace(folds=folds_of(whole, folds, options, plan.as_stored))
 
     def _check_options(self, options: Mapping[str, Any]) -> None:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:
@@ -235,6 +238,9 @@ class Study(Generic[I, K]):
             record_plan(directory, plan, members)
             results = {each.name: read_result(directory / each.name) for each in members}
             done = {name: Outcome(result) for name, result in results.items() if result}
+            finished = (each for each in members if each.name in done)
+            for member in {id(each.point): each for each in finished}.values():
+                plan.refuse_other_result(member, results[member.name] or {})
         due = [each for each in members if each.name not in done]
         progress = Progress(
             self._name, len(members), len(done), self._arguments.get("verbose", True)
@@ -302,18 +308,9 @@ class Study(Generic[I, K]):
         """The mean output of the best point's members. It takes what `Trainer.predict` takes."""
         if isinstance(data, Iterator):
             raise TypeError("each member reads the data, so pass a dataset, a list or a DataLoader")
-        plan = self._trained_plan()
-        given = Fields.of(data_input(data, "the data", 1, {}, 1), batch_map is not None)
-
-        def predicted() -> Iterator[Any]:
-            for member, trainer in self._best_trainers():
-                # A member that was kept in memory has no session to tell it of the fields.
-                plan.fields_of(member).check(given, "the data", trainer.estimator, ("forward",))
-                yield trainer.predict(data, batch_map, **options)
-
-        with warning_once(SimpleNamespace()):  # And not once for each member.
-            rows = torch.arange(rows_in(first := next(outputs := predicted())))
-            return mean_by_item(((each, rows) for each in chain([first], outputs)), len(rows))
+        outputs = (each.predict(data, batch_map, **options) for _, each in self._best_trainers())
+        rows = torch.arange(rows_in(first := next(outputs)))
+        return mean_by_item(((each, rows) for each in chain([first], outputs)), len(rows))
 
     def estimators(self) -> list[Estimator[K]]:
         """The best point's members, newly built, with their best weights and in eval mode."""

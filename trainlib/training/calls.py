@@ -12,6 +12,7 @@ from trainlib.checkpoint.format import CheckpointName, name_of_epoch
 from trainlib.checkpoint.history import first_rows
 from trainlib.checkpoint.schema import CallState, SettingsState, Snapshot
 from trainlib.data.fingerprint import without_objects
+from trainlib.identity import REPLACED
 from trainlib.options import Options
 from trainlib.training.progress import Phase, TrainProgress
 from trainlib.training.splits import DataSplits
@@ -56,8 +57,8 @@ def identifying_arguments(data: DataSplits, options: Options) -> dict[str, Any]:
     Options such as `batch_size` are left out, because people change them to get a job going again.
     """
     return {
-        "train_fingerprint": data.train_fingerprint,
-        "val_fingerprint": data.val_fingerprint,
+        "train_fingerprint": data.requested.train_fingerprint,
+        "val_fingerprint": data.requested.val_fingerprint,
         "lr": options.lr if "lr" in options.given else None,
         "max_epochs": options.max_epochs,
         "max_steps": options.max_steps,
@@ -129,14 +130,15 @@ def for_call(
     snapshot: Snapshot,
     made: Sequence[CallState],
     is_resumed_call: bool,
-    arguments: dict[str, Any],
+    this_call: CallState,
+    data: DataSplits,
     options: Options,
 ) -> Snapshot:
     """The snapshot that a call starts from, after the calls `made`. A new session's is empty.
 
     `is_resumed_call` says that the last of those calls is this very one, in an earlier run.
     """
-    this_call: CallState = {"arguments": arguments, "end": None}
+    arguments = this_call["arguments"]
     if not snapshot:
         return {"calls": [this_call]}
     last_end = made[-1]["end"] if made else None
@@ -144,11 +146,15 @@ def for_call(
     is_same_call = is_resumed_call or (goes_on and made[-1]["arguments"] == arguments)
     # A call that ended in an error or a signal is replaced in the log by this one.
     earlier = made[:-1] if is_same_call or last_end is None else made
+    if made and len(earlier) < len(made):
+        replaced = made[-1].get("identity", {}).get(REPLACED, [])
+        replaced = replaced if is_same_call else [*replaced, made[-1]["arguments"]]
+        this_call = {**this_call, "identity": {**this_call["identity"], REPLACED: replaced}}
     snapshot = {**snapshot, "calls": [*earlier, this_call]}
-    snapshot = _with_whole_fingerprints(snapshot, arguments)
+    snapshot = _with_whole_fingerprints(snapshot, data)
     if not is_same_call:
         snapshot = _with_all_parameters_offered(snapshot)
-    if snapshot["settings"]["train_fingerprint"] != arguments["train_fingerprint"]:
+    if snapshot["settings"]["train_fingerprint"] != data.train_fingerprint:
         snapshot = _for_other_training_data(snapshot)
     if _can_reopen_epoch(snapshot, options):
         snapshot = _with_epoch_reopened(snapshot)
@@ -158,13 +164,14 @@ def for_call(
     return snapshot
 
 
-def _with_whole_fingerprints(snapshot: Snapshot, arguments: dict[str, Any]) -> Snapshot:
-    """Release 0.1.0 did not look into objects. Data that it could not tell apart is the same."""
+def _with_whole_fingerprints(snapshot: Snapshot, data: DataSplits) -> Snapshot:
+    """Earlier versions saw less of the data. Data that they could not tell apart is the same."""
     settings, stopping = snapshot["settings"].copy(), snapshot["early_stopping"].copy()
-    if settings["train_fingerprint"] == without_objects(arguments["train_fingerprint"]):
-        settings["train_fingerprint"] = arguments["train_fingerprint"]
-    if stopping["val_fingerprint"] == without_objects(arguments["val_fingerprint"]):
-        stopping["val_fingerprint"] = arguments["val_fingerprint"]
+    if settings["train_fingerprint"] == without_objects(data.train_fingerprint):
+        settings["train_fingerprint"] = data.train_fingerprint
+    sampled = data.val_fingerprint.partition(" ")[0]
+    if stopping["val_fingerprint"] in (sampled, without_objects(sampled)):
+        stopping["val_fingerprint"] = data.val_fingerprint
     return {**snapshot, "settings": settings, "early_stopping": stopping}
 
 
@@ -215,7 +222,9 @@ def _with_epoch_reopened(snapshot: Snapshot) -> Snapshot:
     return {**snapshot, "progress": progress, "early_stopping": stopping, "history": history}
 
 
-def rewound(snapshot: Snapshot, made: list[CallState], saved: Sequence[CheckpointName]) -> Snapshot:
+def rewound(
+    snapshot: Snapshot, made: list[CallState], saved: Sequence[CheckpointName], data: DataSplits
+) -> Snapshot:
     """What a script could see of the session after the calls `made`, but for the weights."""
     arguments, end = made[-1]["arguments"], made[-1]["end"]
     assert end is not None
@@ -230,7 +239,7 @@ def rewound(snapshot: Snapshot, made: list[CallState], saved: Sequence[Checkpoin
         "history": first_rows(snapshot["history"], int(end["last_row"]["epoch"]), end["last_row"]),
         "early_stopping": {
             "monitors": [[name, mode] for name, mode, _ in arguments["monitors"]],
-            "val_fingerprint": arguments["val_fingerprint"],
+            "val_fingerprint": data.val_fingerprint,
             "standing": {"bests": bests, "stagnation": end["standing"]["stagnation"]},
             "before_cut": None,
         },

@@ -6,12 +6,13 @@ from functools import cache
 from itertools import islice
 from typing import Any
 
+from trainlib.data.features import Features
 from trainlib.data.inputs import DataInput, data_input
 from trainlib.data.loader import Batch, EvalLoader
 from trainlib.distributed.comm import Communicator
 from trainlib.errors import check_names
-from trainlib.fields import Fields
 from trainlib.options import Options, PassOptions
+from trainlib.training.aligning import Aligner
 from trainlib.training.batches import BatchPreparer
 from trainlib.training.evaluation import Evaluator, evaluating
 from trainlib.training.losses import EstimatorCaller
@@ -28,14 +29,14 @@ class Passes:
         self,
         setup: TrainerSetup,
         state: TrainState | None,
-        fields: Fields | None,
+        features: Features,
         batch_map: Callable[[Any], Any] | None,
         failing_together: Callable[[], AbstractContextManager[None]],
     ) -> None:
-        """`fields` are those of the data that the weights were trained on, if that is known."""
+        """`features` are the columns and classes that the weights take."""
         self._setup = setup
         self._state = state
-        self._fields = fields
+        self._features = features
         self._batch_map = batch_map
         self._failing_together = failing_together
         self._comm = setup.strategy.comm
@@ -50,6 +51,7 @@ class Passes:
 
     def predict(self, data: Any, options: Mapping[str, Any]) -> Any:
         given, prepare = self._checked(data, options, ("forward",))
+        given = given.each_item_once()
         with (
             self._batches_of(given, "predicting") as batches,
             self._evaluating(options.get("ema", False), fixed_rng=False) as caller,
@@ -59,6 +61,11 @@ class Passes:
     def predict_batches(self, data: Any, options: Mapping[str, Any]) -> Iterator[Any]:
         """Checks its arguments now, and not only when the first batch is asked for."""
         given, prepare = self._checked(data, options, ("forward",))
+        if (given := given.each_item_once()).places is not None:
+            raise ValueError(
+                "this loader's sampler gives the items out of order, and predict_batches cannot "
+                "put them back; use predict, or a loader that reads in order"
+            )
         with self._evaluating(ema := options.get("ema", False)):
             return self._outputs_in_turn(given, prepare, ema)
 
@@ -95,11 +102,10 @@ class Passes:
         check_names("option", options, PassOptions.__annotations__)
         parsed = Options.parse({key: value for key, value in options.items() if key != "ema"})
         loading = parsed.dataloader_kwargs
-        given = data_input(data, "the data", parsed.batch_size, loading, self._comm.world_size)
-        if self._fields is not None and self._fields.has_names:
-            theirs = Fields.of(given, self._batch_map is not None)
-            self._fields.check(theirs, "the data", self._setup.estimator, methods)
-        return given, self._setup.batch_preparer(self._batch_map, parsed)
+        given = data_input(data, "the data", parsed.batch_size, loading)
+        prepare = self._setup.batch_preparer(self._batch_map, parsed)
+        align = Aligner(self._setup.estimator, methods, prepare.kwargs)
+        return align(given, self._features, "the data"), prepare
 
     @contextmanager
     def _batches_of(self, given: DataInput, label: str) -> Iterator[Iterator[Batch]]:

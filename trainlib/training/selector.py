@@ -1,41 +1,46 @@
 """Which session a trainer works on, and the trainer's methods that need not have one yet."""
 
+import json
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import replace
 from numbers import Integral
 from typing import Any
 
 from torch.nn.parameter import is_lazy
 
 from trainlib.checkpoint import lookup
-from trainlib.checkpoint.format import EMA_WEIGHTS, WEIGHTS
+from trainlib.checkpoint.files import read_manifest
+from trainlib.checkpoint.format import EMA_WEIGHTS, FEATURES, MANIFEST, WEIGHTS, CheckpointName
 from trainlib.checkpoint.manager import CheckpointManager
-from trainlib.checkpoint.paths import AnyPath, RemoteError, absolute
+from trainlib.checkpoint.paths import AnyPath, absolute, local_copy
 from trainlib.checkpoint.reader import CheckpointReader
 from trainlib.checkpoint.sessions import (
     directories_of,
-    find_session,
     is_session,
-    matching_session,
     new_session_name,
     read_record,
     session_in,
 )
 from trainlib.checkpoint.weights import ModuleWeights
-from trainlib.config import Config
-from trainlib.data.fingerprint import digest, has_objects, without_objects
-from trainlib.errors import CheckpointError, SessionError, logger
-from trainlib.fields import Fields
+from trainlib.data.features import Features
+from trainlib.data.fingerprint import digest, without_objects
+from trainlib.errors import CheckpointError, SessionError, optional_import
+from trainlib.identity import Definition, Identity, option_parts
 from trainlib.options import Options
+from trainlib.training.call_data import CallData
+from trainlib.training.provenance import Provenance, WeightsWatch
+from trainlib.training.reruns import matching_session
 from trainlib.training.session import TrainerSetup, TrainingSession
 from trainlib.training.splits import DataSplits
+from trainlib.training.state import TrainState
 
 
 class SessionSelector:
     """Holds a trainer's current session, and starts or finds another when a call needs one.
 
     Attributes:
-        fields: Those of the data that the estimator's weights were trained on, if that is known.
+        weights: What is known of the data that the estimator's weights were trained on.
     """
 
     def __init__(
@@ -43,12 +48,13 @@ class SessionSelector:
     ) -> None:
         self.setup = setup
         self.current: TrainingSession | None = None
-        self.fields: Fields | None = None
+        self.weights = WeightsWatch(setup.estimator, setup.strategy)
         self._chkpt_dir = chkpt_dir
         self.directories = chkpt_dir, tblog_dir
         self._comm = setup.strategy.comm
         self._reader = CheckpointReader(setup.strategy, setup.chkpt_settings.storage_options)
         self._left: frozenset[str] = frozenset()  # Sessions that `resume_latest` passes over.
+        self._loaded: AnyPath | None = None  # What `load_model` has read since the last call.
 
     def reset(self) -> None:
         if self.current is not None:
@@ -56,29 +62,52 @@ class SessionSelector:
         self.current = None
         self._publish_progress()
 
-    @contextmanager
-    def select(self, data: DataSplits, options: Options) -> Iterator[TrainingSession]:
-        """The session for a call of `train`, current and locked for the length of the block.
+    def provenance_for(self, options: Options) -> Provenance:
+        current = self.current
+        continues = current is not None and options.session_name in (None, current.name)
+        return self.weights.for_call(continues)
 
-        A new session that ends before its first step leaves nothing behind, on disk or here.
+    @contextmanager
+    def select(
+        self, given: CallData | DataSplits, known: Provenance, batch_map: Any, options: Options
+    ) -> Iterator[tuple[TrainingSession, TrainState | None, DataSplits]]:
+        """Begin a call of `train`. Its session is current and locked for the length of the block.
+
+        The state is None if there is nothing to train. A new session that ends before its first
+        step leaves nothing behind, on disk or here.
         """
         if options.resume_latest and self._chkpt_dir is None:
             raise ValueError("resume_latest needs checkpoints, but chkpt_dir is None")
-        previous, left, identity = self.current, self._left, self._identity(data)
+        previous, left = self.current, self._left
         if previous is not None:
             previous.checkpoints.wait()
             if state := previous.state_worth_saving():
                 previous.checkpoints.save_if_unsaved(state)  # Before training moves its weights on.
-        session = self._session_for(options, identity)
-        with session.checkpoints.opened():
+        variants = [given] if isinstance(given, DataSplits) else given.variants(known)
+        inputs = variants[0].train, *variants[0].eval_sets.values()
+        functions = [each for data in inputs for each in data.functions()]
+        definition = Definition(self.setup.estimator, [batch_map, *functions])
+        session = self._session_for(options, variants, definition)
+        with session.checkpoints.opened(), definition.kept(), self.weights.changing():
             try:
                 if session is not previous:
                     self.reset()
                     self.current = session
                     if options.resume_latest:
                         session.read_checkpoint()
-                with self._recognised_by(session, identity), self._fingerprints_kept(data):
-                    yield session
+                        self._refuse_other_start(session)
+                data = self._data_in(session, given, known, variants)
+                with self._recognised_by(session, data), self._identity_kept(data):
+                    state = session.begin_call(
+                        data, options, self._identity(data, options, definition)
+                    )
+                    earlier, self._loaded = self.weights.provenance, None
+                    self.weights.provenance = Provenance(data.features, data.trained_on)
+                    try:
+                        yield session, state, data
+                    finally:
+                        if state is not None and state.progress.step == 0:
+                            self.weights.provenance = earlier
             finally:
                 has_trained = session.state is not None and session.state.progress.step > 0
                 if session is not previous and not has_trained:
@@ -86,20 +115,75 @@ class SessionSelector:
                     self.current, self._left = previous, left
                 self._publish_progress()
 
-    def _identity(self, data: DataSplits) -> str:
-        """What `resume_latest` knows a session by when it has no name to go on."""
+    def _identity(self, data: DataSplits, options: Options, definition: Definition) -> Identity:
+        setup, own = self.setup, data.requested
+        return self._comm.on_main(
+            lambda: {
+                **definition.identity(),
+                "the training data": digest([own.train_fingerprint, own.train_checksum]),
+                "the validation data": digest([own.val_fingerprint, own.val_checksum]),
+                **option_parts(options, data.train.batch_size, setup.seed, setup.precision.name),
+            }
+        )
+
+    def _data_in(
+        self,
+        session: TrainingSession,
+        given: CallData | DataSplits,
+        known: Provenance,
+        variants: list[DataSplits],
+    ) -> DataSplits:
+        """Return the call's data as it must be in this session, whose weights may be saved ones."""
+        saved = session.unused_checkpoint
+        arguments: list[Any] = [call["arguments"] for call in session.saved_calls()]
+        arguments += [saved["settings"]] if saved else []
+        seen = {
+            without_objects(each["train_fingerprint"] + each["val_fingerprint"].partition(" ")[0])
+            for each in arguments
+        }
+        are_seen = [without_objects("".join(each.requested[:2])) in seen for each in variants]
+        as_stored = are_seen[1:] == [True] and (not are_seen[0] or variants[0].leak is not None)
+        if saved is None or isinstance(given, DataSplits):
+            return variants[as_stored]
+        if "trained_on" in saved:
+            known = replace(known, trained_on=known.trained_on.loaded(saved["trained_on"]))
+        if not any(are_seen) and session.state is None:
+            directory, name = (
+                directories_of(session.checkpoints.session)[0],
+                session.checkpoints.latest,
+            )
+            assert directory is not None
+            features = self._comm.on_main(lambda: _features_of(directory / str(name)))
+            known = Provenance(features, known.trained_on)
+        return given.splits(known, as_stored)
+
+    def _refuse_other_start(self, session: TrainingSession) -> None:
+        """A resume goes on from the newest checkpoint, and would drop an older one just loaded."""
+        loaded, saved = self._loaded, session.unused_checkpoint
+        directory = directories_of(session.checkpoints.session)[0]
+        if loaded is None or saved is None or str(loaded.parent) != str(directory):
+            return
+        if self._comm.on_main(lambda: read_manifest(loaded)["step"]) != saved["progress"]["step"]:
+            raise SessionError(
+                f"load_model has read {loaded.name}, but a resume of {session.name!r} goes on from "
+                f"its newest checkpoint, {session.checkpoints.latest}. To train from the loaded "
+                "weights, give another session_name; to resume, do not load them"
+            )
+
+    def _outline(self, data: DataSplits) -> str:
+        """Return a hash of the shapes and a sample of the data, which narrows down the sessions."""
         shapes = [() if is_lazy(p) else tuple(p.shape) for p in self.setup.estimator.parameters()]
-        fingerprints = data.train_fingerprint, data.val_fingerprint
-        return digest([self.setup.estimator_name, repr(shapes), *fingerprints])
+        return digest([self.setup.estimator_name, repr(shapes), *data.requested[:2]])
 
     @contextmanager
-    def _recognised_by(self, session: TrainingSession, identity: str) -> Iterator[None]:
-        """Add `identity`, in place of one from release 0.1.0 that other objects would match too."""
-        checkpoints, vague = session.checkpoints, without_objects(identity)
-        replaces = vague != identity and vague in checkpoints.identities
+    def _recognised_by(self, session: TrainingSession, data: DataSplits) -> Iterator[None]:
+        """Add its outline, in place of one from release 0.1.0 that other objects match too."""
+        checkpoints, outline = session.checkpoints, self._outline(data)
+        vague = without_objects(outline)
+        replaces = vague != outline and vague in checkpoints.identities
         if replaces:
             checkpoints.identities.remove(vague)
-        checkpoints.add_identity(identity)
+        checkpoints.add_identity(outline)
         yield
         if (
             replaces
@@ -112,21 +196,26 @@ class SessionSelector:
                 checkpoints.session_files.update_record(**record)
 
     @contextmanager
-    def _fingerprints_kept(self, data: DataSplits) -> Iterator[None]:
+    def _identity_kept(self, data: DataSplits) -> Iterator[None]:
         with ExitStack() as stack:
-            if self._comm.is_main and has_objects(data.train_fingerprint):
-                stack.enter_context(data.train.fingerprint_kept(may_read=False))
-            if self._comm.is_main and has_objects(data.val_fingerprint):
-                for label in data.eval_sets.keys() - {"train_eval"}:
-                    stack.enter_context(data.eval_sets[label].fingerprint_kept(may_read=True))
+            stack.enter_context(data.train.identity_kept(data.train_fingerprint, may_read=False))
+            for label in data.eval_sets.keys() - {"train_eval"}:
+                stack.enter_context(data.eval_sets[label].identity_kept(data.val_fingerprint, True))
             yield
 
-    def _session_for(self, options: Options, identity: str) -> TrainingSession:
+    def _session_for(
+        self, options: Options, variants: list[DataSplits], definition: Definition
+    ) -> TrainingSession:
         current, name, root = self.current, options.session_name, self._chkpt_dir
         is_untrained = current is None or current.state is None  # `save_model` may have made it.
         if name is None and options.resume_latest and is_untrained and root is not None:
+            own = {
+                self._outline(each): self._identity(each, options, definition) for each in variants
+            }
             config = self.setup.config
-            name = self._comm.on_main(lambda: _find_session(root, identity, config, self._left))
+            name = self._comm.on_main(
+                lambda: matching_session(root, own, config, options, self._left)
+            )
         if current is not None and name in (None, current.name):
             return current
         return self._new_session(name, may_exist=options.resume_latest and name is not None)
@@ -164,6 +253,7 @@ class SessionSelector:
             current.checkpoints.wait()
         elif current is not None:
             current.checkpoints.rescue(current.state_worth_saving())
+        self._reader.last_read = None
         files = self._read(epoch, session, monitor, file)
         if file not in files:
             raise CheckpointError(
@@ -172,28 +262,23 @@ class SessionSelector:
             )
         setup = self.setup
         weights = current.weights if current else ModuleWeights(setup.estimator, setup.strategy)
-        weights.load_state_dict(files[file])
-        is_path = lookup.is_path(epoch)
-        if (
-            current is None
-            or current.state is None
-            or is_path
-            or session not in (None, current.name)
-        ):
-            self.fields = self._comm.on_main(lambda: self._saved_fields(epoch, is_path, session))
+        with self.weights.changing():
+            weights.load_state_dict(files[file])
+            self.weights.provenance = self._provenance_of(epoch)
 
-    def _saved_fields(self, epoch: Any, is_path: bool, session: str | None) -> Fields | None:
-        """Those of the session that weights were loaded from, if they are in one."""
-        with suppress(SessionError, RemoteError, TypeError, ValueError):
-            if is_path:
-                parent = absolute(self._reader.path(epoch)).parent
-                directory = next(filter(is_session, (parent, parent.parent)), None)
-            else:
-                directory = find_session(
-                    self._chkpt_dir, self._reader.path(session) if session else None
-                )
-            return Fields.from_record(read_record(directory)) if directory else None
-        return None
+    def _provenance_of(self, epoch: Any) -> Provenance:
+        """Return that of weights that were just loaded. This trainer knows its own sessions'."""
+        own, source = self.weights.provenance or Provenance(), self._reader.last_read
+        if lookup.is_path(epoch):
+            source = absolute(self._reader.path(epoch))
+        if source is None:  # The current session has read them.
+            return Provenance() if epoch == 0 else replace(own)
+        features = self._comm.on_main(lambda: _features_of(source))
+        checkpoint = source if CheckpointName.parse(source.name) else source.parent
+        self._loaded, name = absolute(checkpoint), CheckpointName.parse(checkpoint.name)
+        sessions = self._left | ({self.current.name} if self.current else set())
+        is_own = name is not None and name.number > 0 and checkpoint.parent.name in sessions
+        return Provenance(features, own.trained_on) if is_own else Provenance(features)
 
     def _read(self, epoch: Any, session: str | None, monitor: str | None, file: str) -> Any:
         current = self.current
@@ -206,26 +291,29 @@ class SessionSelector:
         return lookup.read_from_disk(self._reader, self._chkpt_dir, session, epoch, monitor, file)
 
 
-def _find_session(
-    root: AnyPath, identity: str, config: Config, excluded: frozenset[str]
-) -> str | None:
-    """The newest session with this identity, else one of release 0.1.0 that may have had it."""
-    name, vague = matching_session(root, identity, config, excluded), without_objects(identity)
-    if name is not None or vague == identity:
-        return name
-    while (name := matching_session(root, vague, config, excluded)) is not None:
-        known = [vague]
-        with suppress(SessionError):
-            known = read_record(root / name).get("identities") or known
-        if identity in known:
-            return name
-        if vague in known:
-            logger.warning(
-                "session %r was saved by trainlib 0.1.0, which told objects such as graphs apart "
-                "by their type and number alone. It is taken to be of this data; if it is of "
-                "another fold, pass session_name",
-                name,
-            )
-            return name
-        excluded |= {name}  # It has since been resumed on other objects.
-    return None
+def _features_of(source: AnyPath) -> Features:
+    """Return those of the weights in a checkpoint or a file, as far as they are recorded."""
+    with suppress(CheckpointError, SessionError, TypeError, ValueError):
+        if source.name.endswith(".safetensors"):
+            return _exported_features(source)
+        checkpoint = source.parent if source.name in (WEIGHTS, EMA_WEIGHTS) else source
+        if (checkpoint / MANIFEST).is_file():
+            if (record := read_manifest(checkpoint).get(FEATURES)) is not None:
+                return Features.from_record(record)
+            if is_session(checkpoint.parent):
+                return Features.from_record(read_record(checkpoint.parent))
+    return Features()
+
+
+def _exported_features(file: AnyPath) -> Features:
+    with (
+        local_copy(file) as path,
+        optional_import("safetensors", "this file").safe_open(path, "pt") as opened,
+    ):
+        metadata = opened.metadata() or {}
+    # JSON has made text of the numbers that a tuple's fields have for names.
+    classes, columns = (
+        {int(k) if k.isdecimal() else k: v for k, v in json.loads(metadata.get(key, "{}")).items()}
+        for key in ("classes", "columns")
+    )
+    return Features(classes, columns)

@@ -1,6 +1,8 @@
 """A trainer's current session, from one call of `train` to the next."""
 
 import copy
+import json
+import logging
 import platform
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -10,7 +12,7 @@ import numpy as np
 import torch
 
 from trainlib.callback import Callback
-from trainlib.checkpoint.format import EMA_WEIGHTS, WEIGHTS, CheckpointName, name_of_epoch
+from trainlib.checkpoint.format import EMA_WEIGHTS, FEATURES, WEIGHTS, CheckpointName, name_of_epoch
 from trainlib.checkpoint.manager import CheckpointManager
 from trainlib.checkpoint.paths import RemoteError
 from trainlib.checkpoint.policy import SavePoint, SavePolicy
@@ -22,11 +24,11 @@ from trainlib.devices import described
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError, SessionError, TrainlibError, is_pruning, logger
 from trainlib.estimator import Estimator
-from trainlib.fields import Fields
+from trainlib.identity import Identity, brief
 from trainlib.meter import Meter
 from trainlib.options import Options
 from trainlib.rng import borrowed, draw_seed, fold_in, seeded
-from trainlib.training import calls
+from trainlib.training import calls, reruns
 from trainlib.training.batches import BatchPreparer
 from trainlib.training.hooks import CallbackList
 from trainlib.training.interrupts import StopRequest
@@ -34,7 +36,10 @@ from trainlib.training.precision import Precision
 from trainlib.training.progress import Phase
 from trainlib.training.splits import DataSplits
 from trainlib.training.state import TrainState
+from trainlib.tree import to_cpu
 from trainlib.version import VERSION
+
+_LARGEST_FEATURES = 2**18  # As JSON in a manifest. Larger ones are in session.json alone.
 
 
 class TrainerSetup(NamedTuple):
@@ -97,9 +102,21 @@ class TrainingSession:
         else:  # It was saved before any training.
             self.weights.load_state_dict(snapshot["weights"])
 
+    @property
+    def unused_checkpoint(self) -> Snapshot | None:
+        """What a resume has read, until a call trains on from it."""
+        return self._resumed.snapshot if self._resumed else None
+
+    def saved_calls(self) -> Sequence[CallState]:
+        if self._resumed is not None:
+            return self._resumed.snapshot["calls"]
+        return self.state.calls if self.state else ()
+
     # Before the loop.
 
-    def begin_call(self, data: DataSplits, options: Options) -> TrainState | None:
+    def begin_call(
+        self, data: DataSplits, options: Options, identity: Identity
+    ) -> TrainState | None:
         """The state to train. None if the call is replayed, or its limits have been reached.
 
         A script that is run again repeats its calls. Those that had ended before the checkpoint's
@@ -111,14 +128,20 @@ class TrainingSession:
             live = self.state.snapshot()
             live["weights"] = copy.deepcopy(live["weights"])  # A replayed call overwrites them.
             self._resumed, calls_so_far = calls.ResumedCheckpoint(live), []
-        is_resumed_call = False
-        if self._resumed and (saved := self._resumed.calls_through(arguments, len(calls_so_far))):
+        is_resumed_call, this_call = (
+            False,
+            CallState(arguments=arguments, identity=identity, end=None),
+        )
+        saved = self._resumed and self._resumed.calls_through(arguments, len(calls_so_far))
+        changes = self._changes(this_call, saved or self.saved_calls(), options)
+        if self._resumed and saved:
             if len(saved) < len(self._resumed.snapshot["calls"]):
+                changes.check_skipped(self.checkpoints.about.get("end") is not None)
                 self._replay(saved, data, options)
                 return None
             calls_so_far, is_resumed_call = saved, True  # This call saved the checkpoint.
         elif self._resumed and self._resumed.has_weights and calls_so_far:
-            logger.warning(
+            logger.info(
                 "this call of train is not one that the session has seen, so it goes on from the "
                 "session's step %d, whose weights replace any that the script has set since the "
                 "skipped call; to train from those, give another session_name",
@@ -128,16 +151,45 @@ class TrainingSession:
         end = calls_so_far[-1]["end"] if is_resumed_call else None
         first_end = end if end is not None and end["reason"] != "stopped" else None
         latest = self._latest_snapshot(first_end)
-        snapshot = calls.for_call(latest, calls_so_far, is_resumed_call, arguments, options)
-        state = self._build_state(snapshot, data, options)
+        snapshot = calls.for_call(latest, calls_so_far, is_resumed_call, this_call, data, options)
+        with self._weights_kept_on_error(changes.may_refuse or data.leak is not None, snapshot):
+            state = self._build_state(snapshot, data, options)
+            if state.is_finished():
+                changes.check_idle(state.limits.are_exceeded(state.progress), _why_finished(state))
+            elif data.leak is not None:
+                raise ValueError(data.leak)
         if state.is_finished():
             self._end_idle_call(state, data, is_resumed_call, first_end)
             return None
+        changes.report()
         self._check_interrupted_step(state)
         self._adopt(state, data)
         self._resumed = None
         self.first_step_to_log = _first_step_to_log(state, latest)
         return state
+
+    def _changes(
+        self, this_call: CallState, saved: Sequence[CallState], options: Options
+    ) -> reruns.Changes:
+        """Compare the call with the last of `saved`, and refuse the weights of another model."""
+        is_resume = self._resumed is not None
+        config = self.checkpoints.config_changes if is_resume else []
+        earlier = [each for each in saved if not each["end"] or each["end"]["weights"]] or saved
+        changes = reruns.Changes(self.name, earlier, self.saved_calls(), this_call, config, options)
+        if self._resumed is not None and self._resumed.has_weights:
+            changes.check_layers()
+        return changes
+
+    @contextmanager
+    def _weights_kept_on_error(self, may_fail: bool, snapshot: Snapshot) -> Iterator[None]:
+        """A call that is refused must not leave the checkpoint's weights in the estimator."""
+        before = to_cpu(self.weights.state_dict()) if may_fail and "weights" in snapshot else None
+        try:
+            yield
+        except (SessionError, ValueError):
+            if before is not None:
+                self.weights.load_state_dict(before)
+            raise
 
     def _latest_snapshot(self, first_end: CallEnd | None) -> Snapshot:
         """Where the session stands. `first_end` is that of the resumed call, if it had finished."""
@@ -155,7 +207,7 @@ class TrainingSession:
             # Drawn on a resume too, so that the rest of the script gets the same random numbers.
             seed = self._comm.all_gather(draw_seed())[0]
         settings = calls.settings_for(data, options, snapshot.get("settings"), seed or 0)
-        return TrainState(
+        state = TrainState(
             {**snapshot, "settings": settings},
             self.name,
             setup.estimator,
@@ -166,10 +218,15 @@ class TrainingSession:
             setup.strategy,
             setup.precision,
         )
+        state.trained_on = data.trained_on
+        return state
 
     def _adopt(self, state: TrainState, data: DataSplits) -> None:
         self.state, self.facts = state, _facts(self._setup, state, data)
         self.facts["config"] = copy.deepcopy(self.checkpoints.config)
+        features = data.features.to_record()
+        is_small = len(json.dumps(features, indent=4)) <= _LARGEST_FEATURES
+        self.checkpoints.about[FEATURES] = features if is_small else None
 
     def _replay(self, made: list[CallState], data: DataSplits, options: Options) -> None:
         """Leave the trainer and the weights as the last of the calls `made` once left them."""
@@ -180,7 +237,7 @@ class TrainingSession:
             end["reason"],
             end["progress"]["epoch"],
         )
-        snapshot = calls.rewound(self._resumed.snapshot, made, self.checkpoints.saved_names())
+        snapshot = calls.rewound(self._resumed.snapshot, made, self.checkpoints.saved_names(), data)
         if self.state is not None and self.state.ema is not None:
             snapshot["ema"] = self.state.ema.state_dict()
         snapshot.update(self._weights_at(end))
@@ -214,7 +271,9 @@ class TrainingSession:
         self, idle: TrainState, data: DataSplits, is_resumed_call: bool, first_end: CallEnd | None
     ) -> None:
         """End a call that has nothing left to do."""
-        logger.warning("nothing left to do: %s", _why_finished(idle))
+        # Without a resume, the same call again was probably meant to train for longer.
+        level = logging.INFO if idle.options.resume_latest else logging.WARNING
+        logger.log(level, "nothing left to do: %s", _why_finished(idle))
         if self._resumed is not None and self._resumed.has_weights:
             # It has loaded the checkpoint, and ends as a call that had trained up to there would.
             self._adopt(idle, data)
@@ -260,14 +319,21 @@ class TrainingSession:
 
     @contextmanager
     def running(
-        self, state: TrainState, fields: Fields, callbacks: CallbackList, stop: StopRequest
+        self, state: TrainState, data: DataSplits, callbacks: CallbackList, stop: StopRequest
     ) -> Iterator[None]:
         """The block in which the loop runs. Afterwards the call is saved, recorded and ended."""
         checkpoints, options = self.checkpoints, state.options
         policy = SavePolicy(options.chkpt_every, options.chkpt_every_steps, options.keep_last)
         checkpoints.before_training(state, policy, stop.request)
+        ends = (call["end"] and call["end"]["weights"] for call in state.calls)
+        checkpoints.spare(each["checkpoint"] for each in ends if each)
+        # A script is found again by its first call, and a single call that goes on by the last.
+        first_and_last = [*state.calls[:-1][:1], state.calls[-1]]
+        checkpoints.about["runs"] = [brief(call.get("identity", {})) for call in first_and_last]
+        checkpoints.about["end"] = None
         checkpoints.session_files.write_history(state.history.rows, append=False)
-        self._write_session_json(**self.facts | fields.to_record() | _status(state, "running"))
+        features = data.features.to_record()
+        self._write_session_json(**self.facts | features | _status(state, "running"))
         start_seed = fold_in(state.settings.seed, "start", self._comm.rank)
         failure: BaseException | None = None
         try:
@@ -290,7 +356,8 @@ class TrainingSession:
         finally:
             checkpoints.join()
             failure = failure or stop.exception()
-            self._write_session_json(**_status(state, _reason(state, failure)))
+            self.facts["state"] = _reason(state, failure)
+            self._write_session_json(**_status(state, self.facts["state"]))
             try:
                 callbacks.on_train_end(failure)
             finally:

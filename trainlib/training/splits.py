@@ -1,21 +1,24 @@
 """Divide the user's data into the part that is trained on and the sets that are evaluated."""
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from trainlib.data.dataloaders import Sampling
 from trainlib.data.dataset import DatasetView
+from trainlib.data.drawn import DrawnLoader
+from trainlib.data.features import Features
 from trainlib.data.inputs import DataInput, data_input
 from trainlib.data.iterable import IterableLoader
 from trainlib.data.loader import IndexedLoader, Loader
 from trainlib.data.order import ceil_div
+from trainlib.data.sequence import as_view
 from trainlib.data.split import key_for_subset
-from trainlib.distributed.comm import Communicator
+from trainlib.data.trained_on import TrainedOn
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import logger
-from trainlib.estimator import Estimator
-from trainlib.fields import Fields
 from trainlib.options import Monitor, Options
 
 _NEED_ITEMS = (
@@ -27,13 +30,31 @@ _NEED_ITEMS = (
 )
 
 
+class DataIdentity(NamedTuple):
+    """Hashes of the training data and of the data that the monitors can read.
+
+    A fingerprint covers the positions of the items and a sample of them. A checksum covers all the
+    values that are in memory.
+    """
+
+    train_fingerprint: str
+    val_fingerprint: str
+    train_checksum: str
+    val_checksum: str
+
+
 class DataSplits(NamedTuple):
     """The data of one call of `train`.
 
     Attributes:
         eval_sets: By label, such as "val" or "train_eval".
         monitors: Those of the options, or by default the loss on "val" if there is such a set.
-        val_fingerprint: Of the data that the monitors can read.
+        train_fingerprint: While it stays the same, a pass over the data goes on.
+        val_fingerprint: While it stays the same, scores can be compared.
+        requested: Of the data that the call would have with new weights. It identifies the call.
+        features, trained_on: Those of the weights once they have trained on it.
+        is_same_data: Whether all ranks hold the same training data, which is then divided.
+        leak: The error for a call that would train with it, since its validation is not clean.
     """
 
     train: DataInput
@@ -41,6 +62,11 @@ class DataSplits(NamedTuple):
     monitors: Sequence[Monitor]
     train_fingerprint: str
     val_fingerprint: str
+    requested: DataIdentity
+    features: Features
+    trained_on: TrainedOn
+    is_same_data: bool
+    leak: str | None
 
     def sizes(self) -> dict[str, int | None]:
         inputs = {"train": self.train, **self.eval_sets}
@@ -48,77 +74,86 @@ class DataSplits(NamedTuple):
             k: len(v.data) if isinstance(v.data, DatasetView) else None for k, v in inputs.items()
         }
 
-    def checked_fields(self, estimator: Estimator[Any], has_batch_map: bool) -> Fields:
-        """The training data's, after a check that each evaluation set agrees with them."""
-        fields = Fields.of(self.train, has_batch_map)
-        if not fields.has_names:
-            return fields
-        for label, each in self.eval_sets.items():
-            other = Fields.of(each, has_batch_map)
-            fields.check(other, f"the data of {label!r}", estimator, ("loss", "metrics"))
-        return fields
-
     def training_loader(self, accumulate: int, seed: int, strategy: Strategy) -> Loader:
-        data, batch_size, dataloader_kwargs, _ = self.train
+        data, batch_size, dataloader_kwargs = self.train[:3]
         comm, dummies = strategy.comm, strategy.needs_dummy_batches
         if isinstance(data, DatasetView):
             return IndexedLoader(
                 data, batch_size, dataloader_kwargs, accumulate, seed, comm, dummies
             )
-        return IterableLoader(data, accumulate, comm, dummies)
+        if isinstance(data, Sampling):
+            return DrawnLoader(data, self.is_same_data, accumulate, seed, comm, dummies)
+        return IterableLoader(data, self.is_same_data, accumulate, seed, comm, dummies)
 
 
-def split_data(dataset: Any, options: Options, comm: Communicator, has_metrics: bool) -> DataSplits:
-    """Divide and fingerprint the data of a call. Without metrics, "train_eval" is left out."""
-    with_train_eval = has_metrics or options.eval_train == "all"
-    train, eval_sets = split_inputs(dataset, options, comm.world_size, with_train_eval)
-    monitors = options.monitor
-    if "monitor" not in options.given and "val" in eval_sets:
-        monitors = [Monitor("val/loss")]
-    scored = [
-        eval_sets[label] for label in (["val"] if "val" in eval_sets else options.aux_loaders)
-    ]
+class Division(NamedTuple):
+    """The data after it is split, and before it is balanced and transformed.
 
-    def fingerprints() -> tuple[str, str]:
-        # No training item is read for this, so that a resume reads none that it skips.
-        of_val = "".join(each.fingerprint(may_read=True) for each in scored)
-        return train.fingerprint(may_read=False), of_val
+    Attributes:
+        whole: The dataset, if the trainer has split it itself.
+    """
 
-    return DataSplits(train, eval_sets, monitors, *comm.on_main(fingerprints))
+    train: DataInput
+    eval_sets: dict[str, DataInput]
+    whole: DatasetView | None = None
 
 
-def split_inputs(
-    dataset: Any, options: Options, world_size: int, with_train_eval: bool
-) -> tuple[DataInput, dict[str, DataInput]]:
-    """The training data and the evaluation sets: split first, then balanced and transformed."""
-
-    def as_input(data: Any, label: str, for_training: bool = False) -> DataInput:
-        batch_size, loading = options.batch_size, options.dataloader_kwargs
-        return data_input(data, label, batch_size, loading, world_size, for_training)
-
+def as_inputs(dataset: Any, options: Options) -> Division:
+    """Return the data as it was given, after a check that the options suit it."""
+    as_input = partial(
+        data_input, batch_size=options.batch_size, dataloader_kwargs=options.dataloader_kwargs
+    )
     train = as_input(dataset, "the training data", for_training=True)
     eval_sets = {} if options.val_data is None else {"val": as_input(options.val_data, "val_data")}
     eval_sets |= {label: as_input(data, repr(label)) for label, data in options.aux_loaders.items()}
-    # On several ranks a DataLoader may have become a view. The same options are refused for it.
-    if not isinstance(train.data, DatasetView) or hasattr(dataset, "batch_sampler"):
+    if not isinstance(train.data, DatasetView):
         _refuse_options_for_items(options, eval_sets)
-        return train, _for_evaluation(eval_sets, options)
-    view = train.data
-    if options.val_data is None and options.val_frac > 0:
-        fracs = [1 - options.val_frac, options.val_frac]
-        view, val = (part._view() for part in view.split(fracs, **options.dataset_split_kwargs))
-        eval_sets = {"val": train._replace(data=val), **eval_sets}
-    if with_train_eval and options.eval_train != "none":
-        eval_sets["train_eval"] = train._replace(data=_train_eval_items(view, options))
-    if options.dataset_balance_kwargs:
-        given = dict(options.dataset_balance_kwargs)
-        key = key_for_subset(given.pop("by"), train.data.indices, view.indices)
-        view = view.balance(key, **given)._view()
-    if options.train_transform is not None:
-        view = view._with_post_transform(options.train_transform)
-    if options.train_batch_transform is not None:
-        view = view.with_batch_transform(options.train_batch_transform)._view()
-    return train._replace(data=view), _for_evaluation(eval_sets, options)
+    return Division(train, eval_sets)
+
+
+def divided(given: Division, options: Options, as_stored: bool = False) -> Division:
+    """Split off the validation data, if that is asked for.
+
+    `as_stored` cuts it as release 0.1.0 did, so that its sessions resume with their own split.
+    """
+    whole = given.train.data
+    if not isinstance(whole, DatasetView) or options.val_data is not None or not options.val_frac:
+        return given
+    how = options.dataset_split_kwargs
+    parts = whole._splitter(how, as_stored).split([1 - options.val_frac, options.val_frac])
+    return with_parts(given, whole, *whole._select_splits(parts, how.get("seed", 0)))
+
+
+def with_parts(
+    given: Division, whole: DatasetView, train: DatasetView, val: DatasetView
+) -> Division:
+    others = {label: each for label, each in given.eval_sets.items() if label != "val"}
+    eval_sets = {"val": given.train._replace(data=val), **others}
+    return Division(given.train._replace(data=train), eval_sets, whole)
+
+
+def completed(
+    division: Division, options: Options, with_train_eval: bool, as_stored: bool = False
+) -> tuple[DataInput, dict[str, DataInput]]:
+    """Return the training data and the evaluation sets, balanced, sampled and transformed."""
+    train, eval_sets = division.train, dict(division.eval_sets)
+    if isinstance(view := train.data, DatasetView):
+        if with_train_eval and options.eval_train != "none":
+            eval_sets["train_eval"] = train._replace(data=_train_eval_items(view, options))
+        if options.dataset_balance_kwargs:
+            given = dict(options.dataset_balance_kwargs)
+            whole = view if division.whole is None else division.whole
+            key = key_for_subset(given.pop("by"), whole.indices, view.indices)
+            view = view.balance(key, **given)._view()
+        if options.train_transform is not None:
+            view = view._with_post_transform(options.train_transform)
+        if options.train_batch_transform is not None:
+            view = view.with_batch_transform(options.train_batch_transform)._view()
+        train = train._replace(data=view)
+    eval_sets = _for_evaluation(eval_sets, options)
+    if (most := options.max_eval_batches) is not None:
+        eval_sets = {k: each.limited_to(most, as_stored) for k, each in eval_sets.items()}
+    return train, eval_sets
 
 
 def _train_eval_items(view: DatasetView, options: Options) -> DatasetView:
@@ -140,18 +175,18 @@ def _for_evaluation(eval_sets: dict[str, DataInput], options: Options) -> dict[s
                 f"the data of {label!r} is a {type(each.data).__name__}, which can be read only "
                 "once, and it is needed for every evaluation; pass a list or a DataLoader"
             )
-        if transform is not None and isinstance(each.data, DatasetView):
-            eval_sets[label] = each._replace(data=each.data._with_post_transform(transform))
+        if transform is not None and each.has_own_batching():
+            eval_sets[label] = each._replace(
+                data=as_view(each.data)._with_post_transform(transform)
+            )
         elif transform is not None and label == "val":
             raise ValueError("val_transform needs items, but val_data is an iterable of batches")
-    if (most := options.max_eval_batches) is not None:
-        return {label: each.first_batches(most) for label, each in eval_sets.items()}
     return eval_sets
 
 
 def _refuse_options_for_items(options: Options, eval_sets: dict[str, DataInput]) -> None:
     refused = [name for name in _NEED_ITEMS if name in options.given]
-    if any(isinstance(each.data, DatasetView) for each in eval_sets.values()):
+    if any(each.has_own_batching() for each in eval_sets.values()):
         refused = [name for name in refused if name != "batch_size"]
     elif options.dataloader_kwargs:
         refused.append("dataloader_kwargs")

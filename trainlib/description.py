@@ -1,0 +1,179 @@
+"""Describe models and functions by what decides their results, alike in every process.
+
+Descriptions leave out what differs between two runs of one script, such as paths and times.
+"""
+
+import dis
+import hashlib
+import inspect
+import sys
+import sysconfig
+from collections.abc import Iterator
+from contextlib import suppress
+from enum import Enum
+from functools import cache, lru_cache, partial
+from numbers import Real
+from types import CodeType
+from typing import Any
+
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from trainlib.estimator import is_metric_object
+from trainlib.torch_compat import uncompiled_name
+
+_DEEPEST, _LONGEST_LIST = 5, 32
+_LARGEST_SETTING = 1e9  # A larger number is a time or an id.
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_ONLY_REPORT = ("metrics", "epoch_write", "extra_repr", "__repr__")
+_LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
+
+
+class Description:
+    """Collects the settings and the code of some objects.
+
+    Attributes:
+        settings: By path, numbers, short words, and the names of classes and functions.
+        code: By path, a hash of each of the user's functions. It has no comments or line numbers,
+            but it differs between versions of Python.
+    """
+
+    def __init__(self) -> None:
+        self.settings: dict[str, str] = {}
+        self.code: dict[str, str] = {}
+        self._seen: set[int] = set()
+
+    def add_model(self, root: nn.Module) -> None:
+        for path, module in _modules(root):
+            if type(module).__module__.startswith("torch.nn.modules"):
+                self.settings[path] = "" if isinstance(module, _BatchNorm) else module.extra_repr()
+            else:
+                self._add_object(path, module, depth=1)
+            for name, parameter in module.named_parameters(recurse=False):
+                self.settings[f"{path}.{name} trains"] = str(parameter.requires_grad)
+
+    def add(self, path: str, value: Any, depth: int = 0) -> None:
+        if value is None or depth > _DEEPEST:
+            return
+        if isinstance(value, str | Enum):
+            if not isinstance(value, str) or (value.isidentifier() and "device" not in path):
+                self.settings[path] = str(value)
+        elif isinstance(value, Real):
+            if not abs(float(value)) > _LARGEST_SETTING:
+                self.settings[path] = repr(float(value))
+        elif isinstance(value, list | tuple | dict):
+            pairs = value.items() if isinstance(value, dict) else enumerate(value)
+            for key, each in pairs if len(value) <= _LONGEST_LIST else ():
+                if isinstance(key, int | str):
+                    self.add(f"{path}[{key}]", each, depth + 1)
+        elif isinstance(value, partial):
+            self.add(path, [value.func, value.args, value.keywords], depth)
+        elif inspect.isroutine(value) or inspect.isclass(value):
+            self._add_function(path, value, depth)
+        elif callable(value) and not is_metric_object(value):
+            self.settings[path] = type(value).__name__ if _is_library(type(value)) else ""
+            self._add_object(path, value, depth + 1)
+
+    def _add_object(self, path: str, value: object, depth: int) -> None:
+        is_library = _is_library(kind_of(value))
+        for name, each in getattr(value, "__dict__", {}).items():
+            is_private = name.startswith("_") and is_library and not callable(each)
+            if name not in _MODULE_INTERNALS and not is_private:
+                self.add(f"{path}.{name}", each, depth)
+        for kind in type(value).__mro__:
+            if not _is_library(kind) and id(kind) not in self._seen:
+                self._seen.add(id(kind))
+                for name, method in vars(kind).items():
+                    if inspect.isfunction(method) and name not in _ONLY_REPORT:
+                        self._add_function(f"{path}.{name}", method, depth)
+
+    def _add_function(self, path: str, given: Any, depth: int) -> None:
+        function = inspect.unwrap(getattr(given, "__func__", given))
+        if not inspect.isfunction(function) or _is_library(function):
+            self.settings[path] = getattr(function, "__name__", "")
+            return
+        if id(function) in self._seen:
+            return
+        self._seen.add(id(function))
+        code = function.__code__
+        self.code[path] = _hash_of(code)
+        self.add(f"{path} defaults", [function.__defaults__, function.__kwdefaults__], depth)
+        used = {name: function.__globals__.get(name) for name in _names_in(code)}
+        for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+            with suppress(ValueError):  # The variable has no value yet.
+                used[name] = cell.cell_contents
+        for name, value in used.items():
+            # Lists and objects that a function uses are mostly its records, and no settings.
+            if isinstance(value, Real | partial) or inspect.isroutine(value):
+                self.add(f"{path} uses {name}", value, depth + 1)
+
+
+def layers_of(root: nn.Module) -> str:
+    """Return a line for each submodule of torch's or of a library's, with its path and class."""
+    kinds = ((path, kind_of(module)) for path, module in _modules(root) if path)
+    lines = [f"{path} {kind.__name__}" for path, kind in kinds if _is_library(kind)]
+    for path, module in _modules(root):
+        functions = {k: v for k, v in vars(module).items() if inspect.isroutine(v)}
+        names = {k: v.__name__ for k, v in functions.items() if _is_activation(k, v)}
+        lines += [f"{path}.{key} {name}".lstrip(".") for key, name in names.items()]
+    return "\n".join(lines)
+
+
+def kind_of(value: object) -> type:
+    """Return the class that the script gave it, whatever building or sharding has made of that."""
+    if isinstance(value, _BatchNorm):
+        return _BatchNorm
+    wrappers = ("torch.distributed", "torch.nn.utils.parametrize")
+    kind = next(each for each in type(value).__mro__ if not each.__module__.startswith(wrappers))
+    return getattr(kind, "cls_to_become", None) or kind
+
+
+def _is_activation(name: str, function: Any) -> bool:
+    return "loss" not in name and (getattr(function, "__module__", "") or "").startswith("torch")
+
+
+def _modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
+    """Yield all that take part in training: no metric objects, and no wrappers of torch.compile."""
+    metrics = (each for each in root.modules() if each is not root and is_metric_object(each))
+    left_out = {inner for metric in metrics for inner in metric.modules()}
+    for path, module in root.named_modules():
+        if module not in left_out and not type(module).__module__.startswith("torch._dynamo"):
+            yield uncompiled_name(path), module
+
+
+def _is_library(value: Any) -> bool:
+    return _is_library_module(getattr(value, "__module__", None) or "builtins")
+
+
+@cache
+def _is_library_module(name: str) -> bool:
+    if name.partition(".")[0] in ("trainlib", "torch", *sys.stdlib_module_names):
+        return True
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    return name != "__main__" and file.startswith(_LIBRARIES)
+
+
+def _names_in(code: CodeType) -> Iterator[str]:
+    yield from code.co_names
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _names_in(constant)
+
+
+@lru_cache(1024)
+def _hash_of(code: CodeType) -> str:
+    """Return a hash of the instructions, with each constant in place of its number."""
+    steps = []
+    for each in dis.get_instructions(code):
+        if isinstance(each.argval, CodeType):
+            steps.append(_hash_of(each.argval))
+        elif isinstance(each.argval, frozenset):
+            steps.append(repr(sorted(map(repr, each.argval))))
+        elif each.opname not in ("NOP", "EXTENDED_ARG"):
+            argument = None if each.opcode in dis.hasjrel else each.arg
+            if each.opcode in dis.hasname:
+                argument = each.argval
+            elif each.opcode in dis.hasconst and each.arg is not None:
+                argument = code.co_consts[each.arg]
+            steps.append(f"{each.opname} {argument!r}")
+    return hashlib.blake2b("\n".join(steps).encode(errors="replace"), digest_size=8).hexdigest()

@@ -1,0 +1,200 @@
+"""Prepare one call's data for the weights that will train on it.
+
+The data gets their columns and classes, and validation gets items that they have not trained on.
+"""
+
+from contextlib import suppress
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from trainlib.data.dataset import DatasetView
+from trainlib.data.features import Features
+from trainlib.data.fingerprint import digest
+from trainlib.data.inputs import DataInput
+from trainlib.data.item_keys import ItemKeys
+from trainlib.data.loader import is_same_on_all_ranks
+from trainlib.data.split import encode_key
+from trainlib.data.trained_on import TrainedOn, is_same_items, leak_between
+from trainlib.description import Description
+from trainlib.distributed.comm import Communicator
+from trainlib.errors import logger
+from trainlib.options import Monitor, Options
+from trainlib.training.aligning import Aligner
+from trainlib.training.provenance import Provenance
+from trainlib.training.splits import (
+    DataIdentity,
+    DataSplits,
+    Division,
+    as_inputs,
+    completed,
+    divided,
+    with_parts,
+)
+
+
+class CallData:
+    """The data that a call of `train` was given. Every rank must call its methods."""
+
+    def __init__(
+        self, dataset: Any, options: Options, align: Aligner, comm: Communicator, has_metrics: bool
+    ) -> None:
+        """Without metrics, "train_eval" is left out."""
+        self._dataset, self._options, self._align, self._comm = dataset, options, align, comm
+        self._with_train_eval = has_metrics or options.eval_train == "all"
+        self._made: list[tuple[object, Division, DataSplits]] = []
+        self._results: list[tuple[Provenance, bool, DataSplits]] = []
+        self._keys: ItemKeys | None = None
+
+    @cached_property
+    def _given(self) -> Division:
+        return as_inputs(self._dataset, self._options)
+
+    def variants(self, known: Provenance) -> list[DataSplits]:
+        """Return the data, and for a resume also as release 0.1.0 chose it, if that may differ.
+
+        A split that only that release would make is refused when a call trains on it anew.
+        """
+        options, how = self._options, self._options.dataset_split_kwargs
+        try:
+            own = self.splits(known)
+        except ValueError as error:
+            if options.resume_latest:
+                with suppress(ValueError):
+                    stored = self.splits(known, as_stored=True)
+                    return [stored._replace(leak=str(error)), stored]
+            raise
+        is_in_order = how.get("groups") is not None and not how.get("shuffle", True)
+        may_differ = is_in_order or options.max_eval_batches is not None
+        return [own, self.splits(known, as_stored=True)] if may_differ else [own]
+
+    def splits(self, known: Provenance, as_stored: bool = False) -> DataSplits:
+        """`as_stored` chooses the items as release 0.1.0 did."""
+        for earlier, order, data in self._results:
+            if earlier is known and order == as_stored:
+                return data
+        train, features = self._align.for_training(self._given.train, known)
+        # A resume asks again once it knows the weights, and to split may mean to read every item.
+        made = next((each for each in self._made if each[0] == (features, as_stored)), None)
+        if made is None:
+            if not self._made or self._made[-1][2].features != features:
+                self._keys = ItemKeys(known.trained_on.unread)
+            aligned = {
+                label: self._align(each, features, f"the data of {label!r}")
+                for label, each in self._given.eval_sets.items()
+            }
+            division = divided(Division(train, aligned), self._options, as_stored)
+            data = self._completed(division, features, as_stored)
+            self._made.append(made := ((features, as_stored), division, data))
+        _, division, data = made
+        if (kept := self._with_split_kept(division, known.trained_on)) is not division:
+            changed = self._completed(kept, features, as_stored)
+            data = changed._replace(requested=data.requested)
+        trained_on, leak = self._checked(kept, known.trained_on, data.is_same_data)
+        data = data._replace(trained_on=trained_on, leak=leak)
+        self._results.append((known, as_stored, data))
+        return data
+
+    def _completed(self, division: Division, features: Features, as_stored: bool) -> DataSplits:
+        options, keys = self._options, self._item_keys()
+        train, eval_sets = completed(division, options, self._with_train_eval, as_stored)
+        is_same_data = is_same_on_all_ranks(train, self._comm, "the training data", keys)
+        monitors = options.monitor
+        if "monitor" not in options.given and "val" in eval_sets:
+            monitors = [Monitor("val/loss")]
+        scored = [eval_sets[k] for k in (["val"] if "val" in eval_sets else options.aux_loaders)]
+
+        def identify() -> DataIdentity:
+            return DataIdentity(
+                # No training item is read for this, so that a resume reads none that it skips.
+                train.fingerprint(may_read=False),
+                "".join(each.fingerprint(may_read=True) for each in scored),
+                train.checksum(keys),
+                "".join(each.checksum(keys) for each in scored),
+            )
+
+        own = self._comm.on_main(identify)
+        of_scores = f"{own.val_fingerprint} {own.val_checksum} {_transforms_of(scored)}"
+        return DataSplits(
+            train,
+            eval_sets,
+            monitors,
+            train_fingerprint=own.train_fingerprint,
+            val_fingerprint=self._comm.on_main(lambda: of_scores),
+            requested=own,
+            features=features,
+            trained_on=TrainedOn(),
+            is_same_data=is_same_data,
+            leak=None,
+        )
+
+    def _item_keys(self) -> ItemKeys:
+        assert self._keys is not None
+        return self._keys
+
+    def _with_split_kept(self, division: Division, record: TrainedOn) -> Division:
+        """Move items that the weights know to their old side of the trainer's own split."""
+        whole, keys = division.whole, self._item_keys()
+        if whole is None or not record or self._options.allow_overlap:
+            return division
+        train, val = _view(division.train), _view(division.eval_sets["val"])
+        if not record.roles(val, keys)[2].any():
+            return division
+        trained, held, spoilt = record.roles(whole, keys)
+        in_train, in_val = (np.isin(whole.indices, part.indices) for part in (train, val))
+        if (groups := self._options.dataset_split_kwargs.get("groups")) is not None:
+            codes = encode_key(whole, groups, "groups").codes  # New items go with their group.
+            trained = spoilt = np.isin(codes, codes[trained])
+            held = np.isin(codes, codes[held])
+        in_val = (in_val | held) & ~spoilt
+        in_train = (in_train | trained) & ~in_val
+        if not in_val.any() or not in_train.any():
+            return division  # The check that follows says why.
+        logger.info("the split is kept: validation has %d items not yet trained on", in_val.sum())
+        parts = [np.flatnonzero(in_train), np.flatnonzero(in_val)]
+        seed = self._options.dataset_split_kwargs.get("seed", 0)
+        return with_parts(division, whole, *whole._select_splits(parts, seed))
+
+    def _checked(
+        self, division: Division, record: TrainedOn, is_same_data: bool
+    ) -> tuple[TrainedOn, str | None]:
+        """Return the record after this call, and what is wrong with its validation data."""
+        keys, given = self._item_keys(), division.eval_sets.get("val")
+        val = None if given is None else given.items()
+        train = division.train.items()
+        if train is None and division.train.loader is not None:
+            # A sampler of the user's may take any part of a dataset that validation shares.
+            shared = given and given.loader and given.loader.dataset
+            is_shared = given is not None and shared is division.train.loader.dataset
+            train = None if is_shared else division.train.whole_dataset()
+        if val is not None and (self._options.allow_overlap or not len(val)):
+            val = None
+        leak = None
+        if train is not None and val is not None and division.whole is None:
+            leak = leak_between(train, val, keys)
+            if leak is not None and is_same_items(train, val, keys):
+                leak = val = None  # The score on the training data is asked for.
+        if not is_same_data:
+            own = TrainedOn().with_call(train, None, keys).state_dict()
+            others = self._comm.all_gather(own)
+            record = record.joined([*others[: self._comm.rank], *others[self._comm.rank + 1 :]])
+        if val is not None:
+            leak = leak or record.leak_in(val, keys)
+        leak = next(filter(None, self._comm.all_gather(leak)), None)
+        return record.with_call(train, val, keys), leak
+
+
+def _view(given: DataInput) -> DatasetView:
+    assert isinstance(given.data, DatasetView)
+    return given.data
+
+
+def _transforms_of(inputs: list[DataInput]) -> str:
+    """Return a hash of the item transforms, since other ones give scores on another scale."""
+    description = Description()
+    for number, each in enumerate(inputs):
+        if isinstance(view := each.data, DatasetView):
+            transforms = [view.post_transform, *(transform for transform, _ in view._steps)]
+            description.add(str(number), transforms)
+    return digest(repr(sorted(description.code.items())))
