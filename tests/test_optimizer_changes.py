@@ -10,7 +10,6 @@ import torch.nn.functional as F
 from torch import nn
 from torch.nn.utils import prune
 from torch.optim import SGD, Adagrad, Adam, AdamW
-from torch.optim.lr_scheduler import CosineAnnealingLR, LambdaLR, OneCycleLR, StepLR
 from toys import (
     IN_ORDER,
     Classifier,
@@ -26,7 +25,7 @@ from toys import (
     variant,
 )
 
-from trainlib import ArrayDataset, Supervised, Trainer, per_epoch, per_step
+from trainlib import ArrayDataset, Supervised, Trainer
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -69,12 +68,15 @@ def test_a_factorys_rate_holds_unless_train_gives_one(factory, options, rate):
     ],
 )
 @pytest.mark.parametrize("is_given", [True, False])
-def test_an_unused_lr_is_warned_of_and_not_recorded(caplog, optimizers, recorded, is_given):
+def test_an_unused_lr_is_refused_if_given_and_not_recorded(optimizers, recorded, is_given):
     trainer = saving(variant(One, optimizers=optimizers))
+    if is_given and recorded == 0.25:
+        with pytest.raises(ValueError, match=r"lr=1e-05 would have no effect.* sets 0\.25"):
+            trainer.train(values(1, 1), lr=1e-5)
+        return
     trainer.train(values(1, 1), max_epochs=1, val_frac=0, **{"lr": 1e-5} if is_given else {})
     record = json.loads(Path(trainer.session.chkpt_dir, "session.json").read_text())
     assert record["options"]["lr"] == (recorded if is_given or recorded == 0.25 else 1e-3)
-    assert ("lr=1e-05 has no effect" in caplog.text) == (is_given and recorded == 0.25)
 
 
 def test_an_estimator_that_keeps_its_optimizer_has_the_one_that_trains():
@@ -223,28 +225,6 @@ def test_a_last_batch_of_one_under_batchnorm_names_the_remedy():
         trainer().train(ArrayDataset(*points(286)))
     assert "dataloader_kwargs={'drop_last': True}" in str(caught.value)
     trainer().train(ArrayDataset(*points(286)), dataloader_kwargs={"drop_last": True}, max_epochs=1)
-
-
-SCHEDULES = {
-    "OneCycleLR schedule at step 4 of 1,000": lambda s, optimizers, total_steps: [
-        per_step(OneCycleLR(optimizers[0], 0.1, total_steps, cycle_momentum=False))
-    ],
-    "LambdaLR schedule at step 4 of 1,000": lambda s, optimizers, total_steps: [
-        per_step(LambdaLR(optimizers[0], lambda step: 1 - step / total_steps))
-    ],
-    "CosineAnnealingLR schedule at epoch 2 of 30": lambda s, optimizers: [
-        per_epoch(CosineAnnealingLR(optimizers[0], 30))
-    ],
-    None: lambda s, optimizers, **totals: [per_epoch(StepLR(optimizers[0], 1))],
-}
-
-
-@pytest.mark.parametrize("message", SCHEDULES)
-def test_an_early_stop_that_cuts_a_schedule_says_so(caplog, message):
-    trainer = quiet(variant(One, schedulers=SCHEDULES[message]))
-    options = {"batch_size": 1, "max_epochs": 500, "stop_after_epochs": 1}
-    trainer.train(values(1, 1), val_data=values(-1), **options)
-    assert message in caplog.text if message else "has cut" not in caplog.text
 
 
 def test_state_keeps_a_dtype_that_is_not_its_parameters():

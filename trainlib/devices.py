@@ -60,7 +60,7 @@ def as_current(device: torch.device) -> AbstractContextManager[object]:
 def moved(tensor: Tensor, device: torch.device, pin: bool = False) -> Tensor:
     """`tensor.to(device)`, without waiting for the device, and in a dtype that the device has."""
     if tensor.dtype in _NARROWER and not has_float64(device):
-        _warn_of_narrowing(device.type)
+        _note_narrowing(device.type)
         tensor = tensor.to(_NARROWER[tensor.dtype])
     # A copy towards the host must block, or it would be read before it arrives.
     if not has_streams(device):
@@ -82,8 +82,8 @@ def together(tensors: Sequence[Tensor], device: torch.device | None = None) -> l
 
 
 @cache
-def _warn_of_narrowing(device_type: str) -> None:
-    logger.warning("%s has no float64, so such tensors arrive there as float32", device_type)
+def _note_narrowing(device_type: str) -> None:
+    logger.info("%s has no float64, so such tensors arrive there as float32", device_type)
 
 
 def is_dense(tensor: Tensor) -> bool:

@@ -165,7 +165,8 @@ class TrainOptions(DataOptions, total=False):
     eval_train: Literal["sample", "all", "none"]
     """The training items that are scored as "train_eval". By default a tenth of an epoch's."""
     stop_after_epochs: int | None
-    """Stop after this many evaluations in a row with no improvement, 5 by default; None never."""
+    """Stop after this many evaluations in a row with no improvement; None never. By default 5, or
+    None with a scheduler, with `max_steps` or with several losses."""
     monitor: Monitor | str | Sequence[Monitor | str]
     """The columns that decide the best epoch, "val/loss" by default. The first stops training."""
     restore_best: Literal["on_stop", "always", "never"]

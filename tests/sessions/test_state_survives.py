@@ -513,6 +513,8 @@ def test_a_dropped_trainer_frees_its_model_without_the_cycle_collector():
 
 
 def test_another_kind_of_optimizer_starts_afresh_at_its_own_rate(caplog):
+    caplog.set_level("INFO", "trainlib")
+
     class Model(Plain):
         kind = torch.optim.Adam
 

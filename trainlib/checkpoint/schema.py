@@ -100,6 +100,7 @@ class OptimizerState(TypedDict):
     state_dict: dict[str, Any]
     has_stepped: bool  # In a step that an exception ended.
     dtypes: NotRequired[dict[str, str]]  # By key, of the parameters.
+    masters: NotRequired[dict[str, Tensor]]  # By key, the float32 values of half-precision ones.
     training_point: NotRequired[dict[str, Tensor]]  # By key, of a schedule-free one in mid-epoch.
     wrapped: NotRequired[
         dict[str, dict[str, Any]]

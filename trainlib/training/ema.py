@@ -15,16 +15,20 @@ from trainlib.backup import leaving_no_mark
 from trainlib.checkpoint.frozen import Omitted
 from trainlib.checkpoint.weights import ModuleWeights
 from trainlib.copying import copy_module
+from trainlib.devices import is_dense
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import check_number
 from trainlib.estimator import Estimator, modes_kept
+from trainlib.tree import HALF_DTYPES
+
+_AVERAGED = (torch.float32, torch.float64)  # Float8 holds the codes of quantised weights.
 
 
 class EMA:
-    """Shadow values, in float32 at least, of the parameters that train.
+    """Shadow values, in float32 at least, of the parameters that train and of the buffers.
 
-    The averaged model is the estimator with these in place of its parameters, and with its buffers
-    as the latest step left them. Frozen parameters have no shadow until they first train.
+    The averaged model is the estimator with these in place of its own. A buffer of integers is
+    as the latest step left it. Frozen parameters have no shadow until they first train.
     """
 
     def __init__(
@@ -61,16 +65,31 @@ class EMA:
                 p if p.dtype == each.dtype else p.to(each.dtype) for p, each in shadows.items()
             ]
             torch_compat.foreach_lerp_(list(shadows.values()), trained, 1 - decay)
-        self._copy_buffers()
+        self._average_buffers(1 - decay)
         self._refresh_view()
 
-    @torch.no_grad()
     def _copy_buffers(self) -> None:
-        live, own = self._live_buffers(), self._buffers
-        if _layout(live) != _layout(own):
-            self._buffers = {name: buffer.clone() for name, buffer in live.items()}
-        elif own:
-            torch_compat.foreach_copy_(list(own.values()), list(live.values()))
+        self._buffers = {name: _copy_of(each) for name, each in self._live_buffers().items()}
+
+    def _average_buffers(self, weight: float) -> None:
+        before, self._buffers = self._buffers, {}
+        statistics, counts = [], []
+        for name, live in self._live_buffers().items():
+            own = before.get(name)
+            if own is None or own.shape != live.shape or own.dtype != _shadow_dtype(live):
+                own = _copy_of(live)
+            elif own.dtype not in _AVERAGED or not is_dense(live):
+                counts.append((own, live))
+            elif name.endswith(("running_mean", "running_var")):  # Most buffers, and all finite.
+                statistics.append((own, live.to(own.dtype)))
+            else:  # A mask or a running minimum may be infinite, which has no average.
+                averaged = own.lerp(live.to(own.dtype), weight)
+                own.copy_(torch.where(averaged.isfinite(), averaged, live))
+            self._buffers[name] = own
+        if statistics:
+            torch_compat.foreach_lerp_(*_unzipped(statistics), weight)
+        if counts:
+            torch_compat.foreach_copy_(*_unzipped(counts))
 
     def _live_buffers(self) -> dict[str, Tensor]:
         """Those that are saved. The others are caches, which a fresh model would not be given."""
@@ -152,13 +171,21 @@ def _can_average(tensor: Tensor) -> bool:
     return not is_lazy(tensor) and (tensor.is_floating_point() or tensor.is_complex())
 
 
+def _shadow_dtype(tensor: Tensor) -> torch.dtype:
+    return torch.float32 if tensor.dtype in HALF_DTYPES else tensor.dtype
+
+
 def _shadow_of(parameter: Tensor, value: Tensor) -> Tensor:
     dtype = torch.promote_types(parameter.dtype, torch.float32)
     return torch.empty_like(parameter, dtype=dtype, requires_grad=False).copy_(value.detach())
 
 
-def _layout(tensors: Mapping[str, Tensor]) -> list[object]:
-    return [(name, tensor.shape, tensor.dtype) for name, tensor in tensors.items()]
+def _copy_of(buffer: Tensor) -> Tensor:
+    return buffer.detach().to(_shadow_dtype(buffer), copy=True)
+
+
+def _unzipped(pairs: list[tuple[Tensor, Tensor]]) -> tuple[list[Tensor], list[Tensor]]:
+    return [first for first, _ in pairs], [second for _, second in pairs]
 
 
 def _tensors_of(root: nn.Module) -> dict[str, Tensor]:

@@ -10,6 +10,7 @@ from trainlib.checkpoint.schema import ModuleFlagsState
 from trainlib.errors import listed, logger
 from trainlib.estimator import modes_kept
 from trainlib.torch_compat import uncompiled_name
+from trainlib.training.checkpointed_layers import CheckpointedLayer, checkpointed_layers
 
 T = TypeVar("T")
 
@@ -38,6 +39,7 @@ class ModuleFlags:
         self._script_modes: dict[nn.Module, bool] = {}
         self._given_modes: dict[nn.Module, bool] = {}
         self._kept_in_eval: list[tuple[nn.Module, list[nn.Parameter]]] = []
+        self._checkpointed: dict[nn.Module, CheckpointedLayer] = {}  # Among the frozen ones.
 
     @contextmanager
     def as_optimizers_saw_them(self) -> Iterator[None]:
@@ -70,6 +72,7 @@ class ModuleFlags:
                 state = self.state_dict()
                 self._requires_grad, self._training = state["requires_grad"], state["training"]
                 self._given_modes, self._kept_in_eval = {}, []
+                self._release_checkpointed(set(self._checkpointed))
 
     @contextmanager
     def _script_modes_kept(self) -> Iterator[None]:
@@ -99,11 +102,18 @@ class ModuleFlags:
     def _give_train_mode(self, root: nn.Module) -> None:
         frozen, inside = self._frozen_in_eval(root), set(root.modules())
         root.train()
+        self._release_checkpointed(inside)
         for module in frozen:
             module.eval()
+            for layer in checkpointed_layers(module) - self._checkpointed.keys():
+                self._checkpointed[layer] = CheckpointedLayer(layer)
         self._kept_in_eval = [pair for pair in self._kept_in_eval if pair[0] not in inside]
         self._kept_in_eval += [(module, list(module.parameters())) for module in frozen]
         self._given_modes.update({module: module.training for module in inside})
+
+    def _release_checkpointed(self, modules: Set[nn.Module]) -> None:
+        for module in self._checkpointed.keys() & modules:
+            self._checkpointed.pop(module).close()
 
     def _frozen_in_eval(self, module: nn.Module) -> list[nn.Module]:
         """The outermost submodules that the script left in eval mode, and that are frozen now."""

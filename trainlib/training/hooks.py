@@ -95,4 +95,4 @@ class CallbackStates:
             if key in self._by_key:
                 self._by_key[key].load_state_dict(saved)
             else:
-                logger.warning("the checkpoint has state for a callback that is absent: %s", key)
+                logger.info("the checkpoint has state for a callback that is absent: %s", key)

@@ -2,13 +2,15 @@
 
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from itertools import chain
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 from torch.optim import Optimizer
 
-from trainlib.arguments import arguments_of
+from trainlib.arguments import arguments_of, overrides
 from trainlib.checkpoint.schema import OptimizerState
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import check_number, logger, nearest
@@ -28,6 +30,7 @@ from trainlib.training.carrying import (
     states_by_key,
     torch_can_load,
 )
+from trainlib.training.master_weights import MasterWeights, has_half_precision
 from trainlib.training.schedule_free import TwoPoints, has_two_points
 
 
@@ -60,14 +63,23 @@ class NamedOptimizer:
         initial_groups: The settings of each parameter group, as `Estimator.optimizers` made them.
         starts_from_gradients: The user has set `needs_closure` on it, as on SAM.
         has_stepped: Whether it has stepped in the step under way.
+        masters: None unless it may have to step weights in half precision through float32.
         points: None unless it is scored at another point than it trains at.
         lr_factors: By how much `load_state_dict` has scaled the saved rates of each group.
     """
 
     def __init__(
-        self, name: str, suffix: str, optimizer: Optimizer, max_grad_norm: float | None
+        self,
+        name: str,
+        suffix: str,
+        optimizer: Optimizer,
+        max_grad_norm: float | None,
+        masters: MasterWeights | None,
     ) -> None:
         fused.fuse(optimizer)
+        for group in optimizer.param_groups if masters else ():
+            if group.get("fused") and has_half_precision(group["params"]):
+                group["fused"] = None  # Or the kernel would be called on the weights themselves.
         self.name, self.suffix, self.kind = name, suffix, type(optimizer).__name__
         self.loss_name, self.lr_name = f"loss{suffix}", f"lr{suffix}"
         self.grad_norm_name = f"grad_norm{suffix}"
@@ -79,7 +91,12 @@ class NamedOptimizer:
         self.needs_closure = requires_closure or self.starts_from_gradients
         self.initial_groups = [group_settings(group) for group in optimizer.param_groups]
         self.has_stepped = False
-        self.points = TwoPoints(optimizer) if has_two_points(optimizer) else None
+        self.masters = masters
+        self._with_masters = partial(_with_masters, optimizer, masters)
+        self._has_own_zero_grad = overrides(optimizer, Optimizer, "zero_grad")
+        self.points = (
+            TwoPoints(optimizer, self._with_masters) if has_two_points(optimizer) else None
+        )
         self.lr_factors: list[float] = []
         self._for_kernel: list[AdamTensors] | None = None  # From `prepare_gradients`.
 
@@ -95,6 +112,13 @@ class NamedOptimizer:
         }
 
     def zero_grad(self) -> None:
+        """What a plain loop does before a backward pass. Some optimizers do more in it."""
+        if self._has_own_zero_grad:
+            self.optimizer.zero_grad()
+        else:
+            self.drop_gradients()
+
+    def drop_gradients(self) -> None:
         self._for_kernel = None
         for group in self.optimizer.param_groups:
             for parameter in group["params"]:
@@ -128,12 +152,22 @@ class NamedOptimizer:
         if self.points is not None:  # A gradient hook may have evaluated.
             self.points.to_training()
         for_kernel, self._for_kernel = self._for_kernel, None
-        if for_kernel is None:
-            fused.step_optimizer(self.optimizer, skip)
-        else:
+        if for_kernel is not None:
             for tensors in for_kernel:
                 fused_adam_(tensors, skip)
+        elif self.masters is None:
+            fused.step_optimizer(self.optimizer, skip)
+        else:
+            with self._with_masters():
+                fused.step_optimizer(self.optimizer, skip)
         self.has_stepped = True
+
+
+def _with_masters(
+    optimizer: Optimizer, masters: MasterWeights | None
+) -> AbstractContextManager[dict[Tensor, Tensor]]:
+    inner = [each for each in vars(optimizer).values() if isinstance(each, Optimizer)]
+    return nullcontext({}) if masters is None else masters.swapped_in([optimizer, *inner])
 
 
 class OptimizerList(list[NamedOptimizer]):
@@ -149,11 +183,14 @@ class OptimizerList(list[NamedOptimizer]):
         strategy: Strategy,
         settings: SessionSettings,
         max_grad_norm: GradNormLimits,
+        keeps_masters: bool,
     ) -> None:
         built = build_optimizers(estimator, settings.lr, settings.eps)
         names = list(built)
         limits = _limit_of_each(max_grad_norm, names)
-        super().__init__(map(NamedOptimizer, names, column_suffixes(names), built.values(), limits))
+        needs_masters = keeps_masters and has_half_precision(estimator.parameters())
+        named = partial(NamedOptimizer, masters=MasterWeights() if needs_masters else None)
+        super().__init__(map(named, names, column_suffixes(names), built.values(), limits))
         self._estimator = estimator
         self._strategy = strategy
         self._points = [each.points for each in self if each.points is not None]
@@ -182,6 +219,13 @@ class OptimizerList(list[NamedOptimizer]):
                 raise ValueError(
                     f"{each.kind} evaluates the loss many times in a step, and cannot be combined "
                     f"with {next(name for name in clashes if clashes[name])}"
+                )
+            trained = (parameter for parameter in each.parameters() if parameter.requires_grad)
+            if each.needs_closure and each.masters and has_half_precision(trained):
+                raise ValueError(
+                    f"{each.kind} cannot step weights in half precision through float32 values, "
+                    "and most of an update would be rounded away; call float() on the model, or "
+                    "pass precision='bf16-true'"
                 )
             if has_ranks and not own.issuperset(map(id, each.parameters())):
                 raise ValueError(
@@ -233,6 +277,9 @@ class OptimizerList(list[NamedOptimizer]):
                 name: {key: each.state[p] for key, p in by_key if p in each.state}
                 for name, each in wrapped.items()
             }
+        if named.masters is not None:
+            masters = named.masters.values
+            state["masters"] = {key: masters[p] for key, p in by_key if p in masters}
         if named.points is not None and (point := named.points.training_point):
             values = {key: point[p] for key, p in by_key if p in point}
             state["training_point"] = values
@@ -244,6 +291,7 @@ class OptimizerList(list[NamedOptimizer]):
                 self._add_groups_of_hooks(each, saved)
                 self._load_one(each, saved)
                 self._load_wrapped(each, saved)
+                self._load_masters(each, saved.get("masters", {}))
                 each.has_stepped = saved["has_stepped"]
                 if each.points is not None and (point := saved.get("training_point")):
                     each.points.training_point = {
@@ -251,6 +299,12 @@ class OptimizerList(list[NamedOptimizer]):
                         for key, parameter in self._by_key(each).items()
                         if key in point
                     }
+
+    def _load_masters(self, named: NamedOptimizer, saved: Mapping[str, Tensor]) -> None:
+        for key, parameter in self._by_key(named).items() if saved else ():
+            if named.masters is not None and key in saved:
+                value = self._strategy.scatter_like(saved[key].detach(), parameter)
+                named.masters.values[parameter] = nn.Parameter(value.to(parameter.device))
 
     def _by_key(self, named: NamedOptimizer) -> dict[str, Tensor]:
         keys = [key for group in self._keys(named) for key in group]
@@ -279,7 +333,7 @@ class OptimizerList(list[NamedOptimizer]):
         related = [each for each in states if in_common(each)]
         candidates = [each for each in related if each["kind"] == named.kind]
         if not candidates and any(each["state_dict"]["state"] for each in related):
-            logger.warning(
+            logger.info(
                 "optimizer %r is now %s and was %s, so its state starts afresh",
                 named.name,
                 named.kind,
@@ -295,21 +349,17 @@ class OptimizerList(list[NamedOptimizer]):
         for keys, group in list(groups)[first_added:]:
             if keys in self._keys(named)[first_added:]:
                 continue  # `Estimator.optimizers` now makes this group itself.
-            if lost := [key for key in keys if key not in by_key]:
-                logger.warning(
-                    "a parameter group that was added to optimizer %r is dropped, because the "
-                    "estimator has no parameter %s",
-                    named.name,
-                    lost[0],
-                )
+            # The script may have removed some of its layers since.
+            parameters = [by_key[key] for key in keys if key in by_key]
+            if not parameters:
                 continue
-            parameters = [by_key[key] for key in keys]
             moved = set(map(id, parameters))
             for other in optimizer.param_groups:  # Unfrozen by now, they may be in another group.
                 keep_in_group(other, [id(p) not in moved for p in other["params"]])
             given: list[Any] = parameters
             if "param_names" in group:
-                given = list(zip(group["param_names"], parameters, strict=True))
+                pairs = zip(group["param_names"], keys, strict=True)
+                given = [(name, by_key[key]) for name, key in pairs if key in by_key]
             optimizer.add_param_group({**group_settings(group), "params": given})
             allow_adding_again(optimizer)
 
@@ -338,7 +388,8 @@ class OptimizerList(list[NamedOptimizer]):
         )
         for parameter, _, key in found:
             loaded, values = optimizer.state[parameter], saved_states[key]
-            if saved.get("dtypes", {}).get(key) == str(parameter.dtype):
+            has_lost_master = named.masters is None and key in saved.get("masters", {})
+            if saved.get("dtypes", {}).get(key) == str(parameter.dtype) and not has_lost_master:
                 self._undo_casts(loaded, values, parameter)
             finish_loading(loaded, values, parameter)
 

@@ -9,16 +9,21 @@ import torch
 from trainlib.devices import bf16_support
 from trainlib.errors import check_choice, logger
 
-_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16}
+_DTYPES = {"fp32": None, "bf16": torch.bfloat16, "fp16": torch.float16, "bf16-true": None}
 
 
 class Precision:
-    """The dtype that autocast uses on a device. `dtype` is None if autocast is off."""
+    """The dtype that autocast uses on a device. `dtype` is None if autocast is off.
+
+    Attributes:
+        keeps_masters: Whether weights in half precision are stepped through float32 values.
+    """
 
     def __init__(self, name: str, device: torch.device) -> None:
         check_choice("precision", name, _DTYPES)
         self.name = name
         self.dtype = _DTYPES[name]
+        self.keeps_masters = name != "bf16-true"
         self.device_type = device.type
         support = bf16_support(device) if name == "bf16" else "native"
         if support == "none":

@@ -1,6 +1,7 @@
 """Optimizers that train at one point and are scored at another, such as schedule-free AdamW."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -23,9 +24,13 @@ class TwoPoints:
         training_point: The values that the parameters had when they left it in mid-epoch.
     """
 
-    def __init__(self, optimizer: Any) -> None:
+    def __init__(
+        self, optimizer: Any, masters: Callable[[], AbstractContextManager[dict[Tensor, Tensor]]]
+    ) -> None:
+        """Within `masters` the optimizer holds the master weights, if there are any."""
         self.training_point: Mapping[Tensor, Tensor] = {}
         self._optimizer = optimizer
+        self._masters = masters
         self._is_training = False
         optimizer.eval()
 
@@ -33,20 +38,22 @@ class TwoPoints:
         if self._is_training:
             groups = self._optimizer.param_groups
             moved = [p for group in groups for p in group["params"] if p in self._optimizer.state]
-            self.training_point = {parameter: parameter.detach().clone() for parameter in moved}
-            self._optimizer.eval()
+            with self._masters() as masters:
+                self.training_point = {p: masters.get(p, p).detach().clone() for p in moved}
+                self._optimizer.eval()
             self._is_training = False
 
     @torch.no_grad()
     def to_training(self) -> None:
         if self._is_training:
             return
-        self._optimizer.train()
-        self._is_training = True
-        for parameter, value in self.training_point.items():
-            value = value.to(parameter.device)
-            if _differ_by_rounding(parameter, value):  # Otherwise someone has set new weights.
-                parameter.copy_(value)
+        with self._masters() as masters:
+            self._optimizer.train()
+            self._is_training = True
+            for parameter, value in self.training_point.items():
+                stepped, value = masters.get(parameter, parameter), value.to(parameter.device)
+                if _differ_by_rounding(stepped, value):  # Otherwise someone has set new weights.
+                    stepped.copy_(value)
         self.training_point = {}
 
 

@@ -1,8 +1,8 @@
 """Advance the estimator's schedulers, and put them back where they were in a later call."""
 
 import copy
+import inspect
 from collections.abc import Mapping, Sequence
-from numbers import Real
 from typing import Any
 
 import numpy as np
@@ -74,11 +74,7 @@ class Schedulers:
         self._stopping = stopping
         torch_optimizers = tuple(each.optimizer for each in optimizers)
         offered = {"optimizers": torch_optimizers, **totals._asdict()}
-        parameters = arguments_of(estimator, "schedulers")
-        arguments = parameters.pick(offered)
-        self._named_totals = Totals(
-            *(arguments[n] if n in parameters.names else None for n in Totals._fields)
-        )
+        arguments = arguments_of(estimator, "schedulers").pick(offered)
         try:
             built: Any = estimator.schedulers(**arguments)
         except (TypeError, ValueError) as error:
@@ -97,6 +93,9 @@ class Schedulers:
         self._per_epoch = [each for each in self._all if not each.every_step]
         scheduled = {each.scheduler.optimizer for each in self._all}
         self._first_groups = {each: list(map(dict, each.param_groups)) for each in scheduled}
+
+    def __len__(self) -> int:
+        return len(self._all)
 
     def after_update(self, optimizer: Optimizer) -> None:
         for each in self.per_step:
@@ -135,28 +134,7 @@ class Schedulers:
             torch_compat.make_plateau_maximise(each.scheduler)
 
     def warn_if_cut(self) -> None:
-        """After an early stop. Much of a schedule's gain comes from the low rates at its end."""
-        for each in self._all:
-            if (length := self._length_of(each)) is not None and each.count < length:
-                logger.warning(
-                    "the early stop has cut the %s schedule at %s %s of %s, so its last rates were "
-                    "never used; to run it to the end, pass stop_after_epochs=None",
-                    each.kind[0],
-                    "step" if each.every_step else "epoch",
-                    f"{each.count:,}",
-                    f"{length:,}",
-                )
-                return
-
-    def _length_of(self, each: _Scheduler) -> int | None:
-        """Its own, or else that of the run, if `Estimator.schedulers` has asked for that."""
-        if each.column is not None:
-            return None
-        for name in ("total_steps", "T_max"):
-            if isinstance(length := getattr(each.scheduler, name, None), Real):
-                return int(float(length))
-        totals = self._named_totals
-        return totals.total_steps if each.every_step else totals.total_epochs
+        """Nothing: only a patience that the user has given can cut a schedule."""
 
     def forget_scores(self) -> None:
         for each in self._all:
@@ -228,6 +206,15 @@ def _check(schedule: object, optimizers: Sequence[Optimizer]) -> None:
             f"{type(schedule.scheduler).__name__} is not on an optimizer that is being trained; "
             "build it on the `optimizers` argument of schedulers"
         )
+    if not isinstance(schedule.scheduler, ReduceLROnPlateau):
+        try:
+            inspect.signature(schedule.scheduler.step).bind()
+        except TypeError as error:
+            raise TypeError(
+                f"{type(schedule.scheduler).__name__}.step is called with no arguments, and is "
+                f"{error}; give its rates as a function to LambdaLR, or wrap it in a scheduler "
+                "that counts its own steps"
+            ) from None
 
 
 def _column_of(schedule: Schedule, monitors: Sequence[Monitor]) -> str | None:

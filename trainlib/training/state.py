@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
+from dataclasses import replace
 from time import perf_counter
 from typing import Any, cast
 
@@ -151,7 +152,11 @@ class TrainState:
         estimator, options, loader = self.estimator, self.options, self.loader
         with self.flags.as_optimizers_saw_them():
             self.optimizers = OptimizerList(
-                estimator, self._strategy, self.settings, options.max_grad_norm
+                estimator,
+                self._strategy,
+                self.settings,
+                options.max_grad_norm,
+                self._precision.keeps_masters,
             )
             self.lr_in_force = lr_in_force(estimator, self.optimizers, self.settings, options)
         self.optimizers.refuse_unsupported(self.loss_scale.enabled)
@@ -161,6 +166,9 @@ class TrainState:
         self.schedulers = Schedulers(
             estimator, self.optimizers, self.totals, self.early_stopping, self.history.rows
         )
+        if "stop_after_epochs" not in options.given and (self.schedulers or options.max_steps):
+            # Either plans the whole run, and its best epochs may come after a long stagnation.
+            self.options = replace(options, stop_after_epochs=None)
         self.ema = None
         if options.ema_decay is not None:
             self.ema = EMA(estimator, options.ema_decay, self._strategy)
