@@ -1,5 +1,6 @@
 """State as the plain data that `torch.load(weights_only=True)` reads, so loading runs no code."""
 
+import random
 from array import array
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Mapping, Sequence, Set
@@ -14,6 +15,8 @@ T = TypeVar("T")
 
 _AS_IS = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size}
 _TAG = "__trainlib__"
+
+GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,21 @@ def is_ordinary(tensor: Any) -> bool:
 def raw_bytes(tensor: Tensor) -> Tensor:
     """Its values in row-major order, as flat uint8. Of a contiguous tensor this is a view."""
     return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+
+
+def generator_state(generator: Any) -> Any:
+    if isinstance(generator, np.random.Generator):
+        return generator.bit_generator.state
+    return generator.getstate() if isinstance(generator, random.Random) else generator.get_state()
+
+
+def set_generator_state(generator: Any, state: Any) -> None:
+    if isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = state
+    elif isinstance(generator, random.Random):
+        generator.setstate(state)
+    else:
+        generator.set_state(state)
 
 
 def to_plain(

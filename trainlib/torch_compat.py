@@ -212,6 +212,29 @@ def persistent_buffers(root: nn.Module) -> dict[str, Tensor]:
     }
 
 
+_OF_EVERY_MODULE = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
+
+
+def module_attributes(module: nn.Module) -> dict[str, Any]:
+    """Its plain attributes, but for the weights that pruning and weight norm work out anew."""
+    own = vars(module)
+    return {
+        name: own[name]
+        for name in own
+        if name not in _OF_EVERY_MODULE
+        and not any(name + end in module._parameters for end in ("_orig", "_g"))
+    }
+
+
+def module_contents(module: nn.Module, with_saved: bool) -> dict[str, Any]:
+    """Its children and its own tensors. Those of its state dict are left out unless asked for."""
+    found: dict[str, Any] = {k: getattr(v, "_orig_mod", v) for k, v in module._modules.items()}
+    for name, tensor in (*module._parameters.items(), *module._buffers.items()):
+        if with_saved or name in module._non_persistent_buffers_set:
+            found[name] = tensor
+    return found
+
+
 # torch.compile and state dicts.
 
 EXTRA_STATE_KEY = "_extra_state"

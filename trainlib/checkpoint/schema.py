@@ -100,11 +100,26 @@ class OptimizerState(TypedDict):
     state_dict: dict[str, Any]
     has_stepped: bool  # In a step that an exception ended.
     dtypes: NotRequired[dict[str, str]]  # By key, of the parameters.
+    attributes: NotRequired[dict[str, Any]]  # Numbers that it has changed outside `state_dict`.
     masters: NotRequired[dict[str, Tensor]]  # By key, the float32 values of half-precision ones.
     training_point: NotRequired[dict[str, Tensor]]  # By key, of a schedule-free one in mid-epoch.
     wrapped: NotRequired[
         dict[str, dict[str, Any]]
     ]  # By attribute and key: inner optimizers' state.
+
+
+class ChangedAttribute(TypedDict):
+    """An attribute that training has changed. A cache or a timer has only the first three keys."""
+
+    path: tuple[Any, ...]  # The name of a root, such as "estimator", and then names and keys.
+    in_place: bool  # The object itself has changed, and has not been replaced.
+    before: str  # What kind of thing was there at first.
+    value: NotRequired[Any]  # As `training.attributes.encoding` gives it.
+    is_buffer: NotRequired[bool]
+    state: NotRequired[Any]  # In place of the value: its state dict, encoded.
+    deleted: NotRequired[bool]
+    lost: NotRequired[str]  # In place of the value: what in it cannot be saved.
+    waits: NotRequired[bool]  # A resume has read it, and has yet to restore it.
 
 
 class SchedulerState(TypedDict):
@@ -114,6 +129,7 @@ class SchedulerState(TypedDict):
     initial: Any
     count: int
     state: dict[str, Any]
+    helpers: NotRequired[list[ChangedAttribute]]  # In the objects that `state` leaves out.
 
 
 class MetricObjectState(TypedDict):
@@ -165,6 +181,8 @@ class RankState(TypedDict, total=False):
     metrics: MetricsState
     step_log: StepLogState
     callbacks: dict[str, Any]
+    attributes: list[ChangedAttribute]
+    metric_paths: dict[str, tuple[Any, ...]]  # By name, where each metric object in use is.
 
 
 class WeightsFile(TypedDict):

@@ -1,6 +1,6 @@
 """Calling the callbacks' hooks, and saving the callbacks' state."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
@@ -76,16 +76,30 @@ class CallbackList:
                 stack.callback(hook, error)
 
 
+def _keyed(callbacks: Iterable[Any]) -> dict[str, Any]:
+    """A later run's callbacks are matched by class name, and by their order within a class."""
+    keyed: dict[str, Any] = {}
+    for callback in callbacks:
+        kind = type(callback).__name__
+        earlier = sum(key.partition("#")[0] == kind for key in keyed)
+        keyed[f"{kind}#{earlier}"] = callback
+    return keyed
+
+
 class CallbackStates:
-    """The state of the callbacks that have any, matched by class name and order within a class."""
+    """The state of the callbacks that have `state_dict` and `load_state_dict`.
+
+    Attributes:
+        without_state: The user's other callbacks, by key.
+    """
 
     def __init__(self, callbacks: Sequence[Any]) -> None:
-        self._by_key: dict[str, Any] = {}
-        for callback in callbacks:
-            if hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict"):
-                kind = type(callback).__name__
-                earlier = sum(key.partition("#")[0] == kind for key in self._by_key)
-                self._by_key[f"{kind}#{earlier}"] = callback
+        def has_state(callback: object) -> bool:
+            return hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict")
+
+        self._by_key = _keyed(filter(has_state, callbacks))
+        users = (each for each in callbacks if not type(each).__module__.startswith("trainlib."))
+        self.without_state = _keyed(each for each in users if not has_state(each))
 
     def state_dict(self) -> dict[str, Any]:
         return {key: callback.state_dict() for key, callback in self._by_key.items()}

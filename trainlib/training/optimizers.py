@@ -98,10 +98,22 @@ class NamedOptimizer:
             TwoPoints(optimizer, self._with_masters) if has_two_points(optimizer) else None
         )
         self.lr_factors: list[float] = []
+        self._first_numbers = self._numbers()
         self._for_kernel: list[AdamTensors] | None = None  # From `prepare_gradients`.
 
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def _numbers(self) -> dict[str, Any]:
+        own = vars(self.optimizer).items()
+        return {name: each for name, each in own if type(each) in (int, float, bool)}
+
+    def changed_numbers(self) -> dict[str, Any]:
+        """Attributes that its steps have changed, such as a count. `state_dict` leaves them out."""
+        now, first = self._numbers(), self._first_numbers
+        # Those that torch adds are flags with private names.
+        own = {k: v for k, v in now.items() if k in first or type(v) is not bool}
+        return {name: each for name, each in own.items() if each != first.get(name)}
 
     def wrapped(self) -> dict[str, Optimizer]:
         """By attribute, the optimizers inside it whose state is not in its own, as with SAM's."""
@@ -272,6 +284,8 @@ class OptimizerList(list[NamedOptimizer]):
             "has_stepped": named.has_stepped,
             "dtypes": {key: str(p.dtype) for key, p in by_key},
         }
+        if numbers := named.changed_numbers():
+            state["attributes"] = numbers
         if wrapped := named.wrapped():
             state["wrapped"] = {
                 name: {key: each.state[p] for key, p in by_key if p in each.state}
@@ -292,6 +306,7 @@ class OptimizerList(list[NamedOptimizer]):
                 self._load_one(each, saved)
                 self._load_wrapped(each, saved)
                 self._load_masters(each, saved.get("masters", {}))
+                vars(each.optimizer).update(saved.get("attributes", {}))
                 each.has_stepped = saved["has_stepped"]
                 if each.points is not None and (point := saved.get("training_point")):
                     each.points.training_point = {

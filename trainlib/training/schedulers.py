@@ -2,7 +2,7 @@
 
 import copy
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,8 @@ from trainlib.errors import logger
 from trainlib.estimator import Estimator, Schedule
 from trainlib.options import Monitor
 from trainlib.plain import to_plain
+from trainlib.rng import CPU
+from trainlib.training.attributes.changes import ChangedAttributes
 from trainlib.training.early_stopping import EarlyStopping, check_measured
 from trainlib.training.optimizers import OptimizerList
 from trainlib.training.progress import Totals
@@ -32,9 +34,12 @@ class _Scheduler:
     Attributes:
         column: The history column that a plateau scheduler reads; None for any other.
         initial: All that it was built with but its rates, such as milestones and totals.
+        helpers: Follows the objects in it that its state dict cannot hold.
     """
 
-    def __init__(self, schedule: Schedule, column: str | None, totals: list[int | None]) -> None:
+    def __init__(
+        self, schedule: Schedule, column: str | None, totals: list[int | None], estimator: nn.Module
+    ) -> None:
         self.scheduler: Any = schedule.scheduler
         self.every_step = schedule.every_step
         self.column = column
@@ -42,9 +47,14 @@ class _Scheduler:
         self.count = 0
         self.kind: list[Any] = [type(self.scheduler).__name__, self.every_step]
         groups = len(self.scheduler.optimizer.param_groups)
-        state = _savable(self.scheduler.state_dict(), self.kind[0], warn=True)
+        state = _savable(self.scheduler.state_dict())
         state = map_leaves(_as_python, _with_rates_scaled(state, [0.0] * groups))
         self.initial = {"groups": groups, "totals": totals, "state": state}
+        roots = {str(number): each for number, each in enumerate(_helpers(vars(self.scheduler)))}
+        device = next((each.device for each in estimator.parameters()), CPU)
+        self.helpers = ChangedAttributes(roots, estimator, device)
+        if roots:
+            self.helpers.start([*estimator.modules(), self.scheduler, self.scheduler.optimizer])
 
     def advance(self, row: Mapping[str, float] | None = None) -> None:
         if self.column is None:
@@ -87,12 +97,15 @@ class Schedulers:
             _check(schedule, torch_optimizers)
             torch_compat.silence_step_order_warning(schedule.scheduler.optimizer)
             column = _column_of(schedule, stopping.monitors)
-            self._all.append(_Scheduler(schedule, column, totals_used))
+            self._all.append(_Scheduler(schedule, column, totals_used, estimator))
             self._match_monitor(self._all[-1], is_measured=False)
         self.per_step = [each for each in self._all if each.every_step]
         self._per_epoch = [each for each in self._all if not each.every_step]
         scheduled = {each.scheduler.optimizer for each in self._all}
         self._first_groups = {each: list(map(dict, each.param_groups)) for each in scheduled}
+
+    def __iter__(self) -> Iterator[Any]:
+        return (each.scheduler for each in self._all)
 
     def __len__(self) -> int:
         return len(self._all)
@@ -147,7 +160,8 @@ class Schedulers:
                 "kind": each.kind,
                 "initial": each.initial,
                 "count": each.count,
-                "state": _savable(each.scheduler.state_dict(), each.kind[0]),
+                "state": _savable(each.scheduler.state_dict()),
+                "helpers": each.helpers.state_dict(),
             }
             for each in self._all
         ]
@@ -156,12 +170,15 @@ class Schedulers:
         factors = {each.optimizer: each.lr_factors for each in self._optimizers}
         saved_schedules = [(each["kind"], each["initial"]) for each in states]
         are_same = saved_schedules == [(each.kind, each.initial) for each in self._all]
+        # Steps also bring back what could not be saved, such as the place of an iterator.
+        are_same &= not any("lost" in entry for s in states for entry in s.get("helpers", ()))
         # An optimizer that has taken over no state has no factors, and the old rates are not its.
         if not are_same or not all(factors[each.scheduler.optimizer] for each in self._all):
             self._step_up_to(states)
             return
         for each, saved in zip(self._all, states, strict=True):
             each.count = saved["count"]
+            each.helpers.load_state_dict(saved.get("helpers", ()))
             _load_into(
                 each.scheduler,
                 _with_rates_scaled(saved["state"], factors[each.scheduler.optimizer]),
@@ -242,30 +259,35 @@ def _has_own_state(value: object) -> bool:
     return is_stateful and not isinstance(value, nn.Module | Optimizer | type)
 
 
-def _savable(value: Any, path: str, warn: bool = False, outer: tuple[int, ...] = ()) -> Any:
+def _savable(value: Any, outer: tuple[int, ...] = ()) -> Any:
     """`value` as plain data. Functions and the like are left out, since they are built anew."""
     if _has_own_state(value):
         if id(value) in outer:  # An inner scheduler that refers back to an outer one.
             return _LEFT_OUT
-        return _savable(value.state_dict(), path, warn, (*outer, id(value)))
+        return _savable(value.state_dict(), (*outer, id(value)))
     if type(value) is dict:
-        items = {k: _savable(v, f"{path}.{k}", warn, outer) for k, v in value.items()}
+        items = {key: _savable(each, outer) for key, each in value.items()}
         return {key: each for key, each in items.items() if each is not _LEFT_OUT}
     if type(value) in (list, tuple):
-        members = [_savable(each, path, warn, outer) for each in value]
+        members = [_savable(each, outer) for each in value]
         return type(value)(None if each is _LEFT_OUT else each for each in members)
     try:
         to_plain(value)
     except TypeError:
-        if warn and not callable(value) and not isinstance(value, Optimizer):
-            logger.warning(
-                "%s is a %s, which cannot be saved, so a resume or another call builds it anew; "
-                "if it changes in training, give it state_dict and load_state_dict",
-                path,
-                type(value).__name__,
-            )
         return _LEFT_OUT
     return copy.deepcopy(value)
+
+
+def _helpers(value: Any, outer: tuple[int, ...] = ()) -> Iterator[Any]:
+    """The objects that `_savable` leaves out, in inner schedulers too."""
+    if type(value) in (dict, list, tuple):
+        for each in value.values() if type(value) is dict else value:
+            yield from _helpers(each, outer)
+    elif _has_own_state(value):
+        if id(value) not in outer:
+            yield from _helpers(getattr(value, "__dict__", {}), (*outer, id(value)))
+    elif not isinstance(value, Optimizer) and _savable(value) is _LEFT_OUT:
+        yield value
 
 
 def _load_into(scheduler: Any, saved: Mapping[str, Any]) -> None:
@@ -282,7 +304,7 @@ def _overlaid(fresh: Any, saved: Any) -> Any:
         return fresh | {key: _overlaid(fresh.get(key), each) for key, each in saved.items()}
     if type(fresh) in (list, tuple) and type(saved) is type(fresh) and len(saved) == len(fresh):
         return type(fresh)(map(_overlaid, fresh, saved))
-    was_left_out = saved is None and _savable(fresh, "") is _LEFT_OUT
+    was_left_out = saved is None and _savable(fresh) is _LEFT_OUT
     return fresh if was_left_out else saved
 
 

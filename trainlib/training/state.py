@@ -18,11 +18,12 @@ from trainlib.checkpoint.weights import ModuleWeights
 from trainlib.devices import peak_memory_mib
 from trainlib.distributed.comm import Communicator
 from trainlib.distributed.strategy import Strategy
-from trainlib.estimator import Estimator
+from trainlib.estimator import Estimator, is_metric_object
 from trainlib.options import Options
 from trainlib.plain import to_plain
 from trainlib.rng import TrainingRNG, fold_in, seeded
 from trainlib.torch_compat import profiled
+from trainlib.training.attributes.changes import ChangedAttributes
 from trainlib.training.batches import BatchPreparer, MicroBatch
 from trainlib.training.calls import CallLog, SessionSettings
 from trainlib.training.early_stopping import EarlyStopping
@@ -109,6 +110,9 @@ class TrainState:
         has_weight = overrides(estimator, Estimator, "batch_weight")
         self.step_log = StepLog(self.metrics, self._comm, has_weight)
         self.callbacks = CallbackStates(callbacks)
+        roots = {"estimator": estimator, **self.callbacks.without_state}
+        self.attributes = ChangedAttributes(roots, estimator, strategy.device)
+        self._callbacks = callbacks
         self.restore(snapshot)
         self.guard = NonFiniteGuard(
             options.on_nonfinite, estimator, self.loss_scale, strategy.device, self._comm
@@ -125,6 +129,11 @@ class TrainState:
             return {name: part.state_dict() for name, part in parts.items() if part is not None}
 
         own: RankState = states_of(_RANK_PARTS)
+        # Attributes go with the weights: a call that is not given those has the live objects.
+        own["attributes"] = self.attributes.state_dict(with_values="weights" not in without)
+        recorded, in_use = self.metrics._objects, own["metrics"]["objects"]
+        paths = {name: self.attributes.path_of(recorded.get(name)) for name in in_use}
+        own["metric_paths"] = {name: path for name, path in paths.items() if path is not None}
         if self.progress.phase is Phase.STEPS_DONE and not self.progress.cut_short:
             # `Pooled` functions cannot be saved, and no step is left to supply them again.
             own["metrics"]["values"] = self.metrics.compute()
@@ -142,11 +151,27 @@ class TrainState:
                     part.load_state_dict(saved[name])
 
         load((*_SHARED_PARTS, *_RANK_PARTS))
+        self._restore_attributes(cast(RankState, saved), with_values="weights" in saved)
         self.publish_progress()
         self._build_optimization()
         load(_OPTIMIZATION_PARTS)
         if self.early_stopping.val_data_changed:
             self.schedulers.forget_scores()
+
+    def _restore_attributes(self, own: RankState, with_values: bool) -> None:
+        self.attributes.load_state_dict(own.get("attributes", []), with_values)
+        for name, path in own.get("metric_paths", {}).items() if with_values else ():
+            if is_metric_object(metric := self.attributes.at(path)):
+                metric.reset()  # `self.metrics` fills it with this rank's part of the epoch.
+                self.metrics._objects.setdefault(name, metric)
+
+    def _saved_elsewhere(self) -> list[object]:
+        callbacks = self.callbacks.without_state.values()
+        return [
+            *(each.optimizer for each in self.optimizers),
+            *self.schedulers,
+            *(each for each in self._callbacks if all(each is not own for own in callbacks)),
+        ]
 
     def _build_optimization(self) -> None:
         estimator, options, loader = self.estimator, self.options, self.loader
@@ -220,6 +245,7 @@ class TrainState:
         with (
             self.flags.training(),
             linked_for_training(self.estimator),
+            self.attributes.following(self._saved_elsewhere()),
             self.metrics.active(),
             metric_updates_widened(self.estimator, self._precision),
             closing(self.loader),
@@ -233,6 +259,7 @@ class TrainState:
     def rest_of_epoch(self, prepare: BatchPreparer) -> Iterator[tuple[list[MicroBatch], float]]:
         """For each step that is left: its micro-batches, and their weight over all ranks."""
         progress = self.progress
+        self.attributes.finish_loading()
         link_inner(self.estimator)  # Again, since a hook may have added one.
         if progress.phase is Phase.TRAINING and progress.step == self.limits.max_steps:
             self._end_steps(is_complete=False)
@@ -333,6 +360,7 @@ class TrainState:
     def record(self, row: Row) -> Row:
         """Score an epoch's row and add it to the history. Gives the row as it was recorded."""
         progress = self.progress
+        self.attributes.finish_loading()
         if self.is_evaluation_due():
             completed = _as_numbers(self.early_stopping.with_computed_columns(row))
             row = self._comm.on_main(lambda: completed)  # Hooks may differ; decisions must not.
@@ -389,7 +417,9 @@ def _own_rank_state(snapshot: Snapshot, comm: Communicator) -> RankState:
         return {}
     if snapshot["world_size"] == comm.world_size:
         return ranks[comm.rank]
-    own = cast(RankState, dict(ranks.get(comm.rank, {})))  # A rank that is new starts afresh.
+    own = cast(RankState, dict(ranks.get(comm.rank, {})))  # A new rank has little of its own.
+    own.setdefault("attributes", ranks[0].get("attributes", []))
+    own.setdefault("metric_paths", ranks[0].get("metric_paths", {}))
     if loader := ranks[0].get("loader"):
         own["loader"] = {"passes": loader["passes"], "offset": loader["offset"]}
     # The main rank takes over the epoch's sums of all.
