@@ -127,7 +127,7 @@ def scripted(*scores, **settings):
 
 def test_nan_never_improves_and_epoch_0_is_never_best():
     trainer = scripted(math.nan, 0.9, 0.5, math.nan, 0.7)
-    trainer.train(values(1), val_frac=0, monitor=Monitor("score"), max_epochs=5)
+    trainer.train(values(1), val_frac=0, monitor=Monitor("score", "min"), max_epochs=5)
     assert (trainer.best_epoch, trainer.stagnation) == (3, 2)
 
 
@@ -139,7 +139,9 @@ def test_nan_never_improves_and_epoch_0_is_never_best():
 def test_early_stopping_and_restoring(directory, restore, patience, epochs, kept):
     trainer = scripted(0.9, 0.4, 0.6, 0.7, chkpt_dir=directory)
     options = {"restore_best": restore, "stop_after_epochs": patience, "chkpt_every": 9}
-    estimator = trainer.train(values(1), val_frac=0, monitor="score", max_epochs=4, **options)
+    estimator = trainer.train(
+        values(1), val_frac=0, monitor=Monitor("score", "min"), max_epochs=4, **options
+    )
     assert (trainer.epoch, estimator.epoch, estimator.w.item()) == (
         epochs,
         kept,
@@ -149,7 +151,7 @@ def test_early_stopping_and_restoring(directory, restore, patience, epochs, kept
 
 def test_each_monitor_keeps_its_own_best():
     trainer = scripted(0.5, 0.9, 0.95, 0.1)
-    flipped = Monitor("flipped", compute=lambda row: row["score"] + 0 * row["train/loss"])
+    flipped = Monitor("flipped", "min", compute=lambda row: row["score"] + 0 * row["train/loss"])
     monitors = [Monitor("score", "max", min_delta=0.1), flipped]
     trainer.train(values(1), val_frac=0, monitor=monitors, max_epochs=4, keep_last=1)
     for monitor, epoch in [(None, 2), ("flipped", 4)]:

@@ -1,6 +1,5 @@
 """Which way a monitor points, and what follows it."""
 
-import dataclasses
 import json
 from collections import UserList
 from pathlib import Path
@@ -15,7 +14,7 @@ from torchmetrics import MetricCollection
 from torchmetrics.classification import MulticlassAccuracy, MulticlassHammingDistance
 from toys import Classifier, current_device, labelled, points, quiet, variant
 
-from trainlib import ArrayDataset, Monitor, Supervised, Trainer, per_epoch
+from trainlib import ArrayDataset, Monitor, NonFiniteError, Supervised, Trainer, per_epoch
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -35,26 +34,75 @@ HIGHER = """
 """
 
 
-@pytest.mark.parametrize("name", HIGHER.split())
-def test_the_usual_scores_are_maximised(name):
-    assert Monitor(f"val/{name}").mode == "max"
-    assert Monitor(f"val/{name}", "min").mode == "min"
-
-
-ERRORS = """
-    loss mape smape MAPE dice_loss top5_error neg_auc 1-accuracy accuracy_gap perplexity wer fid
-    accumulated mapping f brier_score
+LOWER = """
+    loss mape smape MAPE dice_loss loss_dice top5_error 1-accuracy accuracy_gap perplexity wer fid
+    mae kl brier_score depth_map_l1 neg_log_likelihood CrossEntropy
+"""
+UNKNOWN = """
+    score return mapping f neg_mse negative_recall loss_improvement acc_std error_detection_f1
+    depth_map_smoothness entropy
 """
 
 
-@pytest.mark.parametrize("name", ERRORS.split())
-def test_all_else_is_minimised(name):
-    assert Monitor(f"val/{name}").mode == Monitor(f"accuracy/{name}").mode == "min"
+def scored(names, monitors):
+    def metrics(self):
+        return dict.fromkeys(names, SCORES[self.progress.epoch])
+
+    trainer = quiet(variant(Classifier, metrics=metrics))
+    trainer.train(labelled(), monitor=monitors, max_epochs=1)
+    return trainer
 
 
-def test_an_inferred_mode_compares_as_text_and_follows_the_name():
-    assert Monitor("val/f1") == Monitor("val/f1", "max")
-    assert dataclasses.replace(Monitor("val/f1"), name="val/loss").mode == "min"
+@pytest.mark.parametrize(("names", "mode"), [(HIGHER, "max"), (LOWER, "min")])
+def test_the_usual_scores_need_no_mode(names, mode, caplog):
+    monitors = [f"val/{name}" for name in names.split()]
+    trainer = scored(set(names.split()) - {"loss"}, monitors)
+    assert trainer.facts["monitor_modes"] == dict.fromkeys(monitors, mode) and not caplog.records
+
+
+@pytest.mark.parametrize("name", UNKNOWN.split())
+def test_any_other_is_refused_before_training(name):
+    with pytest.raises(ValueError, match="give its mode") as caught:
+        scored([name], f"val/{name}")
+    assert "0 steps had finished" in caught.value.__notes__[0]
+
+
+@pytest.mark.parametrize("monitor", ["train/odd", "val/odd", Monitor("x", compute=len)])
+@pytest.mark.parametrize("epochs_before", [0, 1])
+def test_an_unknown_direction_is_refused_before_a_step_wherever_it_shows(monitor, epochs_before):
+    def loss(self, x, y):
+        self.record(odd=1.0)
+        return Classifier.loss(self, x, y)
+
+    trainer = quiet(variant(Classifier, loss=loss))
+    if epochs_before:
+        trainer.train(labelled(), max_epochs=1)
+    with pytest.raises(ValueError, match="give its mode"):
+        trainer.train(labelled(), monitor=monitor)
+    assert trainer.step == epochs_before
+
+
+def test_a_monitor_that_has_never_been_finite_is_an_error():
+    x, y = points(10)
+    x[3, 0] = np.nan
+    trainer = quiet(Classifier())
+    with pytest.raises(NonFiniteError, match=r"'val/loss' is nan in epoch 1, and has never been"):
+        trainer.train(labelled(), val_data=[{"x": x + 1, "y": y}], max_epochs=40)
+
+
+@pytest.mark.parametrize("limits", [{"max_epochs": 3}, {"stop_after_epochs": 3}])
+def test_a_score_may_be_undefined_at_first_but_not_to_the_end(limits):
+    def trained(first):
+        def metrics(self):
+            return {"corr": 1.0 if self.progress.epoch >= first else np.nan}
+
+        trainer = quiet(variant(Classifier, metrics=metrics))
+        trainer.train(labelled(), monitor="val/corr", **limits)
+        return trainer
+
+    assert trained(3).best_epoch == 3
+    with pytest.raises(NonFiniteError, match="in epoch 3, and has never been finite"):
+        trained(4)
 
 
 @pytest.mark.parametrize(
@@ -107,21 +155,21 @@ def with_plateau(mode, monitor=None, name="accuracy"):
 
 
 @pytest.mark.parametrize("mode", ["min", "max"])
-def test_a_plateau_scheduler_goes_the_way_of_its_monitor(mode, caplog):
-    trainer = with_plateau(mode)
-    trainer.train(labelled(), lr=1, monitor="val/accuracy", max_epochs=3)
-    trainer.train(labelled(), monitor="val/accuracy", max_epochs=5)
-    assert list(trainer.history["train/lr"][1:]) == [1, 1, 1, 0.5, 0.25]
-    assert ("runs with mode='max'" in caplog.text) == (mode == "min")
+@pytest.mark.parametrize(
+    ("monitor", "column"),
+    [("val/accuracy", None), (Monitor("val/accuracy", "max"), None), ("val/loss", "val/accuracy")],
+)
+def test_a_plateau_scheduler_goes_the_way_of_its_column(mode, monitor, column, caplog):
+    trainer = with_plateau(mode, column)
+    trainer.train(labelled(), lr=1, monitor=monitor, max_epochs=3)
+    trainer.train(labelled(), monitor=monitor, max_epochs=5)
+    assert list(trainer.history["train/lr"][1:]) == [1, 1, 1, 0.5, 0.25] and not caplog.records
 
 
-def test_a_plateau_scheduler_that_cannot_be_right_is_refused_or_doubted(caplog):
-    with pytest.raises(ValueError, match="has mode='max'; match them"):
-        with_plateau("min").train(labelled(), monitor=Monitor("val/accuracy", "max"))
+@pytest.mark.parametrize("monitor", ["val/loss", Monitor("val/accuracy", "min")])
+def test_a_plateau_scheduler_that_contradicts_its_monitor_is_refused(monitor):
     with pytest.raises(ValueError, match="has mode='min'; match them"):
-        with_plateau("max", name="odd").train(labelled(), monitor="val/odd")
-    with_plateau("min", "val/accuracy").train(labelled(), max_epochs=1)
-    assert "waits for 'val/accuracy' to fall" in caplog.text
+        with_plateau("max").train(labelled(), monitor=monitor)
 
 
 def test_val_frac_none_holds_nothing_out():

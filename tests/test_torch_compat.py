@@ -142,7 +142,7 @@ def test_a_plateau_forgets_and_the_rate_lists_are_all_there_are():
     plateau.step(1.0)
     torch_compat.reset_plateau(plateau)
     assert plateau.best == torch.inf
-    torch_compat.make_plateau_maximise(plateau)
+    torch_compat.set_plateau_mode(plateau, "max")
     plateau.step(1.0)
     plateau.step(2.0)
     assert (plateau.mode, plateau.best) == ("max", 2.0)
@@ -328,6 +328,15 @@ def test_an_unsynced_metric_exchanges_nothing():
     with torch_compat.metrics_unsynced(metric):
         assert metric.compute() == 1
     assert metric.compute() == 2
+
+
+def test_a_modules_attributes_and_contents():
+    norm = nn.BatchNorm1d(2)
+    norm.register_buffer("cache", torch.ones(1), persistent=False)
+    norm.child = nn.ReLU()
+    assert torch_compat.module_attributes(norm.child) == {"inplace": False}
+    assert torch_compat.module_contents(norm, with_saved=False).keys() == {"child", "cache"}
+    assert torch_compat.module_contents(norm, True).keys() == {"child", "cache", *norm.state_dict()}
 
 
 def test_buffer_tables_and_persistent_buffers():

@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from numbers import Real
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from torch.utils.data import Dataset
 from typing_extensions import TypedDict
 
 from trainlib.checkpoint.sessions import check_session_name
 from trainlib.data.split import Key
-from trainlib.directions import higher_is_better
+from trainlib.directions import mode_by_name
 from trainlib.errors import check_callable, check_choice, check_count, check_names, check_number
 
 if TYPE_CHECKING:
@@ -22,10 +22,6 @@ Data: TypeAlias = Dataset[Any] | Iterable[Any]
 GradNormLimits: TypeAlias = float | Sequence[float | None] | Mapping[str, float | None] | None
 
 
-class _Inferred(str):
-    """A mode that the user has not given."""
-
-
 @dataclass(frozen=True)
 class Monitor:
     """A history column that decides the best epoch and early stopping.
@@ -33,15 +29,15 @@ class Monitor:
     Attributes:
         name: The column, such as "val/loss".
         mode: Whether lower ("min") or higher ("max") is better. NaN never improves. If it is not
-            given, a torchmetrics object's `higher_is_better` decides; else the usual scores, such
-            as accuracy, F1 and AUC, are maximised by their names, and all else is minimised.
+            given, a torchmetrics object's `higher_is_better` decides; else the name of a usual
+            score, such as loss, MAE, accuracy or F1. Any other column needs it.
         min_delta: By how much a score must beat the best to count.
         compute: Makes the column from the rest of the row.
         keep: How many of its best epochs are always saved, and spared by `keep_last`.
     """
 
     name: str
-    mode: Literal["min", "max"] = cast(Literal["min"], _Inferred("min"))
+    mode: Literal["min", "max"] | None = None
     min_delta: float = 0
     compute: Callable[[Mapping[str, float]], float] | None = None
     keep: int = 1
@@ -49,17 +45,16 @@ class Monitor:
     def __post_init__(self) -> None:
         if not isinstance(self.name, str):
             raise TypeError(f"a monitor's name must be a string, not {self.name!r}")
-        check_choice("mode", self.mode, ("min", "max"))
+        if self.mode is not None:
+            check_choice("mode", self.mode, ("min", "max"))
         check_number("min_delta", self.min_delta)
         check_count("keep", self.keep)
         if self.compute is not None:
             check_callable("compute", self.compute)
-        if self._is_inferred():
-            mode = _Inferred("max" if higher_is_better(self.name) else "min")
-            object.__setattr__(self, "mode", mode)
 
-    def _is_inferred(self) -> bool:
-        return isinstance(self.mode, _Inferred)
+    def _assumed_mode(self) -> Literal["min", "max"]:
+        """Its mode until a metric object gives one, or its column turns out to have none."""
+        return self.mode or mode_by_name(self.name) or "min"
 
 
 class LoaderOptions(TypedDict, total=False):
@@ -350,7 +345,9 @@ def _described(value: Any) -> Any:
         return float(value)
     if isinstance(value, Monitor):
         margin = f" by {value.min_delta}" if value.min_delta else ""
-        return f"{value.mode} {value.name}{margin}" + (f", keep {value.keep}" * (value.keep > 1))
+        return f"{value._assumed_mode()} {value.name}{margin}" + (
+            f", keep {value.keep}" * (value.keep > 1)
+        )
     if isinstance(value, Mapping):
         return {str(key): _described(each) for key, each in value.items()} or None
     if isinstance(value, list | tuple) and len(value) <= 8:

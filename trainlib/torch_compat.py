@@ -141,8 +141,8 @@ def reset_plateau(scheduler: ReduceLROnPlateau) -> None:
     scheduler._reset()
 
 
-def make_plateau_maximise(scheduler: ReduceLROnPlateau) -> None:
-    scheduler._init_is_better("max", scheduler.threshold, scheduler.threshold_mode)
+def set_plateau_mode(scheduler: ReduceLROnPlateau, mode: str) -> None:
+    scheduler._init_is_better(mode, scheduler.threshold, scheduler.threshold_mode)
     scheduler._reset()
 
 

@@ -80,7 +80,9 @@ class Disagreeing(Callback):
 
 def stopped_early(strategy):
     trainer = trainer_of(Net(), chkpt_dir="chkpt", strategy=strategy, callbacks=[Disagreeing()])
-    trainer.train(items(), batch_size=8, val_frac=0, monitor=Monitor("score"), stop_after_epochs=1)
+    trainer.train(
+        items(), batch_size=8, val_frac=0, monitor=Monitor("score", "min"), stop_after_epochs=1
+    )
     restored = weights(trainer.estimator)
     trainer.load_model("latest")
     return trainer.session.name, trainer.epoch, restored, weights(trainer.estimator)

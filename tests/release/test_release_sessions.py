@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from release_kit import FIXTURES, assert_close, recorded
+from release_kit import FIXTURES, assert_close, leaves, recorded
 from release_sessions import CASES, fixture_of, resumed
 
 RESUMES = [(name, how) for name, case in CASES.items() for how in case.resumes]
@@ -12,12 +12,20 @@ def end_of(name, how):
     return recorded(fixture_of(name) / "ends.json")[how]
 
 
+def comparable(end):
+    """Without what follows from averaged statistics, since the release copied those to its EMA."""
+    flat = leaves(end)
+    if not any(path.startswith(".ema.norm.running_") for path in flat):
+        return flat
+    return {k: v for k, v in flat.items() if ".ema.norm.running_" not in k and "val_ema/" not in k}
+
+
 @pytest.mark.parametrize(("name", "how"), RESUMES)
 def test_it_resumes_to_the_recorded_end(name, how):
     end = resumed(name, how)
     already_over = (name, how) == ("stopped-early", "same")
     assert end["warnings"] == (["nothing left to do"] if already_over else [])
-    assert_close(end, end_of(name, how), CASES[name].tolerance)
+    assert_close(*map(comparable, (end, end_of(name, how))), CASES[name].tolerance)
 
 
 def test_every_recorded_end_is_tested():

@@ -42,7 +42,7 @@ def test_max_eval_batches_scores_the_first_batches_of_each_set():
 @pytest.mark.parametrize("stop", [None, 3, 4])
 def test_keep_spares_a_monitors_best_epochs(stop):
     scores = Scores(5, 2, 4, 1, 3, 6, 7)
-    options = {"monitor": Monitor("score", keep=3), "keep_last": 1, "chkpt_every": None}
+    options = {"monitor": Monitor("score", "min", keep=3), "keep_last": 1, "chkpt_every": None}
     options |= {"max_epochs": 7, "session_name": "run"}
     trainer = train(make(scores, AtEpoch(stop)), **options)
     if stop:

@@ -15,7 +15,16 @@ from torch import nn
 from torch.optim import lr_scheduler
 from toys import current_device
 
-from trainlib import ArrayDataset, Callback, Estimator, Pooled, Trainer, per_epoch, per_step
+from trainlib import (
+    ArrayDataset,
+    Callback,
+    Estimator,
+    Monitor,
+    Pooled,
+    Trainer,
+    per_epoch,
+    per_step,
+)
 
 
 def data(count=30, seed=0):
@@ -170,6 +179,10 @@ OPTIONS = {
 
 
 def train(trainer, dataset=None, **options):
+    """The monitors "score" and "step" are minimised."""
+    if (given := options.get("monitor")) is not None:
+        monitors = given if isinstance(given, list) else [given]
+        options["monitor"] = [Monitor(m, "min") if m in ("score", "step") else m for m in monitors]
     trainer.train(data() if dataset is None else dataset, named, **{**OPTIONS, **options})
     return trainer
 

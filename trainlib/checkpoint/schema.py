@@ -75,6 +75,7 @@ class EarlyStoppingState(TypedDict):
 
     monitors: list[list[str]]  # Each one's name and mode.
     declared: NotRequired[dict[str, str]]  # The modes that metric objects have given.
+    declares_all: NotRequired[bool]  # They are of every column, and not only of the monitors.
     val_fingerprint: str
     standing: Standing
     before_cut: Standing | None

@@ -1,10 +1,11 @@
 """Which epoch is the best, and how long ago the score last improved."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from trainlib.checkpoint.schema import Best, EarlyStoppingState, Row, Standing
-from trainlib.errors import logger, nearest
+from trainlib.directions import mode_by_name
+from trainlib.errors import NonFiniteError, logger, nearest
 from trainlib.options import Monitor
 
 
@@ -20,8 +21,9 @@ class EarlyStopping:
 
     def __init__(self, monitors: Sequence[Monitor], val_fingerprint: str) -> None:
         self.monitors = monitors
-        self.modes = {monitor.name: str(monitor.mode) for monitor in monitors}
-        self._declared: dict[str, str] = {}
+        self.modes = {monitor.name: str(monitor._assumed_mode()) for monitor in monitors}
+        self._declared: dict[str, str] = {}  # By column, the modes that metric objects give.
+        self._knows_history = False  # Whether those cover every column of the loaded history.
         self.bests: dict[str, Best] = {}
         self._leaders: dict[str, list[Best]] = {}
         self.stagnation = 0
@@ -53,16 +55,58 @@ class EarlyStopping:
         self._take_modes({f"{label}/{name}": mode for name, mode in modes.items()})
 
     def _take_modes(self, modes: Mapping[str, str]) -> None:
-        for monitor in self.monitors:
-            name = monitor.name
-            if name not in modes or not monitor._is_inferred():
-                continue
-            if modes[name] != self.modes[name] and name in self.bests:
+        self._declared.update(modes)
+        for name in self.modes:
+            mode = self.mode_of(name) or self.modes[name]
+            if mode != self.modes[name] and name in self.bests:
                 del self.bests[name]
                 self._leaders.pop(name, None)
-                logger.warning("%r now has mode=%r, so its best starts anew", name, modes[name])
+                logger.info("%r now has mode=%r, so its best starts anew", name, mode)
                 self._before_cut = None
-            self.modes[name] = self._declared[name] = modes[name]
+            self.modes[name] = mode
+
+    def stated_mode(self, column: str) -> str | None:
+        """The mode that a monitor or a metric object gives a column."""
+        given = (each.mode for each in self.monitors if each.name == column and each.mode)
+        return next(given, None) or self._declared.get(column)
+
+    def mode_of(self, column: str) -> str | None:
+        """Whether a column is to be minimised or maximised, if anything says so."""
+        return self.stated_mode(column) or mode_by_name(column)
+
+    def check_modes(self, columns: Collection[str]) -> None:
+        """Refuse a monitor whose direction is unknown although these have been measured."""
+        for monitor in self.monitors:
+            name = monitor.name
+            # What training records is in the validation's columns too, and there it comes first.
+            twin = name if name in columns else name.replace("train/", "val/", 1)
+            is_measured = twin in columns or monitor.compute is not None
+            if is_measured and self.mode_of(name) is None and twin not in self._declared:
+                raise ValueError(
+                    f"it is not known whether a higher or a lower {name!r} is better; give its "
+                    f"mode, as in monitor=Monitor({name!r}, mode='max') or mode='min'"
+                )
+
+    def check_loaded_modes(self, history: Sequence[Row]) -> None:
+        """For a call that goes on, and so has no evaluation before its first step."""
+        self.check_modes(history[-1] if history and self._knows_history else ())
+
+    def check_has_score(self, row: Row, history: Sequence[Row], is_last: bool) -> None:
+        """Raise if the first monitor has never been finite, and there is no hope that it will be.
+
+        A score such as a correlation may be undefined for some epochs. A loss never is.
+        """
+        if not self.monitors or not row["epoch"] or self.best_epoch is not None:
+            return
+        name = self.monitors[0].name
+        first, value = history[0].get(name, 0.0), row.get(name, math.nan)
+        is_hopeless = name.endswith("/loss") and math.isnan(first) and math.isnan(value)
+        if name in row and not math.isfinite(value) and (is_last or is_hopeless):
+            raise NonFiniteError(
+                f"the monitor {name!r} is {value} in epoch {row['epoch']}, and has never been "
+                "finite in training, so no epoch is the best; look for NaN or infinite values in "
+                "the data that it is measured on, or monitor another column"
+            )
 
     def with_computed_columns(self, row: Row) -> Row:
         """Add the monitors' own columns, and check that every monitor has something to read."""
@@ -78,6 +122,8 @@ class EarlyStopping:
                         raise
             elif not self._has_checked_names:
                 check_measured(monitor.name, row, "the monitor (set with monitor=)")
+        if not self._has_checked_names:
+            self.check_modes(row)
         self._has_checked_names = row["epoch"] > 0
         return row
 
@@ -114,6 +160,7 @@ class EarlyStopping:
         return {
             "monitors": [[name, mode] for name, mode in self.modes.items()],
             "declared": dict(self._declared),
+            "declares_all": True,
             "val_fingerprint": self._val_fingerprint,
             "standing": self._standing(),
             "before_cut": self._before_cut,
@@ -123,6 +170,7 @@ class EarlyStopping:
         """Scores carry over only for the same monitor on the same data."""
         self.val_data_changed = state["val_fingerprint"] != self._val_fingerprint
         self._take_modes(state.get("declared", {}))
+        self._knows_history = state.get("declares_all", False)
         own = self.state_dict()["monitors"]
         old = [] if self.val_data_changed else state["monitors"]
         kept = [name for name, mode in own if [name, mode] in old]
@@ -142,7 +190,7 @@ class EarlyStopping:
         self._before_cut = state["before_cut"] and carried(state["before_cut"])
         if lost := [name for name in state["standing"]["bests"] if name not in self.bests]:
             what = "validation data" if self.val_data_changed else "monitor"
-            logger.warning("the %s changed, so best and patience start anew for %s", what, lost)
+            logger.info("the %s changed, so best and patience start anew for %s", what, lost)
 
 
 def check_measured(name: str, row: Mapping[str, float], reader: str) -> None:

@@ -13,8 +13,6 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from trainlib import torch_compat
 from trainlib.arguments import arguments_of
 from trainlib.checkpoint.schema import SchedulerState
-from trainlib.directions import higher_is_better
-from trainlib.errors import logger
 from trainlib.estimator import Estimator, Schedule
 from trainlib.options import Monitor
 from trainlib.plain import to_plain
@@ -44,6 +42,7 @@ class _Scheduler:
         self.every_step = schedule.every_step
         self.column = column
         self.follows_monitor = column is not None and schedule.monitor is None
+        self.was_told_max = column is not None and getattr(self.scheduler, "mode", None) == "max"
         self.count = 0
         self.kind: list[Any] = [type(self.scheduler).__name__, self.every_step]
         groups = len(self.scheduler.optimizer.param_groups)
@@ -98,7 +97,7 @@ class Schedulers:
             torch_compat.silence_step_order_warning(schedule.scheduler.optimizer)
             column = _column_of(schedule, stopping.monitors)
             self._all.append(_Scheduler(schedule, column, totals_used, estimator))
-            self._match_monitor(self._all[-1], is_measured=False)
+            self._follow_column(self._all[-1], is_measured=False)
         self.per_step = [each for each in self._all if each.every_step]
         self._per_epoch = [each for each in self._all if not each.every_step]
         scheduled = {each.scheduler.optimizer for each in self._all}
@@ -123,28 +122,23 @@ class Schedulers:
         for each in self._per_epoch:
             if each.column is not None and row["epoch"] <= 1:
                 check_measured(each.column, row, "the plateau scheduler")
-            self._match_monitor(each, is_measured=each.column in row)
+            self._follow_column(each, is_measured=each.column in row)
 
-    def _match_monitor(self, each: _Scheduler, is_measured: bool) -> None:
-        """A monitor's inferred mode is sure only once its column has been measured."""
-        if not each.follows_monitor:
+    def _follow_column(self, each: _Scheduler, is_measured: bool) -> None:
+        """Turn a plateau scheduler the way of its column. "min" may be just torch's default."""
+        if each.column is None:
             return
-        monitor = self._stopping.monitors[0]
-        mode = self._stopping.modes[monitor.name]
-        if each.scheduler.mode == mode:
-            return
-        if not monitor._is_inferred() or (mode == "min" and is_measured):
+        stopping = self._stopping
+        stated, mode = stopping.stated_mode(each.column), stopping.mode_of(each.column)
+        if not each.was_told_max:
+            if (mode or "min") != each.scheduler.mode:
+                torch_compat.set_plateau_mode(each.scheduler, mode or "min")
+        # Until its column has been measured, a metric object may yet overrule the name.
+        elif stated == "min" or (mode == "min" and is_measured and each.follows_monitor):
             raise ValueError(
-                f"ReduceLROnPlateau has mode={each.scheduler.mode!r}, but the monitor "
-                f"{monitor.name!r} has mode={mode!r}; match them, or name a column in per_epoch"
+                f"ReduceLROnPlateau has mode='max', but its column {each.column!r} has "
+                "mode='min'; match them, or name another column in per_epoch"
             )
-        if mode == "max":
-            logger.warning(
-                "ReduceLROnPlateau follows %r, which is maximised, so it runs with mode='max'; "
-                "build it that way",
-                monitor.name,
-            )
-            torch_compat.make_plateau_maximise(each.scheduler)
 
     def warn_if_cut(self) -> None:
         """Nothing: only a patience that the user has given can cut a schedule."""
@@ -235,15 +229,7 @@ def _check(schedule: object, optimizers: Sequence[Optimizer]) -> None:
 
 
 def _column_of(schedule: Schedule, monitors: Sequence[Monitor]) -> str | None:
-    scheduler = schedule.scheduler
-    if not isinstance(scheduler, ReduceLROnPlateau):
-        return schedule.monitor
-    if schedule.monitor is not None:
-        if scheduler.mode == "min" and higher_is_better(schedule.monitor):
-            logger.warning(
-                "ReduceLROnPlateau waits for %r to fall; if higher is better, give it mode='max'",
-                schedule.monitor,
-            )
+    if schedule.monitor is not None or not isinstance(schedule.scheduler, ReduceLROnPlateau):
         return schedule.monitor
     if not monitors:
         raise ValueError("ReduceLROnPlateau has nothing to read; validate, or name a monitor")

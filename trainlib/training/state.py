@@ -242,6 +242,7 @@ class TrainState:
     @contextmanager
     def active(self) -> Iterator[None]:
         """The block in which a call trains. Afterwards the user's objects are theirs again."""
+        self.early_stopping.check_loaded_modes(self.history.rows)
         with (
             self.flags.training(),
             linked_for_training(self.estimator),
@@ -365,6 +366,9 @@ class TrainState:
             completed = _as_numbers(self.early_stopping.with_computed_columns(row))
             row = self._comm.on_main(lambda: completed)  # Hooks may differ; decisions must not.
             self.schedulers.check_columns(row)
+            patience, stagnation = self.patience(), self.early_stopping.stagnation
+            is_last = self.limits.reached(progress) is not None or stagnation + 1 == patience
+            self.early_stopping.check_has_score(row, self.history.rows, is_last)
             self.early_stopping.observe(row, progress.cut_short)
         self.history.append(row)
         progress.phase = Phase.BETWEEN_EPOCHS

@@ -64,7 +64,7 @@ class ChangedAttributes:
 
     def start(self, others: Iterable[object]) -> None:
         """Note how things stand. `others` are saved elsewhere, and so are not looked into."""
-        generators = torch.default_generator, np.random.mtrand._rand
+        generators = torch.default_generator, getattr(np.random.rand, "__self__", None)
         self._others = {id(each): each for each in (*others, *generators)}
         self._saved_modules, self._paths = set(self._estimator.modules()), {}
         self._start = self._node((), self._roots)
@@ -199,7 +199,8 @@ class ChangedAttributes:
         while len(path) > 1 and isinstance(self.at(path[:-1]), _CONTAINERS):
             path = path[:-1]
         owner = self.at(path[:-1])
-        return owner, usage_in(type(owner)).get(path[-1], Usage())
+        kind: Any = type(owner)
+        return owner, usage_in(kind).get(path[-1], Usage())
 
     # Restoring.
 

@@ -165,7 +165,7 @@ def name_of(kind: Any) -> str:
 
 def _class_named(name: str, is_allowed: Callable[[type], bool]) -> Any:
     """The newest such class that the program has defined. A checkpoint never causes an import."""
-    classes, seen = [object], set()
+    classes, seen = [object], set[int]()
     for kind in classes:
         classes += [each for each in type.__subclasses__(kind) if id(each) not in seen]
         seen.update(map(id, type.__subclasses__(kind)))

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
 from trainlib import torch_compat
+from trainlib.callback import Callback
 from trainlib.estimator import Estimator, Link
 from trainlib.plain import GENERATORS
 
@@ -30,7 +31,7 @@ _DEEPEST_LIBRARY_HELPER = 4
 
 
 @lru_cache(maxsize=256)
-def is_users(kind: type) -> bool:
+def is_users(kind: Any) -> bool:
     """Whether the class, or a base of it, is from neither Python nor an installed package."""
     for base in kind.__mro__:
         package = base.__module__.partition(".")[0]
@@ -41,7 +42,7 @@ def is_users(kind: type) -> bool:
     return False
 
 
-def is_record(kind: type) -> bool:
+def is_record(kind: Any) -> bool:
     """Whether an instance can be made again from its attributes, with none of its code run."""
     return kind in _BAGS or (is_users(kind) and kind.__new__ is object.__new__)
 
@@ -85,7 +86,12 @@ def members(value: Any, is_saved_module: bool = False) -> dict[Any, Any] | None:
         return {k: v for k, v in attributes_of(value).items() if type(v) in SCALARS}
     if has_state_dict(value) or hasattr(type(value), "find_lr"):
         return None
-    if is_users(type(value)) or _is_plain_helper(value, _DEEPEST_LIBRARY_HELPER):
+    kind: Any = type(value)
+    if (
+        isinstance(value, Callback)
+        or is_users(kind)
+        or _is_plain_helper(value, _DEEPEST_LIBRARY_HELPER)
+    ):
         return attributes_of(value) or (None if isinstance(value, Iterator) else {})
     return None
 
@@ -101,7 +107,8 @@ def attributes_of(value: object) -> dict[str, Any]:
 
 def _of_module(module: nn.Module, is_saved: bool) -> dict[str, Any]:
     found = torch_compat.module_attributes(module)
-    if not isinstance(module, Estimator) and not is_users(type(module)):
+    kind: Any = type(module)
+    if not isinstance(module, Estimator) and not is_users(kind):
         # A library's private attributes are its caches, and are not ours to set.
         found = {name: value for name, value in found.items() if not name.startswith("_")}
     # A flag that says that hooks are in place would be false of a new model.
