@@ -412,7 +412,7 @@ def test_the_average_is_arithmetic_evaluated_saved_and_loadable():
     for epochs in (1, 2):
         trainer.train(values(1), val_data=values(10), ema_decay=0.5, max_epochs=epochs)
     assert trainer.ema.w.item() == pytest.approx((-0.1 / 2 + -0.2) / 2)
-    assert trainer.ema.count == 2
+    assert trainer.ema.count == (1 / 2 + 2) / 2
     assert trainer.history["val_ema/loss"] == pytest.approx([0, -0.5, -1.25])
     assert trainer.evaluate(values(10), ema=True) == pytest.approx({"loss": -1.25})
     trainer.load_model(1, ema=True)

@@ -204,22 +204,24 @@ def test_a_model_that_also_serves_lightning_runs(caplog):
 
 
 class Block(nn.Module):
-    """Checkpoints itself in `forward`, as transformers once did."""
+    """Checkpoints itself in `forward`."""
 
     gradient_checkpointing = True
 
     def __init__(self):
         super().__init__()
         self.inner = nn.Sequential(nn.Linear(4, 4), nn.Dropout(0.5), nn.Tanh())
+        self.dropout = 0.5
 
     def forward(self, x):
+        x = F.dropout(x, self.dropout, self.training)
         if self.gradient_checkpointing and self.training:
             return checkpoint(self.inner, x, use_reentrant=False)
         return self.inner(x)
 
 
 class Layer(nn.Linear):
-    """Checkpoints itself in `__call__`, as transformers does now, and has functional dropout."""
+    """Checkpoints itself in `__call__`. transformers has done both."""
 
     gradient_checkpointing = True
 

@@ -20,17 +20,22 @@ def checkpointed_layers(root: nn.Module) -> set[nn.Module]:
 class CheckpointedLayer:
     """Gives one module train mode for that test. Its submodules stay in eval mode.
 
-    Its own `forward` sees eval mode wherever it can, since it may apply functional dropout.
+    Its own `forward` may apply functional dropout. So it sees eval mode wherever it can, and the
+    dropout rates that it keeps as numbers are 0 until `close`.
     """
 
     def __init__(self, module: nn.Module) -> None:
         module.training = self._was_training = True
+        self._module, own = module, vars(module)
+        self._rates = {k: v for k, v in own.items() if "drop" in k and type(v) is float}
+        own.update(dict.fromkeys(self._rates, 0.0))
         self._handles = [
             module.register_forward_pre_hook(self._before_forward, with_kwargs=True),
             module.register_forward_hook(self._after_forward, always_call=True),
         ]
 
     def close(self) -> None:
+        vars(self._module).update(self._rates)
         for handle in self._handles:
             handle.remove()
 

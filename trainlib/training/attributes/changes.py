@@ -5,6 +5,8 @@ value, so the change is saved under its path, ("estimator", "beta"), and made ag
 script has set is not saved, and so a new argument to a constructor takes effect.
 """
 
+from __future__ import annotations
+
 import inspect
 import math
 from collections import deque
@@ -37,7 +39,7 @@ class _Node(NamedTuple):
     """A value at the start. Without `members` or a `checksum`, only its identity is followed."""
 
     value: Any
-    members: dict[Any, "_Node"] | None = None
+    members: dict[Any, _Node] | None = None
     checksum: object = None
 
 

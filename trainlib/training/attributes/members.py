@@ -23,7 +23,7 @@ SCALARS = frozenset({type(None), bool, int, float, complex, str, bytes})
 _BAGS = (SimpleNamespace, Namespace)
 # What these packages make reports on a run or schedules its work, and decides nothing in it.
 _OUTSIDE_TRAINING = frozenset(
-    {"trainlib", "logging", "_csv", "csv", "queue", "_queue", "threading", "_thread", "weakref"}
+    {"trainlib", "logging", "csv", "queue", "threading", "thread", "weakref"}
     | {"concurrent", "multiprocessing", "re", "matplotlib", "IPython", "ipywidgets", "rich", "PIL"}
     | {"wandb", "mlflow", "clearml", "optuna", "psutil", "pynvml", "botocore", "fsspec"}
 )
@@ -61,7 +61,7 @@ def is_harmless(value: object) -> bool:
     if any(hasattr(kind, name) for name in ("__exit__", "close", "elapsed_time", "find_lr")):
         return True
     is_autograd_node = hasattr(kind, "next_functions")
-    return is_autograd_node or kind.__module__.partition(".")[0] in _OUTSIDE_TRAINING
+    return is_autograd_node or kind.__module__.partition(".")[0].lstrip("_") in _OUTSIDE_TRAINING
 
 
 def members(value: Any, is_saved_module: bool = False) -> dict[Any, Any] | None:
