@@ -53,7 +53,7 @@ def test_master_weights_follow_the_script_and_a_change_of_precision():
         return Trainer(at_one(), current_device(), tblog_dir=None, verbose=False, **settings)
 
     first, data = trainer(), values(*[1] * 100)
-    first.train(data, **ONES, ema_decay=0.5)
+    first.train(data, **ONES, ema_decay=0.5, session_name="run")
     assert first.ema.w.item() == pytest.approx(0.9, abs=2**-7)
     first.estimator.w.data.fill_(0.5)
     assert first.train(data, **ONES | {"max_epochs": 2}).w.item() == pytest.approx(0.4, abs=2**-9)
@@ -61,7 +61,7 @@ def test_master_weights_follow_the_script_and_a_change_of_precision():
     assert first.train(data, **ONES | {"max_epochs": 3}).w.item() == pytest.approx(0.8, abs=2**-8)
     del first
     model = trainer(precision="bf16-true").train(
-        data, **ONES | {"max_epochs": 4}, resume_latest=True
+        data, **ONES | {"max_epochs": 4}, session_name="run", resume_latest=True
     )
     assert model.w.item() == pytest.approx(0.8, abs=2**-8)
 

@@ -290,11 +290,14 @@ class Options:
         options._check()
         return options
 
-    def with_default_lr(self, lr: object) -> Options:
-        """With the estimator's own rate, if it has one and the call has given none."""
-        if "lr" in self.given or not isinstance(lr, float | int):
-            return self
-        return replace(self, lr=check_number("lr", lr))
+    def with_default_lr(self, lr: object, eps: object = None) -> Options:
+        """With the estimator's own `lr` and `eps`, where it has one and the call has given none."""
+        own: dict[str, Any] = {
+            name: check_number(name, value)
+            for name, value in (("lr", lr), ("eps", eps))
+            if name not in self.given and isinstance(value, float | int)
+        }
+        return replace(self, **own)
 
     def _check(self) -> None:
         for name in (*_COUNTS, *_OPTIONAL_COUNTS):

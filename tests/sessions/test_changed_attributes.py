@@ -20,6 +20,7 @@ from session_kit import AtStep, Plain, make, outcome, resume, train, unbroken
 from sklearn.preprocessing import StandardScaler
 from torch import nn
 from torch.optim import SGD, lr_scheduler
+from toys import hooks
 
 from trainlib import Callback, SessionError, per_step
 
@@ -132,11 +133,11 @@ def test_what_the_script_sets_is_not_saved():
     def model(rate):
         return scaled(having(lambda: Ramp(rate)), lambda s: s.it.advance())
 
-    trainer = train(make(model=model(0.5)), max_epochs=1)
+    trainer = train(make(model=model(0.5)), max_epochs=1, session_name="run")
     trainer.estimator.net[1].p = 0.7
     trainer.save_model()
     del trainer
-    estimator = resume(model=model(1.0), max_epochs=2).estimator
+    estimator = resume(model=model(1.0), max_epochs=2, session_name="run").estimator
     assert (estimator.it, estimator.net[1].p) == (Ramp(1.0, 0.5**8), 0.2)
 
 
@@ -214,17 +215,18 @@ UNSAVABLE = {
 @pytest.mark.parametrize("kind", UNSAVABLE)
 def test_what_cannot_be_saved_refuses_only_a_resume(kind, caplog):
     model = UNSAVABLE[kind]
-    assert train(train(make(AtStep(5), AtStep(6), model=model))).step == 6 and not caplog.records
+    first = train(make(AtStep(6), model=model, root=None))
+    assert train(first).step == 12 and not caplog.records
+    train(make(AtStep(6), model=model), session_name="run")
     with pytest.raises(SessionError, match=rf"changed Model\.it to {kind}, .*Set it again"):
-        resume(model=model)
+        resume(model=model, session_name="run")
 
 
-def test_the_script_can_set_again_what_could_not_be_saved():
+def test_a_callback_can_set_again_what_could_not_be_saved():
     model = UNSAVABLE["gelu"]
     train(make(AtStep(6), model=model))
-    trainer = make(model=model)
-    trainer.estimator.it = F.gelu
-    assert outcome(train(trainer, resume_latest=True)) == outcome(unbroken(model=model))
+    again = hooks(on_train_start=lambda trainer: setattr(trainer.estimator, "it", F.gelu))
+    assert outcome(resume(again, model=model)) == outcome(unbroken(model=model))
 
 
 class Helped(lr_scheduler.LRScheduler):
