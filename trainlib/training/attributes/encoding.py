@@ -4,7 +4,6 @@ An encoded value is a scalar, or a tuple whose first item names its kind.
 """
 
 import datetime
-import operator
 import random
 import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
