@@ -26,7 +26,7 @@ _OF_ONE_SHAPE = ("allgather", "all_gather_single", "allreduce", "broadcast", "re
 _EXCHANGES = ("alltoall", "alltoall_base", "all_to_all_single")
 _OTHERS = (*_EXCHANGES, "reduce_scatter", "reduce_scatter_single", "gather", "scatter", "barrier")
 _LIBRARIES = ("trainlib.", "torch.distributed.fsdp", "torch.distributed.tensor")
-_PASSING_ON = ("torch.distributed.", "torch.utils._contextlib")
+_PASSING_ON = ("torch.distributed.", "torch.overrides", "torch.utils._contextlib")
 _NOTHING = "none"
 
 
@@ -130,6 +130,8 @@ def _caller() -> str:
     frame = frame.f_back
     while frame := frame.f_back:
         module: str = frame.f_globals.get("__name__", "")
+        if frame.f_code.co_name == "__torch_function__":  # A mode passes the call on.
+            continue
         if module.startswith(_LIBRARIES) or not module.startswith(_PASSING_ON):
             return module
     return ""
