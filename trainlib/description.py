@@ -8,12 +8,14 @@ import hashlib
 import inspect
 import sys
 import sysconfig
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import is_dataclass
 from enum import Enum
 from functools import cache, lru_cache, partial
 from numbers import Real
-from types import CodeType
+from types import CodeType, SimpleNamespace
 from typing import Any
 
 from torch import nn
@@ -25,6 +27,7 @@ from trainlib.torch_compat import uncompiled_name
 _DEEPEST, _LONGEST_LIST = 5, 32
 _LARGEST_SETTING = 1e9  # A larger number is a time or an id.
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
+_NAMESPACES = (Namespace, SimpleNamespace)
 _ONLY_REPORT = ("metrics", "epoch_write", "extra_repr", "__repr__")
 _LIBRARIES = tuple(sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib"))
 
@@ -43,14 +46,17 @@ class Description:
         self.code: dict[str, str] = {}
         self._seen: set[int] = set()
 
-    def add_model(self, root: nn.Module) -> None:
-        for path, module in _modules(root):
+    def add_model(self, root: nn.Module, prefix: str = "") -> None:
+        modules = [pair for pair in _modules(root) if id(pair[1]) not in self._seen]
+        self._seen.update(id(module) for _, module in modules)
+        for name, module in modules:
+            path = prefix + name
             if type(module).__module__.startswith("torch.nn.modules"):
                 self.settings[path] = "" if isinstance(module, _BatchNorm) else module.extra_repr()
             else:
                 self._add_object(path, module, depth=1)
-            for name, parameter in module.named_parameters(recurse=False):
-                self.settings[f"{path}.{name} trains"] = str(parameter.requires_grad)
+            for key, parameter in module.named_parameters(recurse=False):
+                self.settings[f"{path}.{key} trains"] = str(parameter.requires_grad)
 
     def add(self, path: str, value: Any, depth: int = 0) -> None:
         if value is None or depth > _DEEPEST:
@@ -70,7 +76,13 @@ class Description:
             self.add(path, [value.func, value.args, value.keywords], depth)
         elif inspect.isroutine(value) or inspect.isclass(value):
             self._add_function(path, value, depth)
-        elif callable(value) and not is_metric_object(value):
+        elif is_metric_object(value) or id(value) in self._seen:
+            return
+        elif isinstance(value, nn.Module):
+            self.settings[f"{path} layers"] = f"{kind_of(value).__name__} {layers_of(value)}"
+            self.add_model(value, f"{path}.")
+        elif callable(value) or is_dataclass(value) or isinstance(value, _NAMESPACES):
+            self._seen.add(id(value))
             self.settings[path] = type(value).__name__ if _is_library(type(value)) else ""
             self._add_object(path, value, depth + 1)
 
@@ -104,7 +116,7 @@ class Description:
                 used[name] = cell.cell_contents
         for name, value in used.items():
             # Lists and objects that a function uses are mostly its records, and no settings.
-            if isinstance(value, Real | partial) or inspect.isroutine(value):
+            if isinstance(value, Real) or (callable(value) and not inspect.isclass(value)):
                 self.add(f"{path} uses {name}", value, depth + 1)
 
 

@@ -4,6 +4,8 @@ import copy
 import shutil
 from functools import partial
 from pathlib import Path
+from time import time
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -150,6 +152,22 @@ def test_code_counts_but_comments_and_what_training_changes_do_not():
     trained(first)
     with pytest.raises(SessionError, match="model's code"):
         trained(from_source(SOURCE.replace("F.relu", "F.tanh")))
+
+
+def test_settings_inside_objects_and_closures_count():
+    def run(temperature=1.0, scale=1.0):
+        estimator, norm = from_source(SOURCE), nn.Hardtanh(-scale, scale)
+        estimator.settings = SimpleNamespace(temperature=temperature, directory=f"/runs/{time()}")
+        trainer = Trainer(estimator, "cpu", tblog_dir=None, verbose=False)
+        options = {"max_epochs": 1, "session_name": "run", "resume_latest": True}
+        trainer.train(ArrayDataset(X, Y), lambda b: {"x": norm(b[0]), "y": b[1]}, **options)
+        return estimator
+
+    assert_same_weights(run(), run(), 0)
+    with pytest.raises(SessionError, match="model's settings"):
+        run(temperature=2.0)
+    with pytest.raises(SessionError, match="batch map"):
+        run(scale=2.0)
 
 
 def test_an_unfinished_job_may_change_but_not_into_another_model(caplog):

@@ -143,7 +143,7 @@ class ItemKeys:
 def may_change_in_training(view: DataSource) -> bool:
     """Whether a checksum covers the attributes of a user's dataset, which may be its counters."""
     return any(
-        not isinstance(part.source, ArrayDataset | WindowDataset)
+        not isinstance(holder_of(part.source), ArrayDataset | WindowDataset | list | tuple)
         and bool(_attribute_columns(holder_of(part.source), len(part.source)))
         for part in parts_of(view)
     )
