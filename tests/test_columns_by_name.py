@@ -1,5 +1,6 @@
 """Weights know their columns and classes, and take those of other data by name."""
 
+import json
 import shutil
 
 import numpy as np
@@ -7,6 +8,7 @@ import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
+from safetensors import safe_open
 from torch import nn
 from torch.utils.data import DataLoader
 
@@ -142,3 +144,58 @@ def test_windows_take_columns_by_name():
     trainer = trainer_of(Supervised(nn.Sequential(nn.Flatten(), nn.Linear(6, 1)), F.mse_loss))
     trainer.train(windows("age", "kg"), max_epochs=1, val_frac=0)
     assert torch.equal(trainer.predict(windows("kg", "age")), trainer.predict(windows("age", "kg")))
+
+
+def scaled(batch):
+    return {**batch, "inputs": batch["inputs"] / 10}
+
+
+def scaled_in_place(batch):
+    batch["inputs"] /= 10
+    return batch
+
+
+def exported_columns(trainer, *batch_map):
+    trainer.export("model.safetensors", table().batch([0, 1]), *batch_map)
+    with safe_open("model.safetensors", "pt") as file:
+        return json.loads(file.metadata().get("columns", "{}"))
+
+
+@pytest.mark.parametrize(
+    ("data", "batch_map", "names_columns"),
+    [
+        (table(), None, True),
+        (table(), lambda batch: {"inputs": batch["inputs"], "labels": batch["labels"]}, True),
+        (table(), scaled, False),
+        (table(), scaled_in_place, False),
+        (table().with_transform(scaled), None, False),
+        (table().with_batch_transform(scaled), None, False),
+    ],
+)
+def test_an_export_names_columns_only_if_it_takes_them_as_they_are(data, batch_map, names_columns):
+    first, again, loaded = trainer_of(), trainer_of(), trainer_of()
+    for trainer in (first, again):  # The second finds the run finished.
+        trainer.train(data, batch_map, max_epochs=1, session_name="run", resume_latest=True)
+    loaded.load_model("best", session="run")
+    for trainer in (first, again, loaded):
+        assert exported_columns(trainer).get("inputs") == (["age", "kg"] if names_columns else None)
+        assert not exported_columns(trainer, scaled)
+
+
+@pytest.mark.parametrize("method", ["train", "evaluate"])
+def test_text_is_no_target_of_a_regression(method):
+    call = getattr(trainer_of(Supervised(nn.Linear(2, 1), F.mse_loss)), method)
+    as_floats = lambda batch: {**batch, "labels": batch["labels"].float()[:, None]}  # noqa: E731
+    for arguments in ([table()], [table(), as_floats], [DataLoader(table(), 8)]):
+        with pytest.raises(ValueError, match=r"'labels' holds text \('ant', 'bee', 'cat'\)"):
+            call(*arguments)
+
+
+def test_text_may_look_up_numbers_or_have_a_given_order():
+    sizes = torch.tensor([0.1, 1.0, 400.0])
+    trainer = trainer_of(Supervised(nn.Linear(2, 1), F.mse_loss))
+    scores = trainer.evaluate(table(), lambda batch: {**batch, "labels": sizes[batch["labels"]]})
+    outputs = trainer.estimator(X)[:, 0]
+    assert scores["loss"] == pytest.approx(F.mse_loss(outputs, sizes[LABELS]).item())
+    scores = trainer.evaluate(table(classes={"labels": ["ant", "bee", "cat"]}))
+    assert scores["loss"] == pytest.approx(F.mse_loss(outputs, LABELS.float()).item())

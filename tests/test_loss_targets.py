@@ -288,3 +288,10 @@ def test_an_optimizer_keeps_its_own_rate(optimizer):
     trainer.train(ArrayDataset(*points()), max_epochs=1)
     make = getattr(torch.optim, optimizer) if isinstance(optimizer, str) else optimizer
     assert trainer.history[1]["train/lr"] == make(Classifier().parameters()).defaults["lr"]
+
+
+def test_the_metrics_of_one_batch_have_a_summed_loss_per_item():
+    x, y = points(20)
+    trainer = quiet(Supervised(nn.Linear(4, 2), nn.CrossEntropyLoss(reduction="sum")))
+    expected = F.cross_entropy(trainer.estimator(x), y).item()
+    assert trainer.get_batch_metrics((x, y))["loss"] == pytest.approx(expected)

@@ -283,13 +283,9 @@ class Estimator(nn.Module, ABC, Generic[K]):
         link = self._link.outer or self._link
         return Progress(link.step, link.epoch)
 
-    def _default_lr(self) -> object:
-        """The rate that the estimator has chosen for a `train` that gives none, if it has."""
-        return getattr(inspect.signature(self.optimizers).parameters.get("lr"), "default", None)
-
-    def _default_eps(self) -> object:
-        """The same for `eps`."""
-        return getattr(inspect.signature(self.optimizers).parameters.get("eps"), "default", None)
+    def _default_of(self, name: str) -> object:
+        """The `lr` or `eps` that the estimator has chosen for a `train` that gives none, if any."""
+        return getattr(inspect.signature(self.optimizers).parameters.get(name), "default", None)
 
     def _sums_loss(self) -> bool:
         """Whether its loss is known to be a sum over the items, before it has run."""

@@ -40,19 +40,12 @@ _EXTRAS = {".onnx": ("onnx", "onnxscript", "onnxruntime"), ".safetensors": ("saf
 
 
 def export(
-    estimator: nn.Module,
-    path: Path,
-    batch: Mapping[str, Any],
-    about: Mapping[str, object],
-    unmapped: Any = None,
+    estimator: nn.Module, path: Path, batch: Mapping[str, Any], about: Mapping[str, object]
 ) -> None:
     """Afterwards `path` holds a checked file, or is as it was.
 
-    `batch` is what a batch map has made of `unmapped`, if that is given. Each entry of `about` that
-    is not empty goes into the metadata.
+    Each entry of `about` that is not empty goes into the metadata.
     """
-    if unmapped is not None and isinstance(columns := about.get("columns"), Mapping):
-        about = {**about, "columns": columns_as_taken(columns, estimator, unmapped, batch)}
     metadata = {key: json.dumps(value) for key, value in about.items() if value}
     check_choice(f"the suffix of {path.name!r}", path.suffix, (*_WRITERS, ".safetensors"))
     for package in _EXTRAS.get(path.suffix, ()):
@@ -70,27 +63,6 @@ def export(
         # An ONNX model over 2 GB has its weights beside it, and they go first.
         for file in sorted(draft.parent.iterdir(), key=draft.__eq__):
             patiently(partial(os.replace, file, path.with_name(file.name)))
-
-
-def columns_as_taken(
-    columns: Mapping[Any, Any], estimator: nn.Module, unmapped: Any, batch: Mapping[str, Any]
-) -> dict[Any, Any]:
-    """The columns of the fields that the batch map has passed on; none if it computes an input."""
-
-    def is_among(value: Any, others: Any) -> bool:
-        own = torch.as_tensor(value).cpu().flatten().float().nan_to_num()
-        flat = (each.cpu().flatten().float().nan_to_num() for each in _tensors(others))
-        return any(torch.equal(own, each) for each in flat)
-
-    inputs = _tensors(arguments_of(estimator, "forward").pick(batch))
-    if not all(is_among(each, unmapped) for each in inputs):
-        return {}
-    changed = {
-        key
-        for key, value in (children(unmapped) or {}).items()
-        if isinstance(value, Tensor) and not is_among(value, batch)
-    }
-    return {key: names for key, names in columns.items() if key not in changed}
 
 
 def _write_weights(estimator: nn.Module, path: Path, metadata: Metadata) -> None:

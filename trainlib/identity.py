@@ -56,6 +56,7 @@ class Definition:
         }
         entries = {f"{part}\n{k}": v for part, each in parts.items() for k, v in each.items()}
         entries |= {f"{part}\n": "" for part in parts}
+        entries |= {f"{LAYERS}\n{k}": v for k, v in _by_path(layers_of(self._estimator)).items()}
         for path, (after, before) in _changed.get(self._estimator, {}).items():
             if entries.get(path) == after:
                 entries.pop(path, None)
@@ -66,8 +67,9 @@ class Definition:
         by_part: dict[str, list[str]] = {}
         for path, value in sorted(self._at_start.items()):
             by_part.setdefault(path.partition("\n")[0], []).append(f"{path} {value}")
+        layers = [line.partition("\n")[2] for line in by_part.pop(LAYERS, [])]
         hashes = {part: digest("\n".join(lines)) for part, lines in by_part.items()}
-        return {LAYERS: layers_of(self._estimator), **hashes}
+        return {LAYERS: "\n".join(layers), **hashes}
 
     @contextmanager
     def kept(self) -> Iterator[None]:
@@ -115,11 +117,12 @@ def differences(saved: Identity, own: Identity, ignored: Collection[str] = ()) -
 
 def replaced_layers(saved: Identity, own: Identity) -> list[str]:
     """Return a phrase for each layer whose place is taken by one of another kind."""
-    old, new = (
-        dict(line.rpartition(" ")[::2] for line in each.get(LAYERS, "").splitlines())
-        for each in (saved, own)
-    )
+    old, new = (_by_path(each.get(LAYERS, "")) for each in (saved, own))
     return [f"{k} was {old[k]}, not {new[k]}" for k in new if old.get(k, new[k]) != new[k]]
+
+
+def _by_path(layers: str) -> dict[str, str]:
+    return dict(line.rpartition(" ")[::2] for line in layers.splitlines())
 
 
 def left_to_session(options: Options) -> set[str]:

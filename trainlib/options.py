@@ -129,9 +129,10 @@ class TrainOptions(DataOptions, total=False):
     """
 
     lr: float
-    """The learning rate that `Estimator.optimizers` is given. 1e-3 in a new session."""
+    """The learning rate that `Estimator.optimizers` is given. In a new session its own default, or
+    else 1e-3."""
     eps: float
-    """The `eps` that `Estimator.optimizers` is given. 1e-8 in a new session."""
+    """The `eps` that `Estimator.optimizers` is given. Likewise its own default, or else 1e-8."""
     max_grad_norm: GradNormLimits
     """Clip each optimizer's gradients to this norm; or one limit each, in order or by name."""
     max_epochs: int | None
@@ -152,7 +153,8 @@ class TrainOptions(DataOptions, total=False):
     val_every: int
     """Epochs between evaluations, 1 by default. The last epoch is always evaluated."""
     max_eval_batches: int | None
-    """Score only the first so many batches of each evaluation set. By default, all."""
+    """Score only so many batches of each evaluation set: a fixed random sample, or the first ones
+    of a stream. By default, all."""
     aux_loaders: Mapping[str, Data] | Sequence[Data] | None
     """More evaluation sets: a mapping from labels to data, or a list of data."""
     aux_loader_labels: Sequence[str] | None
@@ -188,7 +190,7 @@ class TrainOptions(DataOptions, total=False):
     """The session's directory under `chkpt_dir` and `tblog_dir`. By default, made from the time."""
     resume_latest: bool
     """Go on from the session's newest checkpoint, if there is one. Without `session_name`, take
-    the newest session that has the same estimator and data."""
+    the newest session that has the same estimator, data, seed and settings."""
 
 
 _COUNTS = ("batch_size", "accumulate", "val_every", "summarize_every")
@@ -290,11 +292,11 @@ class Options:
         options._check()
         return options
 
-    def with_default_lr(self, lr: object, eps: object = None) -> Options:
+    def with_defaults(self, defaults: Mapping[str, object]) -> Options:
         """With the estimator's own `lr` and `eps`, where it has one and the call has given none."""
         own: dict[str, Any] = {
             name: check_number(name, value)
-            for name, value in (("lr", lr), ("eps", eps))
+            for name, value in defaults.items()
             if name not in self.given and isinstance(value, float | int)
         }
         return replace(self, **own)
@@ -303,6 +305,13 @@ class Options:
         for name in (*_COUNTS, *_OPTIONAL_COUNTS):
             if getattr(self, name) is not None:
                 setattr(self, name, check_count(name, getattr(self, name)))
+        if self.resume_latest not in (False, True):
+            raise TypeError(
+                f"resume_latest must be True or False, not {self.resume_latest!r}; to train on "
+                "from an earlier epoch, call load_model and give another session_name"
+            )
+        if self.allow_overlap not in (False, True):
+            raise TypeError(f"allow_overlap must be True or False, not {self.allow_overlap!r}")
         for name, choices in _CHOICES.items():
             check_choice(name, getattr(self, name), choices)
         for name in ("train_transform", "val_transform", "train_batch_transform"):

@@ -65,7 +65,7 @@ class _TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
         module: Callable[..., nn.Module] | None = None,
         *,
         optimizer: Any = "Adam",
-        lr: float = 1e-3,
+        lr: float | None = None,
         batch_size: int = 200,
         max_epochs: int = 200,
         val_frac: float = 0.0,
@@ -208,6 +208,7 @@ class TrainlibClassifier(ClassifierMixin, _TrainlibEstimator):  # type: ignore[m
             network that gives a logit for each class. By default an MLP, with the settings
             `hidden=(100,)` and `dropout=0.0`.
         optimizer: As for `Supervised`: a name in `torch.optim`, a class or a factory.
+        lr: By default the optimizer's own, which for Adam is 1e-3.
         val_frac: The fraction that is held out to stop early, after which the best epoch's weights
             are kept. With 0, training ends when its own loss has stopped falling.
         class_weight: A mapping from labels to weights, or "balanced", with which every class has
@@ -226,7 +227,7 @@ class TrainlibClassifier(ClassifierMixin, _TrainlibEstimator):  # type: ignore[m
         module: Callable[..., nn.Module] | None = None,
         *,
         optimizer: Any = "Adam",
-        lr: float = 1e-3,
+        lr: float | None = None,
         batch_size: int = 200,
         max_epochs: int = 200,
         val_frac: float = 0.0,

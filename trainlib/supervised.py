@@ -159,15 +159,10 @@ class Supervised(Estimator[SupervisedBatch]):
             given["eps"] = kwargs.get("eps", taken["eps"].default)
         return self._make_optimizer(self.parameters(), **given)
 
-    def _default_lr(self) -> object:
+    def _default_of(self, name: str) -> object:
         if overrides(self, Supervised, "optimizers"):
-            return super()._default_lr()
-        return _own_default(self._make_optimizer, "lr")
-
-    def _default_eps(self) -> object:
-        if overrides(self, Supervised, "optimizers"):
-            return super()._default_eps()
-        return _own_default(self._make_optimizer, "eps")
+            return super()._default_of(name)
+        return _own_default(self._make_optimizer, name)
 
     def _sums_loss(self) -> bool:
         is_sum = setting(self.loss_fn, "reduction") == "sum"

@@ -6,6 +6,7 @@ import copy
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias, TypeVar, overload
 
 import torch
@@ -43,7 +44,7 @@ from trainlib.meter import Meter
 from trainlib.options import DataOptions, Options, PassOptions, TrainOptions
 from trainlib.rng import draw_seed
 from trainlib.supervised import SupervisedBatch
-from trainlib.training.aligning import Aligner
+from trainlib.training.aligning import Aligner, changed_fields
 from trainlib.training.batches import BatchPreparer, bind_trainer
 from trainlib.training.call_data import CallData
 from trainlib.training.closure_step import ClosureStep
@@ -51,7 +52,7 @@ from trainlib.training.compile import CompiledStep
 from trainlib.training.compiler import Compiler
 from trainlib.training.device import resolve_device, weights_to_channels_last
 from trainlib.training.evaluation import EpochEvaluator
-from trainlib.training.foreign_names import warn_of_foreign_names
+from trainlib.training.foreign_names import refuse_foreign_names
 from trainlib.training.hooks import CallbackList
 from trainlib.training.interrupts import StopRequest
 from trainlib.training.loop import fit
@@ -64,6 +65,7 @@ from trainlib.training.session import TrainerSetup, TrainingSession
 from trainlib.training.splits import DataSplits, as_inputs, completed, divided
 from trainlib.training.state import TrainState
 from trainlib.training.step import Step, StepParts
+from trainlib.tree import private_copy
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -121,7 +123,7 @@ class Trainer(Generic[I, K]):
         for callback in self._callbacks:
             if not isinstance(callback, Callback):
                 raise TypeError(f"callbacks must be instances of Callback, not {callback!r}")
-        warn_of_foreign_names(estimator, self._callbacks)
+        refuse_foreign_names(estimator, self._callbacks)
         seed = None if seed is None else check_count("seed", seed, 0)
         config = {} if config is None else plain_config(config)
         check_choice("strategy", strategy, ("auto", "fsdp"))
@@ -226,7 +228,8 @@ class Trainer(Generic[I, K]):
         return self._estimator
 
     def _parsed(self, options: Mapping[str, Any]) -> Options:
-        return Options.parse(options).with_default_lr(self._estimator._default_lr())
+        own = {name: self._estimator._default_of(name) for name in ("lr", "eps")}
+        return Options.parse(options).with_defaults(own)
 
     def _call_data(self, dataset: Any, batch_map: Any, options: Options) -> CallData:
         prepare = self._selector.setup.batch_preparer(self._bound(batch_map), options)
@@ -261,6 +264,9 @@ class Trainer(Generic[I, K]):
     ) -> None:
         reporters, meter = self._reporters(session, state, prepare), self._selector.setup.meter
         callbacks = CallbackList(reporters, self._callbacks, self, self._comm)
+        prepare.text_fields = data.train.text_fields()
+        if data.features.columns:
+            prepare.on_first_batch = partial(self._selector.note_changed_fields, data)
         step = self._build_step(state, data, callbacks, stop)
         evaluate = EpochEvaluator(
             data, prepare, self._strategy, self._precision, stop, lambda: self.writer, meter
@@ -526,10 +532,12 @@ class Trainer(Generic[I, K]):
             self._state.check_finite()
             self._state.optimizers.to_evaluation_point()
         if self.is_main:
+            unmapped = private_copy(batch)
             kwargs = self._selector.setup.batch_preparer(self._bound(batch_map)).kwargs(batch)
             features = self._selector.weights.features()
-            about = {"classes": features.classes, "columns": features.columns}
-            export(self._estimator, file, kwargs, about)
+            changed = features.changed_fields | changed_fields(self._estimator, unmapped, kwargs)
+            columns = {key: names for key, names in features.columns.items() if key not in changed}
+            export(self._estimator, file, kwargs, {"classes": features.classes, "columns": columns})
 
     def reset(self) -> None:
         """Make the next `train` start a new session. The weights are kept."""
@@ -548,7 +556,7 @@ class Trainer(Generic[I, K]):
 
     @property
     def config(self) -> dict[str, Any]:
-        """A copy of the `config` that was given, as plain JSON data."""
+        """A copy of the `config` that was given, as plain JSON data with "***" for each secret."""
         return copy.deepcopy(self._selector.setup.config)
 
     @property

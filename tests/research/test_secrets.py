@@ -7,11 +7,13 @@ from pathlib import Path
 
 import fsspec
 import pytest
+import torch
 from fsspec.implementations.memory import MemoryFileSystem
 from omegaconf import OmegaConf
 from report.reported_runs import classifier, make, train
+from torch import nn
 
-from trainlib import Session, SessionError, Trainer
+from trainlib import ArrayDataset, Session, SessionError, Study, Supervised, Trainer
 from trainlib.cli import main
 
 WORD = "hunter2Zq9"
@@ -124,3 +126,21 @@ def test_a_password_in_the_url_of_a_session(capsys, caplog):
     errors = [line for each in (exists, unknown) for line in traceback.format_exception(each.value)]
     stored = b"".join(each.getvalue() for each in Guarded.store.values()).decode("latin-1")
     assert WORD not in "".join([*capsys.readouterr(), caplog.text, stored, *errors])
+
+
+def test_a_grid_hides_its_secrets_but_for_values_that_it_compares():
+    def build(api_key, token):
+        return Supervised(nn.Linear(1, 1), nn.MSELoss())
+
+    data = ArrayDataset(torch.zeros(20, 1), torch.zeros(20, 1))
+    study = Study(build, grid={"api_key": [WORD], "token": ["char"]}, name="a", verbose=False)
+    study.train(data, max_epochs=1)
+    stored = [each for each in Path().rglob("*") if each.is_file()]
+    assert stored and not any(WORD in f"{each}{each.read_bytes()}" for each in stored)
+    study = Study(build, grid={"api_key": [None], "token": ["char", "word"]}, verbose=False)
+    study.train(data, max_epochs=1)
+    assert [row["token"] for row in study.results] == ["char", "word"]
+
+
+def test_the_repr_of_a_session_hides_a_password():
+    assert WORD not in repr(Session("run", f"ftp://me:{WORD}@127.0.0.1/run", None))

@@ -258,3 +258,21 @@ def test_a_member_whose_time_ran_out_is_resumed_next_time():
 class OneStep(TimeLimit):
     def on_epoch_end(self, trainer, row):
         pass
+
+
+def test_a_layer_that_training_has_swapped_makes_no_other_run():
+    def swap(trainer, row):
+        if row["epoch"] == 1:
+            trainer.estimator.model[1] = nn.Tanh()
+
+    def script():
+        torch.manual_seed(0)
+        callbacks = [hooks(on_epoch_end=swap)]
+        trainer = Trainer(build(), "cpu", tblog_dir=None, verbose=False, callbacks=callbacks)
+        for epochs in (2, 3):
+            trainer.train(ArrayDataset(X, Y), max_epochs=epochs, resume_latest=True)
+        return trainer
+
+    first, again = script(), script()
+    assert again.session.name == first.session.name
+    torch.testing.assert_close(again.estimator(X), first.estimator(X))

@@ -94,3 +94,11 @@ def test_one_failed_listing_is_tried_again(fails_at, caplog):
     assert "the network is down" in caplog.text
     rows = Flaky().cat_file(f"{root}/run/history.jsonl").splitlines()
     assert [json.loads(row)["epoch"] for row in rows] == [0, 1, 2, 3]
+
+
+def test_the_old_trainer_does_not_load_the_new_jobs_weights():
+    old = make(logs="tblog")
+    train(old, max_epochs=1, **RUN)
+    replace({})
+    with pytest.raises(SessionError, match="taken over"):
+        old.load_model("best")

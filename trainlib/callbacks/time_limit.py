@@ -25,15 +25,19 @@ class TimeLimit(Callback):
 
     Args:
         limit: Seconds, or a `timedelta`. Each call of `train` has the whole of it.
+
+    Attributes:
+        has_expired: Whether it has stopped the latest call.
     """
 
     def __init__(self, limit: float | timedelta) -> None:
         seconds = limit.total_seconds() if isinstance(limit, timedelta) else limit
         self._seconds = check_number("limit", seconds)
         self._deadline = math.inf
+        self.has_expired = False
 
     def on_train_start(self, trainer: Trainer[Any, Any]) -> None:
-        self._deadline = monotonic() + self._seconds
+        self._deadline, self.has_expired = monotonic() + self._seconds, False
 
     def on_step_end(self, trainer: Trainer[Any, Any], values: Mapping[str, Tensor]) -> None:
         self._stop_if_due(trainer)
@@ -44,5 +48,5 @@ class TimeLimit(Callback):
     def _stop_if_due(self, trainer: Trainer[Any, Any]) -> None:
         if monotonic() >= self._deadline:
             logger.info("the time limit of %s is reached", clock(self._seconds))
-            self._deadline = math.inf
+            self._deadline, self.has_expired = math.inf, True
             trainer.stop()

@@ -18,6 +18,7 @@ RECORD, HISTORY = "session.json", "history.jsonl"
 MANIFEST, WEIGHTS, EMA_WEIGHTS, STATE = "manifest.json", "weights.pt", "ema.pt", "state.pt"
 FROZEN = "frozen.pt"
 FEATURES = "features"  # The entry of a manifest that names the columns and classes of the weights.
+CHANGED_FIELDS = "changed_fields"  # That which lists the fields whose columns they take changed.
 LARGEST_MANIFEST = 2**20
 
 _REQUIRED_FIELDS = {"epoch": int, "step": int, "time": str, "identities": list}

@@ -10,6 +10,7 @@ from torch import Tensor
 from trainlib.checkpoint import lookup
 from trainlib.checkpoint.files import read_manifest
 from trainlib.checkpoint.format import (
+    CHANGED_FIELDS,
     EMA_WEIGHTS,
     FEATURES,
     STATE,
@@ -292,7 +293,8 @@ class CheckpointManager:
             self.config = saved_config
         else:
             self.config_changes = differences(saved_config, self.config)
-        self.about = {key: manifest[key] for key in ("runs", "end", FEATURES) if key in manifest}
+        carried = "runs", "end", FEATURES, CHANGED_FIELDS
+        self.about = {key: manifest[key] for key in carried if key in manifest}
         snapshot = from_files(files)
         if progress := snapshot.get("progress"):
             self._saved_at = progress["step"], progress["phase"] == "between epochs"

@@ -19,6 +19,7 @@ from trainlib.checkpoint.paths import AnyPath, RemoteError, to_path
 from trainlib.checkpoint.remote import RemoteStorage
 from trainlib.checkpoint.storage import Storage
 from trainlib.errors import CheckpointError, SessionError, listed, nearest
+from trainlib.redaction import redacted_text
 from trainlib.tree import map_leaves
 
 _PATHS = "paths and their options"  # No attribute has such a name.
@@ -51,6 +52,12 @@ class Session:
         """
         found = session_at(to_path(path, storage_options))
         return session_in(found.name, found, None)
+
+    def __repr__(self) -> str:
+        return redacted_text(
+            f"Session(name={self.name!r}, chkpt_dir={self.chkpt_dir!r}, "
+            f"tblog_dir={self.tblog_dir!r})"
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != _PATHS}

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -35,6 +35,8 @@ class Features:
         text_fields: The fields of text or categories to which the user has given no order, so
             that their numbers mean nothing as quantities.
         varied_fields: The fields that the parts of a sum take from wholly different columns.
+        changed_fields: The fields that a transform or the batch map has changed on their way to
+            the weights, which therefore do not take those columns as they are.
         are_windows: Whether the items are windows, whose columns are often named for their series.
     """
 
@@ -43,6 +45,7 @@ class Features:
     text_fields: frozenset[Any] = field(default=frozenset(), compare=False)
     varied_fields: frozenset[Any] = field(default=frozenset(), compare=False)
     are_windows: bool = field(default=False, compare=False)
+    changed_fields: frozenset[Any] = field(default=frozenset(), compare=False)
 
     def __bool__(self) -> bool:
         return bool(self.classes or self.columns)
@@ -161,6 +164,11 @@ class Features:
             frozenset(keys[key] for key in self.varied_fields if key in keys),
             self.are_windows,
         )
+
+
+def with_other_keys(keys: Iterable[Any]) -> list[Any]:
+    """Return the keys of some fields, and any other key by which one of them may go."""
+    return [each for key in keys for each in (key, _OTHER_KEY.get(key, key))]
 
 
 def places_by_name(names: Sequence[Any], among: Sequence[Any]) -> list[int | None]:

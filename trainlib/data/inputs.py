@@ -14,6 +14,7 @@ from torch.utils.data import (
     RandomSampler,
     SubsetRandomSampler,
     WeightedRandomSampler,
+    default_collate,
 )
 
 from trainlib.data.contents import sample_of, spread
@@ -77,6 +78,21 @@ class DataInput(NamedTuple):
     def features(self) -> Features:
         view = self.whole_dataset()
         return Features() if view is None else Features.of(view)
+
+    def has_transforms(self) -> bool:
+        """Whether code of the user's stands between the fields of its source and its batches."""
+        view, loader = self.whole_dataset(), self.loader
+        if view is None or (loader is not None and loader.collate_fn is not default_collate):
+            return True
+        views = [each for each in sources_in(view) if isinstance(each, DatasetView)]
+        return any(v._steps or v.post_transform or v._collate_fn or v._batch_steps for v in views)
+
+    def text_fields(self) -> dict[Any, list[Any]]:
+        """Return the classes of each field whose batches hold the class numbers of text."""
+        own = self.features()
+        if not own.text_fields or self.has_transforms():
+            return {}
+        return {key: own.classes[key] for key in own.text_fields & own.classes.keys()}
 
     def aligned(self, features: Features, label: str, unread: Iterable[Any] = ()) -> "DataInput":
         """Return it with its columns and classes taken by name. It is `self` if they agree."""

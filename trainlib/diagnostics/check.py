@@ -20,7 +20,7 @@ from trainlib.diagnostics.lost_state import Comparison, Moment
 from trainlib.diagnostics.probes import Probes
 from trainlib.diagnostics.rehearsal import Rehearsal
 from trainlib.diagnostics.samples import GeneratorBackup, sample
-from trainlib.errors import first_line, listed, logger
+from trainlib.errors import SessionError, first_line, listed, logger
 from trainlib.estimator import modules_in_eval_mode
 from trainlib.report import Report
 from trainlib.training.splits import DataSplits
@@ -72,7 +72,7 @@ class _Watcher(Callback):
 
     def on_train_start(self, trainer: Trainer[Any, Any]) -> None:
         self.in_eval_mode = modules_in_eval_mode(trainer.estimator)
-        self.moments.append(Moment.of(trainer, trainer._callbacks[:-1]))
+        self.moments.append(Moment.of(trainer))
 
     def on_gradients(self, trainer: Trainer[Any, Any], optimizer: Optimizer) -> None:
         self.stepped.append(optimizer)
@@ -80,7 +80,7 @@ class _Watcher(Callback):
 
     def on_epoch_end(self, trainer: Trainer[Any, Any], row: Mapping[str, float]) -> None:
         if row["epoch"]:
-            self.moments.append(Moment.of(trainer, trainer._callbacks[:-1]))
+            self.moments.append(Moment.of(trainer))
         if row["epoch"] == self._stop_after:
             trainer.stop()
 
@@ -102,10 +102,15 @@ def check(rehearsal: Rehearsal, writes_logs: bool, saves: bool) -> CheckReport:
         with ExitStack() as tolerance:
             if not saves:
                 tolerance.enter_context(report._checking("a save and a resume"))
-            moments = _stopped_and_resumed(rehearsal, data, options, scratch, bool(logs))
-            is_exact = rehearsal.setup.strategy.device.type == "cpu"
-            runs = Comparison(at_break, at_end, *moments, 0 if is_exact else 1e-4)
-            _compare(report, runs, saves)
+            findings = report.problems if saves else report._notes  # No checkpoints, no resume.
+            try:
+                moments = _stopped_and_resumed(rehearsal, data, options, scratch, bool(logs))
+            except SessionError as error:
+                findings.append(f"A resume would fail ({error}).")
+            else:
+                is_exact = rehearsal.setup.strategy.device.type == "cpu"
+                runs = Comparison(at_break, at_end, *moments, 0 if is_exact else 1e-4)
+                _compare(report, runs, findings)
     if report.problems:
         more = f" (and {len(report.problems) - 1} more; print its result)"
         logger.warning("check: %s%s", report.problems[0], more * (len(report.problems) > 1))
@@ -265,14 +270,8 @@ def _stopped_and_resumed(
     return stopped, second.moments[0], second.moments[-1]
 
 
-def _compare(report: CheckReport, runs: Comparison, saves: bool) -> None:
-    findings = report.problems if saves else report._notes  # No checkpoints, so no resume.
-    if lost := runs.lost_attributes():
-        findings.append(
-            f"A resume would lose {listed(lost, 6)}, which training changes. Keep such state in a "
-            "buffer or in get_extra_state, or for a callback or an optimizer in state_dict."
-        )
-    elif runs.weights_differ():
+def _compare(report: CheckReport, runs: Comparison, findings: list[str]) -> None:
+    if runs.weights_differ():
         findings.append(
             "A resumed run ends with other weights than an unbroken one; look for state outside "
             "the estimator and the callbacks, as in a global variable, a closure or a scheduler."

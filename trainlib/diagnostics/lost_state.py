@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from trainlib.callback import Callback
 from trainlib.tree import leaves
 
 if TYPE_CHECKING:
@@ -23,7 +21,7 @@ class Moment(NamedTuple):
     weights: list[Tensor]
 
     @staticmethod
-    def of(trainer: Trainer[Any, Any], callbacks: Sequence[Callback] = ()) -> Moment:
+    def of(trainer: Trainer[Any, Any]) -> Moment:
         tensors = filter(_can_compare, leaves(trainer.estimator.state_dict()))
         flat = (tensor.detach().flatten() for tensor in tensors)
         return Moment([f[:: 1 + len(f) // _MOST_COMPARED].to("cpu", copy=True) for f in flat])
@@ -59,7 +57,3 @@ class Comparison(NamedTuple):
     def weights_differ(self) -> bool:
         is_alike = self.at_end.is_like(self.resumed_at_end, 10 * self.tolerance)
         return self.is_repeatable() and not is_alike
-
-    def lost_attributes(self) -> list[str]:
-        """None, since a resume restores a changed attribute, or else raises."""
-        return []

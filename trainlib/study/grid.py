@@ -11,6 +11,7 @@ from trainlib.checkpoint.studies import NOT_SCORES, point_key
 from trainlib.config import plain_value
 from trainlib.errors import check_callable, check_count, nearest
 from trainlib.options import TrainOptions
+from trainlib.redaction import redacted
 
 Grid: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
@@ -80,7 +81,9 @@ def points_of(grid: Grid | None, build: Callable[..., Any]) -> list[Point]:
                 "known by its name, so give each a name of its own, or choose it in build"
             )
         seen.add(key)
-    return points
+    # Values that tell the points apart are being compared, and so are settings and no secrets.
+    hidden = [each._replace(plain=redacted(each.plain)) for each in points]
+    return hidden if len({point_key(each.plain) for each in hidden}) == len(points) else points
 
 
 def _combinations(grid: Grid | None) -> list[Mapping[str, Any]]:

@@ -132,7 +132,7 @@ class Plan(NamedTuple):
         options |= {"session_name": member.name, "resume_latest": directory is not None}
         with seeded(member.seed):
             trainer.train(train, self.batch_map, **options)
-        has_expired = any(isinstance(each, TimeLimit) for each in callbacks)
+        has_expired = any(isinstance(each, TimeLimit) and each.has_expired for each in callbacks)
         is_unfinished = trainer.facts.get("state") == "stopped" and has_expired and self.can_resume
         if is_unfinished or trainer.step == 0:
             return Outcome(None, f"stopped at step {trainer.step}, before its end", is_paused=True)

@@ -4,16 +4,17 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from trainlib.arguments import arguments_of
-from trainlib.data.features import Features, places_by_name
+from trainlib.data.features import Features, places_by_name, with_other_keys
 from trainlib.data.fingerprint import digest
 from trainlib.data.inputs import DataInput
 from trainlib.estimator import Estimator
 from trainlib.rng import seeded
 from trainlib.training.provenance import Provenance
-from trainlib.tree import children, private_copy, rebuild
+from trainlib.tree import children, leaves, private_copy, rebuild
 
 
 class Aligner:
@@ -79,3 +80,25 @@ class Aligner:
         with seeded(0):
             kwargs = self._to_kwargs(private_copy(batch))
         return digest([arguments_of(self._estimator, name).pick(kwargs) for name in self._methods])
+
+
+def changed_fields(
+    estimator: Estimator[Any], unmapped: Any, kwargs: Mapping[str, Any]
+) -> frozenset[Any]:
+    """Return the fields of a batch that the batch map has not passed on to `kwargs` as they were.
+
+    If it has computed an input of `forward`, that may stand for any of them, and so all are given.
+    """
+
+    def values_in(tree: Any) -> list[Tensor]:
+        dense = (t for t in leaves(tree) if isinstance(t, Tensor) and t.layout is torch.strided)
+        return [each.detach().flatten().float().nan_to_num().cpu() for each in dense]
+
+    def are_among(values: list[Tensor], others: list[Tensor]) -> bool:
+        return all(any(torch.equal(each, other) for other in others) for each in values)
+
+    fields, mapped = children(unmapped) or {0: unmapped}, values_in(kwargs)
+    if not are_among(values_in(arguments_of(estimator, "forward").pick(kwargs)), values_in(fields)):
+        return frozenset(with_other_keys(fields))
+    changed = (key for key, value in fields.items() if not are_among(values_in(value), mapped))
+    return frozenset(with_other_keys(changed))

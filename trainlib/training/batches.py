@@ -19,7 +19,7 @@ from trainlib.estimator import BATCH_METHODS, Estimator
 from trainlib.supervised import Supervised
 from trainlib.training.counting import ItemCounter, cannot_count
 from trainlib.training.device import to_device
-from trainlib.tree import children
+from trainlib.tree import children, private_copy
 from trainlib.watch import FIELD, Text, Watch
 
 _MOST_WATCHED = 8  # Single items show no broadcast, so the watch waits a while for a larger batch.
@@ -56,9 +56,9 @@ class BatchPreparer:
     Attributes:
         example: The arguments of the session's first step, until someone takes them.
         first: This call's first training batch of several items, until someone takes it.
-        text_fields: The fields that hold the class numbers of text, by their key or position in a
-            batch as it was read. For each, the first few of its classes: at least three, if it has
-            so many.
+        text_fields: The classes of each field that holds the class numbers of text, by its key or
+            position in a batch as it was read.
+        on_first_batch: Is called once, with a training batch as it was read and as it was mapped.
         evaluates_sums: Whether an evaluation has found that `loss` is a sum over the items.
     """
 
@@ -74,6 +74,7 @@ class BatchPreparer:
         self.example: Mapping[str, Any] | None = None
         self.first: MicroBatch | None = None
         self.text_fields: Mapping[Any, Sequence[object]] = {}
+        self.on_first_batch: Callable[[Any, Mapping[str, Any]], None] | None = None
         self.evaluates_sums = False
         self._watched = Counter[str]()
         self._estimator = estimator
@@ -130,10 +131,15 @@ class BatchPreparer:
         watch.mark(batch.data, FIELD)
         for key in self.text_fields.keys() & fields.keys():
             watch.mark(fields[key], FIELD._replace(text=Text(key, self.text_fields[key])))
+        report = None if data_name else self.on_first_batch
+        unmapped = private_copy(batch.data) if report else None  # The map may work in place.
         # The watch follows text through the batch map.
         microbatch = (
             watch.call(self.microbatch, batch) if self.text_fields else self.microbatch(batch)
         )
+        if report is not None:
+            self.on_first_batch = None
+            report(unmapped, microbatch.kwargs)
         watch.mark(microbatch.kwargs, FIELD)
         watch.items, watch.gave_sum = microbatch.items, self._estimator._sums_loss()
         self._watched[data_name] += 1 if microbatch.items in (0, 1) else _MOST_WATCHED

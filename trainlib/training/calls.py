@@ -64,7 +64,7 @@ def identifying_arguments(data: DataSplits, options: Options) -> dict[str, Any]:
         "max_steps": options.max_steps,
         "stop_after_epochs": options.stop_after_epochs,
         "restore_best": options.restore_best,
-        "monitors": [[m.name, str(m.mode), float(m.min_delta)] for m in data.monitors],
+        "monitors": [[m.name, m._assumed_mode(), float(m.min_delta)] for m in data.monitors],
     }
 
 

@@ -66,9 +66,6 @@ def refuse_foreign_names(estimator: Estimator[Any], callbacks: Sequence[Callback
                 _refuse(callback, name, nearest(name, _HOOKS))
 
 
-warn_of_foreign_names = refuse_foreign_names
-
-
 def _refuse(owner: object, name: str, advice: str) -> None:
     raise TypeError(
         f"{type(owner).__name__}.{name} would never be called; {advice}. Rename it, call it from "

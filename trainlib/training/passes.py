@@ -14,6 +14,7 @@ from trainlib.errors import check_names
 from trainlib.options import Options, PassOptions
 from trainlib.training.aligning import Aligner
 from trainlib.training.batches import BatchPreparer
+from trainlib.training.counting import ItemCounter
 from trainlib.training.evaluation import Evaluator, evaluating
 from trainlib.training.losses import EstimatorCaller
 from trainlib.training.optimizers import build_optimizers, column_suffixes
@@ -93,7 +94,8 @@ class Passes:
         with self._evaluating() as caller:
             prepare = self._setup.batch_preparer(self._batch_map)
             evaluator = self._evaluator(caller, prepare, Communicator())
-            return evaluator.score([Batch(batch, 1)], "the batch")
+            items = ItemCounter(warns=False).count({"batch": batch}, batch, None)
+            return evaluator.score([Batch(batch, items or 1)], "the batch")
 
     def _checked(
         self, data: Any, options: Mapping[str, Any], methods: Sequence[str]
@@ -105,7 +107,9 @@ class Passes:
         given = data_input(data, "the data", parsed.batch_size, loading)
         prepare = self._setup.batch_preparer(self._batch_map, parsed)
         align = Aligner(self._setup.estimator, methods, prepare.kwargs)
-        return align(given, self._features, "the data"), prepare
+        given = align(given, self._features, "the data")
+        prepare.text_fields = given.text_fields()
+        return given, prepare
 
     @contextmanager
     def _batches_of(self, given: DataInput, label: str) -> Iterator[Iterator[Batch]]:

@@ -140,9 +140,6 @@ class Schedulers:
                 "mode='min'; match them, or name another column in per_epoch"
             )
 
-    def warn_if_cut(self) -> None:
-        """Nothing: only a patience that the user has given can cut a schedule."""
-
     def forget_scores(self) -> None:
         for each in self._all:
             if isinstance(each.scheduler, ReduceLROnPlateau):

@@ -1,7 +1,7 @@
 """Which session a trainer works on, and the trainer's methods that need not have one yet."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
 from numbers import Integral
@@ -11,7 +11,14 @@ from torch.nn.parameter import is_lazy
 
 from trainlib.checkpoint import lookup
 from trainlib.checkpoint.files import read_manifest
-from trainlib.checkpoint.format import EMA_WEIGHTS, FEATURES, MANIFEST, WEIGHTS, CheckpointName
+from trainlib.checkpoint.format import (
+    CHANGED_FIELDS,
+    EMA_WEIGHTS,
+    FEATURES,
+    MANIFEST,
+    WEIGHTS,
+    CheckpointName,
+)
 from trainlib.checkpoint.manager import CheckpointManager
 from trainlib.checkpoint.paths import AnyPath, absolute, local_copy
 from trainlib.checkpoint.reader import CheckpointReader
@@ -28,6 +35,7 @@ from trainlib.data.fingerprint import digest, without_objects
 from trainlib.errors import CheckpointError, SessionError, optional_import
 from trainlib.identity import Definition, Identity, option_parts
 from trainlib.options import Options
+from trainlib.training.aligning import changed_fields
 from trainlib.training.call_data import CallData
 from trainlib.training.provenance import Provenance, WeightsWatch
 from trainlib.training.reruns import matching_session
@@ -102,7 +110,7 @@ class SessionSelector:
                         data, options, self._identity(data, options, definition)
                     )
                     earlier, self._loaded = self.weights.provenance, None
-                    self.weights.provenance = Provenance(data.features, data.trained_on)
+                    self._note_provenance(data)
                     try:
                         yield session, state, data
                     finally:
@@ -114,6 +122,23 @@ class SessionSelector:
                     session.checkpoints.session_files.discard()
                     self.current, self._left = previous, left
                 self._publish_progress()
+
+    def note_changed_fields(
+        self, data: DataSplits, unmapped: Any, kwargs: Mapping[str, Any]
+    ) -> None:
+        """Learn from a training batch which columns the weights do not take as they are."""
+        assert self.current is not None
+        changed = changed_fields(self.setup.estimator, unmapped, kwargs)
+        self.current.checkpoints.about[CHANGED_FIELDS] = [
+            key for key in data.features.columns if key in changed or data.train.has_transforms()
+        ]
+        self._note_provenance(data)
+
+    def _note_provenance(self, data: DataSplits) -> None:
+        assert self.current is not None
+        changed = frozenset(self.current.checkpoints.about.get(CHANGED_FIELDS, ()))
+        features = replace(data.features, changed_fields=changed)
+        self.weights.provenance = Provenance(features, data.trained_on)
 
     def _identity(self, data: DataSplits, options: Options, definition: Definition) -> Identity:
         setup, own = self.setup, data.requested
@@ -252,6 +277,8 @@ class SessionSelector:
         if current is not None and current.checkpoints.is_open:
             current.checkpoints.wait()
         elif current is not None:
+            if session is None and not lookup.is_path(epoch):
+                self._comm.on_main(current.checkpoints.session_files.confirm_id)
             current.checkpoints.rescue(current.state_worth_saving())
         self._reader.last_read = None
         files = self._read(epoch, session, monitor, file)
@@ -298,10 +325,11 @@ def _features_of(source: AnyPath) -> Features:
             return _exported_features(source)
         checkpoint = source.parent if source.name in (WEIGHTS, EMA_WEIGHTS) else source
         if (checkpoint / MANIFEST).is_file():
-            if (record := read_manifest(checkpoint).get(FEATURES)) is not None:
-                return Features.from_record(record)
-            if is_session(checkpoint.parent):
-                return Features.from_record(read_record(checkpoint.parent))
+            manifest = read_manifest(checkpoint)
+            if (record := manifest.get(FEATURES)) is None and is_session(checkpoint.parent):
+                record = read_record(checkpoint.parent)
+            changed = frozenset(manifest.get(CHANGED_FIELDS, ()))
+            return replace(Features.from_record(record or {}), changed_fields=changed)
     return Features()
 
 

@@ -346,8 +346,6 @@ class TrainingSession:
                     checkpoints.save_if_unsaved(state)
             if stop.signal is not None:
                 self._report_interruption(state)
-            if _reason(state) == "stopped early":
-                state.schedulers.warn_if_cut()
             if state.is_finished() or stop.signal is None:
                 self._end_call(state, may_restore=state.is_finished())
         except BaseException as error:

@@ -77,7 +77,7 @@ class Step:
     def close(self) -> None:
         self._link.recorded = None
         for optimizer, reducer in zip(self._optimizers, self._reducers, strict=True):
-            optimizer.zero_grad()
+            optimizer.drop_gradients()
             reducer.close()
 
     def _run(self, microbatches: Sequence[MicroBatch], total_weight: float) -> StepOutput:
@@ -188,7 +188,7 @@ class Step:
             others = [each for each in self._optimizers if each is not self._optimizers[index]]
             kept = [(p, p.grad) for each in others for p in each.parameters()]
             for each in others:
-                each.zero_grad()
+                each.drop_gradients()
             has_later = any(later is not None for _, later in losses[index + 1 :])
             self._backward(index, loss, microbatch, output, retain_graph=has_later)
             for parameter, gradient in kept:
