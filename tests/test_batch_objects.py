@@ -127,12 +127,19 @@ BUCKETS = [[4], [0, 2, 1], [3]]
 LOADERS = {
     "shuffled": (ITEMS, {"batch_size": 4, "shuffle": True}),
     "a part": (ITEMS * 2, {"batch_size": 4, "sampler": SubsetRandomSampler(range(5))}),
-    "drop_last": ([*ITEMS, ITEMS[4]], {"batch_size": 5, "drop_last": True}),
     "buckets": (ITEMS, {"batch_sampler": BUCKETS}),
     "workers": (ITEMS, {"batch_sampler": BUCKETS, "num_workers": 1, "persistent_workers": True}),
     "stream": (Stream(), {"batch_size": 4}),
     "lists": (ByLists(), {"batch_size": None, "sampler": BatchSampler(range(5), 4, False)}),
 }
+
+
+def test_drop_last_leaves_items_out_of_training_alone():
+    loader = DataLoader([*ITEMS, ITEMS[4]], 5, collate_fn=pad_sequence, drop_last=True)
+    trainer = quiet(scorer(lambda batch: batch[0]))
+    trainer.train(loader, named, val_data=loader, max_epochs=1)
+    assert trainer.history[0]["val/loss"] == pytest.approx((5 * 2 + 6) / 6)
+    assert trainer.history[1]["train/loss"] == pytest.approx(2)
 
 
 @pytest.mark.parametrize(("dataset", "options"), LOADERS.values(), ids=LOADERS)

@@ -185,7 +185,7 @@ def test_python_state_behaves_as_in_eager_mode(graphs, caplog, case):
     ("methods", "options", "reason"),
     [
         ({}, {"accumulate": 2}, "accumulated"),
-        ({"optimizers": lambda s: torch.optim.SGD(s.parameters(), 0.1, 0.9)}, {}, "not a plain"),
+        ({"optimizers": lambda s, lr: torch.optim.SGD(s.parameters(), lr, 0.9)}, {}, "not a plain"),
     ],
 )
 def test_gradients_alone_are_captured_where_the_update_cannot_be(
@@ -208,7 +208,7 @@ def test_simultaneous_losses(graphs):
         return torch.optim.Adam([self.g], 0.1), torch.optim.Adam([self.d], 0.2, weight_decay=0.5)
 
     make = partial(variant, Two, loss=lambda s: (s(), s() ** 2), optimizers=optimizers)
-    assert_like_eager(make, values(1, 1), val_frac=0)
+    assert_like_eager(make, values(1, 1), val_frac=0, lr=None)
     assert len(graphs) == 1
 
 
@@ -247,7 +247,7 @@ def test_a_graph_from_before_the_update_is_still_refused(graphs):
 
 
 def test_a_yielding_loss_with_other_optimizers_runs_eagerly_and_says_so(graphs, caplog):
-    assert_like_eager(Two, values(1, 1), val_frac=0)
+    assert_like_eager(Two, values(1, 1), val_frac=0, lr=None)
     assert "loss yields" in caplog.text
     assert not graphs
 

@@ -222,8 +222,7 @@ def test_a_session_resumes_on_another_device(device, starts_on_cpu):
 @pytest.fixture
 def as_on_mps(monkeypatch):
     monkeypatch.setattr(pretend_device, "has_float64", False)
-    for cached in (devices.has_float64, devices._warn_of_narrowing):
-        cached.cache_clear()
+    devices.has_float64.cache_clear()
     yield
     devices.has_float64.cache_clear()
 
@@ -241,7 +240,7 @@ def test_float64_on_a_device_without_it(as_on_mps, device, is_resident, caplog):
     trained = quiet(make(), seed=0).train(data.to(device) if is_resident else data, max_epochs=2)
     plain = quiet(make(), seed=0, device="cpu").train(ArrayDataset(x, y), max_epochs=2)
     assert_same_weights(trained, plain)
-    assert caplog.messages == ["pretend has no float64, so such tensors arrive there as float32"]
+    assert caplog.messages == []
 
 
 @pytest.mark.devices("pretend")

@@ -237,13 +237,14 @@ def test_labels_on_the_device_are_counted_without_those_that_are_ignored(device)
 @pytest.mark.devices(pretend_device.NAME)
 @pytest.mark.parametrize("accumulate", [1, 2])
 def test_and_the_host_does_not_wait_for_the_count(device, accumulate):
-    def reads(count):
+    def reads(count, epochs):
         batches, before = partly_labelled(device, count)[2], len(pretend_device.reads)
         trainer = quiet(Supervised(Classifier().net, F.cross_entropy))
-        trainer.train(batches, val_data=batches, accumulate=accumulate, max_epochs=1)
+        trainer.train(batches, val_data=batches, accumulate=accumulate, max_epochs=epochs)
         return len(pretend_device.reads) - before
 
-    assert reads(96) <= reads(24)
+    # The batches are hashed once a call, so it is a further epoch that must not read them.
+    assert reads(96, 2) - reads(96, 1) <= reads(24, 2) - reads(24, 1)
 
 
 class NoisySGD(torch.optim.SGD):

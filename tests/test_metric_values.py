@@ -184,13 +184,11 @@ def test_an_attribute_that_a_method_would_hide_is_refused():
         One().metrics = torchmetrics.MetricCollection([torchmetrics.MeanMetric()])
 
 
-def test_another_trainers_method_names_are_translated(caplog):
-    model = variant(One, configure_optimizers=lambda s: None, training_step=lambda s: None)
-    quiet(model, callbacks=[hooks(on_train_batch_end=lambda trainer: None)])
-    messages = [record.getMessage() for record in caplog.records]
-    pairs = {"configure_optimizers": " optimizers", "training_step": "loss"}
-    for theirs, ours in {**pairs, "on_train_batch_end": "on_step_end"}.items():
-        assert any(theirs in message and ours in message for message in messages)
+def test_another_trainers_method_names_are_translated():
+    with pytest.raises(TypeError, match=r"configure_optimizers .* is optimizers"):
+        quiet(variant(Classifier, configure_optimizers=lambda s: None))
+    with pytest.raises(TypeError, match=r"on_train_batch_end .* is on_step_end"):
+        quiet(One(), callbacks=[hooks(on_train_batch_end=lambda trainer: None)])
 
 
 def test_a_recorded_vector_gives_a_column_for_each_element():

@@ -1,5 +1,6 @@
 """Optimizers that ignore `lr`, that are schedule-free, or whose tensors a hook changes."""
 
+import gc
 import json
 from functools import partial
 from pathlib import Path
@@ -181,6 +182,7 @@ def test_a_parameter_that_outgrows_its_state_gets_torchs_own_error():
 
 def test_a_reshaped_parameter_is_not_stepped_with_state_of_its_old_shape():
     def on_step_end(trainer, values):
+        gc.collect()  # On the pretend device, a cycle may keep the graph with the old shape alive.
         trainer.estimator.w.data = trainer.estimator.w.data.view(3, 2)
 
     model = variant(One, optimizers=lambda s: Adam(s.parameters()), loss=lambda s: s.w.sum())

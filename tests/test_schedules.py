@@ -120,7 +120,7 @@ def test_a_plateau_reads_the_column_named():
 @pytest.mark.parametrize(
     ("arguments", "options", "message"),
     [
-        ((None, "min"), {"monitor": Monitor("val/loss", "max")}, "mode='min'.*mode='max'"),
+        ((None, "max"), {"monitor": Monitor("val/loss", "min")}, "mode='max'.*mode='min'"),
         (("val/los",), {}, "did you mean 'val/loss'"),
         ((), {"val_frac": 0}, "nothing to read"),
     ],

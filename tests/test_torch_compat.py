@@ -32,7 +32,7 @@ SOURCES = {
 
 def test_no_other_file_uses_a_private_name_that_trainlib_does_not_define():
     own = {"_fields", "_asdict", "_replace", "_repr_png_", "_exit"}  # Python's and IPython's.
-    own |= {"_get_param_names", "_std"}  # scikit-learn's, and the end of a column's name.
+    own |= {"_get_param_names", "_std", "_as"}  # scikit-learn's, and the ends of names.
     used = set()
     for path, tree in SOURCES.items():
         if path.name == "torch_compat.py":
@@ -347,3 +347,9 @@ def test_buffer_tables_and_persistent_buffers():
     assert table == dict(shared.named_buffers())
     saved = {f"1.{name}" for name in shared.state_dict()} - {"1.weight", "1.bias"}
     assert torch_compat.persistent_buffers(root).keys() == saved
+
+
+def test_batch_norm_base():
+    for kind in (nn.BatchNorm1d, nn.SyncBatchNorm):
+        assert issubclass(kind, torch_compat.batch_norm_base())
+    assert not issubclass(nn.InstanceNorm1d, torch_compat.batch_norm_base())

@@ -298,8 +298,7 @@ def test_every_torch_optimizer_matches_its_own_loop(name):
     trainer = quiet(Supervised(model, F.cross_entropy, optimizer=name))
     for epochs in (1, 2):
         trainer.train(ArrayDataset(x, y), lr=0.01, batch_size=12, max_epochs=epochs, **IN_ORDER)
-    eps = {"eps": 1e-8} if type(trainer.optimizers[0].defaults.get("eps")) is float else {}
-    optimizer = getattr(torch.optim, name)(plain.parameters(), lr=0.01, **eps)
+    optimizer = getattr(torch.optim, name)(plain.parameters(), lr=0.01)
     for rows in [slice(12), slice(12, 24)] * 2:
 
         def closure(rows=rows):

@@ -19,10 +19,9 @@ from types import CodeType, SimpleNamespace
 from typing import Any
 
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from trainlib.estimator import is_metric_object
-from trainlib.torch_compat import uncompiled_name
+from trainlib.torch_compat import batch_norm_base, uncompiled_name
 
 _DEEPEST, _LONGEST_LIST = 5, 32
 _LARGEST_SETTING = 1e9  # A larger number is a time or an id.
@@ -51,8 +50,8 @@ class Description:
         self._seen.update(id(module) for _, module in modules)
         for name, module in modules:
             path = prefix + name
-            if type(module).__module__.startswith("torch.nn.modules"):
-                self.settings[path] = "" if isinstance(module, _BatchNorm) else module.extra_repr()
+            if (kind := kind_of(module)).__module__.startswith("torch.nn.modules"):
+                self.settings[path] = "" if kind is batch_norm_base() else module.extra_repr()
             else:
                 self._add_object(path, module, depth=1)
             for key, parameter in module.named_parameters(recurse=False):
@@ -90,7 +89,7 @@ class Description:
         is_library = _is_library(kind_of(value))
         for name, each in getattr(value, "__dict__", {}).items():
             is_private = name.startswith("_") and is_library and not callable(each)
-            if name not in _MODULE_INTERNALS and not is_private:
+            if name not in _MODULE_INTERNALS and not is_private and "fsdp" not in name:
                 self.add(f"{path}.{name}", each, depth)
         for kind in type(value).__mro__:
             if not _is_library(kind) and id(kind) not in self._seen:
@@ -101,6 +100,8 @@ class Description:
 
     def _add_function(self, path: str, given: Any, depth: int) -> None:
         function = inspect.unwrap(getattr(given, "__func__", given))
+        if (getattr(function, "__module__", None) or "").startswith("trainlib.distributed"):
+            return  # A strategy has put it there.
         if not inspect.isfunction(function) or _is_library(function):
             self.settings[path] = getattr(function, "__name__", "")
             return
@@ -133,8 +134,8 @@ def layers_of(root: nn.Module) -> str:
 
 def kind_of(value: object) -> type:
     """Return the class that the script gave it, whatever building or sharding has made of that."""
-    if isinstance(value, _BatchNorm):
-        return _BatchNorm
+    if isinstance(value, batch_norm_base()):
+        return batch_norm_base()
     wrappers = ("torch.distributed", "torch.nn.utils.parametrize")
     kind = next(each for each in type(value).__mro__ if not each.__module__.startswith(wrappers))
     return getattr(kind, "cls_to_become", None) or kind

@@ -1,12 +1,10 @@
 """What the user implements."""
 
 import inspect
-import sys
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from types import FrameType
 from typing import (
     TYPE_CHECKING,
     Any,
@@ -325,7 +323,7 @@ def _is_part_of_loss() -> bool:
 
     Anyone may call these, and what they record is logged when the trainer itself calls them.
     """
-    frame: FrameType | None = sys._getframe(2)
+    frame = inspect.currentframe()
     while frame is not None:
         code = frame.f_code
         if code.co_name in ("loss", "forward"):

@@ -432,3 +432,8 @@ def metrics_unsynced(root: nn.Module) -> Iterator[None]:
     finally:
         for metric, synced in before:
             metric._to_sync = synced
+
+
+def batch_norm_base() -> type[nn.Module]:
+    """The class from which every BatchNorm derives, the synchronised one too."""
+    return nn.modules.batchnorm._BatchNorm

@@ -1,7 +1,6 @@
 """Data across calls and processes."""
 
 import json
-import logging
 import os
 import subprocess
 import sys
@@ -42,15 +41,15 @@ VALIDATION = {
 
 @pytest.mark.parametrize("kind", VALIDATION)
 def test_validation_data_is_known_by_its_values(kind, caplog):
+    caplog.set_level("INFO", "trainlib")
     x = torch.randn(12, 1)
     estimator = Supervised(nn.Linear(1, 1), nn.MSELoss())
     trainer = Trainer(estimator, "cpu", tblog_dir=None, verbose=False)
     noticed = []
     for epochs, values in enumerate([x, x.clone(), x + 1], 1):
         caplog.clear()
-        trainer.train(ArrayDataset(x, x), val_data=VALIDATION[kind](values), max_epochs=epochs)
-        warnings = [r.getMessage() for r in caplog.records if r.levelno == logging.WARNING]
-        noticed.append(any("validation data" in message for message in warnings))
+        trainer.train(ArrayDataset(-x, x), val_data=VALIDATION[kind](values), max_epochs=epochs)
+        noticed.append("best and patience start anew" in caplog.text)
     assert noticed == [False, False, True]
 
 

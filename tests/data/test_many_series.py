@@ -109,7 +109,7 @@ def test_a_study_has_rolling_origins_and_the_columns_travel():
 
 @pytest.mark.parametrize("is_in_order", [True, False])
 @pytest.mark.parametrize("is_frame", [True, False])
-def test_given_folds_that_train_on_the_future_get_a_warning(is_in_order, is_frame, caplog):
+def test_given_folds_whose_windows_have_the_same_rows_are_refused(is_in_order, is_frame):
     data = windows(long_frame()) if is_frame else WindowDataset(torch.zeros(60, 1), 14, 3)
     when = target_days(data)[:, 0].numpy() if is_frame else np.arange(len(data))
     early, late = when < np.median(when), when > np.median(when)
@@ -120,8 +120,10 @@ def test_given_folds_that_train_on_the_future_get_a_warning(is_in_order, is_fram
 
     study = Study(build, chkpt_dir=None, tblog_dir=None, verbose=False)
     pair = (early, late) if is_in_order else (late, early)
-    study.train(data, folds=[pair], max_epochs=1, val_frac=0)
-    assert ("later than some it tests" in caplog.text) != is_in_order
+    with pytest.raises(ValueError, match="rows of windows in both its parts"):
+        study.train(data, folds=[pair], max_epochs=1, val_frac=0)
+    study.train(data, folds=[pair], max_epochs=1, val_frac=0, allow_overlap=True)
+    assert len(study.results) == 1
 
 
 def test_a_gap_between_two_series_is_crossed_by_no_window(caplog):

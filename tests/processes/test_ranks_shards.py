@@ -254,7 +254,7 @@ class Adapted(Stack):
 
 def test_frozen_weights_are_left_out_of_shards_too():
     launch(2, stopped, Adapted, {"frozen": False})
-    assert sum(file.stat().st_size for file in newest().glob("weights-*")) == 4 * (5 * 35 + 36)
+    assert sum(file.stat().st_size for file in newest().glob("weights-*")) == 4 * (7 * 35 + 36)
     assert_same(launch(3, resumed, Adapted, {"frozen": False})[2], alone(Adapted), 1e-5)
 
 

@@ -23,9 +23,9 @@ def comparable(end):
 @pytest.mark.parametrize(("name", "how"), RESUMES)
 def test_it_resumes_to_the_recorded_end(name, how):
     end = resumed(name, how)
-    already_over = (name, how) == ("stopped-early", "same")
-    assert end["warnings"] == (["nothing left to do"] if already_over else [])
-    assert_close(*map(comparable, (end, end_of(name, how))), CASES[name].tolerance)
+    assert end["warnings"] == []
+    recorded = {**end_of(name, how), "warnings": []}
+    assert_close(*map(comparable, (end, recorded)), CASES[name].tolerance)
 
 
 def test_every_recorded_end_is_tested():

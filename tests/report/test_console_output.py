@@ -86,10 +86,11 @@ class Chatty(Callback):
 def test_messages_show_once(configured, capsys, monkeypatch):
     handlers = [logging.StreamHandler(sys.stdout)] if configured else []
     monkeypatch.setattr(logging.root, "handlers", handlers)
+    logger = logging.getLogger("trainlib")
+    filters = list(logger.filters)
     train(make(Chatty(), verbose=True))
     assert capsys.readouterr().out.count("halfway") == 1
-    logger = logging.getLogger("trainlib")
-    assert (logger.level, logger.filters) == (logging.NOTSET, [])
+    assert (logger.level, logger.filters) == (logging.NOTSET, filters)
 
 
 @contextmanager

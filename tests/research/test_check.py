@@ -122,11 +122,19 @@ def annealed(**methods):
     return variant(Classifier, beta=1.0, epoch_step=epoch_step, loss=loss, **methods)
 
 
-def test_an_attribute_that_a_resume_would_lose():
-    (problem,) = problems(annealed())
-    assert problem.startswith("A resume would lose 'Classifier.beta'")
-    unsaved = Trainer(annealed(), chkpt_dir=None, verbose=False).check(labelled(200))
-    assert unsaved.problems == [] and "A resume would lose" in str(unsaved)
+def test_an_attribute_is_a_problem_only_if_a_resume_cannot_restore_it():
+    assert problems(annealed()) == []
+
+    def swapping():
+        def epoch_step(self):
+            self.net[1] = nn.ReLU()
+
+        return variant(Classifier, epoch_step=epoch_step)
+
+    (problem,) = problems(swapping())
+    assert problem.startswith("A resume would fail") and "Classifier.net.1 to a ReLU" in problem
+    unsaved = Trainer(swapping(), chkpt_dir=None, verbose=False).check(labelled(200))
+    assert unsaved.problems == [] and "A resume would fail" in str(unsaved)
 
 
 class Counting(Callback):
@@ -137,15 +145,14 @@ class Counting(Callback):
         self.steps += 1
 
 
-def test_a_callbacks_state_a_generator_and_a_buffer_that_are_not_saved():
+def test_a_callbacks_state_a_generator_and_a_buffer_are_no_problem():
     def loss(self, x, y):
         self.seen += self.training
         return Classifier.loss(self, x + torch.rand(4, generator=self.noise) * self.training, y)
 
     estimator = with_attributes(variant(Classifier, loss=loss), noise=torch.Generator())
     estimator.register_buffer("seen", torch.zeros(()), persistent=False)
-    (problem,) = problems(estimator, callbacks=[Counting()])
-    assert "lose 'Classifier.noise', 'Classifier.seen', 'Counting.steps'" in problem
+    assert problems(estimator, callbacks=[Counting()]) == []
 
 
 def test_state_outside_any_attribute():

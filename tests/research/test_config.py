@@ -89,11 +89,12 @@ def test_runs_that_differ_in_dropout_alone_differ_in_compare_and_in_hparams(caps
     assert ["config.dropout", "0.125", "0.5"] in map(str.split, capsys.readouterr().out.split("\n"))
 
 
-def test_a_named_resume_warns_of_each_difference(caplog):
+def test_a_named_resume_logs_each_difference(caplog):
+    caplog.set_level("INFO", "trainlib")
     train(make(config={"a": 1, "b": {"c": 2}, "same": 0}), session_name="s", max_epochs=1)
     changed = make(config={"b": {"c": 3}, "d": 4, "same": 0})
     assert train(changed, session_name="s", resume_latest=True).epoch == 3
-    (said,) = caplog.messages
+    (said,) = (each for each in caplog.messages if "goes on" in each)
     for phrase in ("a was 1 and is not set", "b.c was 2 and is 3", "d was not set and is 4"):
         assert phrase in said
     assert "same" not in said

@@ -27,7 +27,7 @@ from trainlib import Monitor, TimeLimit
 from trainlib.callbacks import time_limit
 
 
-def test_max_eval_batches_scores_the_first_batches_of_each_set():
+def test_max_eval_batches_scores_a_fixed_sample_or_the_start_of_a_stream():
     def endless():
         return ({"x": torch.tensor([float(n)])} for n in itertools.count())
 
@@ -35,7 +35,8 @@ def test_max_eval_batches_scores_the_first_batches_of_each_set():
     others = {"stream": type("Endless", (), {"__iter__": staticmethod(endless)})()}
     options = {"val_data": values(1, 2, 3, 4, 50), "aux_loaders": others, "batch_size": 2}
     trainer.train(values(1, 2), max_eval_batches=2, max_epochs=1, **options)
-    assert trainer.history["val/mean"] == [2.5, 2.5]
+    before, after = trainer.history["val/mean"]
+    assert before == after and 60 - 4 * after in (1, 2, 3, 4, 50)  # One item is left out.
     assert trainer.history["stream/mean"] == [0.5, 0.5]
 
 

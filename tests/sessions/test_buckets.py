@@ -169,7 +169,7 @@ def test_pruning(bucket):
         found.setdefault(directory.partition("-")[2] or directory, []).append(file)
     assert found == {
         "epoch-1": ["ema.pt", "manifest.json", "weights.pt"],
-        "epoch-2": ["notes.txt"],
+        "epoch-2": ["ema.pt", "manifest.json", "notes.txt", "weights.pt"],  # The first call's last.
         "epoch-4": ["manifest.json", "weights.pt"],
         "step-18": ["manifest.json", "state.pt", "weights.pt"],
         "epoch-5": ["manifest.json", "state.pt", "weights.pt"],

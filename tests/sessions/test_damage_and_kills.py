@@ -224,9 +224,10 @@ def test_a_save_is_flushed_then_committed_and_only_then_is_anything_deleted(monk
     trainer = run(max_epochs=1, monitor=[])
     monkeypatch.setattr(os, "fsync", lambda fd: (events.append(os.fstat(fd).st_ino), fsync(fd)))
     monkeypatch.setattr(os, "rename", lambda a, b: (events.append(Path(b).name), rename(a, b)))
-    train(trainer, max_epochs=2, keep_last=1, monitor=[])
-    (path,) = saved()
-    commit, deletion = events.index(path.name), events.index(".pruning-000001-epoch-1")
+    train(trainer, max_epochs=3, keep_last=1, monitor=[])
+    _, path = saved()  # The first call's last weights are spared.
+    del events[: events.index("000002-epoch-2")]
+    commit, deletion = events.index(path.name), events.index(".pruning-000002-epoch-2")
     assert {each.stat().st_ino for each in (path, *path.iterdir())} <= set(events[:commit])
     assert path.parent.stat().st_ino in events[commit:deletion]
 
@@ -418,7 +419,15 @@ def test_pruning_keeps_the_last_epochs_each_best_and_the_users_files():
         path.write_text("mine")
     train(trainer, **options, max_epochs=None, max_steps=22)
     train(trainer, **options, max_epochs=6)
-    assert labels() == ["epoch-1", "epoch-2", "manual-3", "epoch-5", "epoch-6"]
+    assert labels() == [
+        "epoch-1",
+        "epoch-2",
+        "epoch-3",
+        "manual-3",
+        "epoch-5",
+        "partial-6",
+        "epoch-6",
+    ]
     assert (
         sum(path.is_file() and path.read_bytes() == b"mine" for path in Path("chkpt").rglob("*"))
         == 3

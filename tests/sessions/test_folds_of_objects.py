@@ -109,9 +109,10 @@ def test_folds_that_share_their_ends_and_most_of_their_items(wrap):
 
 
 def test_other_validation_objects_clear_the_best_score(caplog):
+    caplog.set_level("INFO", "trainlib")
     data, options = DATA["batches"]([Graph(0)]), {"session_name": "a", "max_steps": None}
     for epochs, number in [(1, 1), (2, 1), (3, 2)]:
-        assert caplog.messages == []
+        assert "validation data changed" not in caplog.text
         train(data, val_data=DATA["batches"]([Graph(number)]), max_epochs=epochs, **options)
     assert "validation data changed" in caplog.text
 

@@ -260,7 +260,7 @@ class OneStep(TimeLimit):
         pass
 
 
-def test_a_layer_that_training_has_swapped_makes_no_other_run():
+def test_a_layer_that_training_has_swapped_is_not_handed_back_as_it_was_built():
     def swap(trainer, row):
         if row["epoch"] == 1:
             trainer.estimator.model[1] = nn.Tanh()
@@ -273,6 +273,7 @@ def test_a_layer_that_training_has_swapped_makes_no_other_run():
             trainer.train(ArrayDataset(X, Y), max_epochs=epochs, resume_latest=True)
         return trainer
 
-    first, again = script(), script()
-    assert again.session.name == first.session.name
-    torch.testing.assert_close(again.estimator(X), first.estimator(X))
+    script()
+    with pytest.raises(SessionError, match=r"changed Supervised.model.1 to a Tanh"):
+        script()
+    assert len(list(Path("chkpt").iterdir())) == 1

@@ -3,6 +3,7 @@
 import os
 import pickle
 import random
+import shutil
 import signal
 import sys
 from itertools import count
@@ -107,7 +108,7 @@ def test_a_call_whose_weights_are_gone_warns_and_the_script_still_ends_the_same(
     options = {"keep_last": 1, "between": BETWEEN["best"]}
     with pytest.raises(Crash):
         two_calls(AtStep(30, crash), **options)
-    next(Path("chkpt").glob("*/000002-epoch-2/weights.pt")).unlink()
+    shutil.rmtree(next(Path("chkpt").glob("*/000002-epoch-2")))
     assert two_calls(**options)[1] == two_calls(root="unbroken", **options)[1]
     assert "ended with (000002-epoch-2) are pruned or damaged" in caplog.text
 

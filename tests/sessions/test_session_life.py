@@ -191,6 +191,7 @@ def test_patience_is_fresh_after_the_best_was_restored(resume_latest):
 
 @pytest.mark.parametrize("change", [{"val_data": data(6, 1)}, {"monitor": Monitor("score", "max")}])
 def test_other_validation_data_or_another_monitor_clears_the_best(change, caplog):
+    caplog.set_level("INFO", "trainlib")
     scores, options = Scores(1, 5, 4), {"monitor": "score", "session_name": "run"}
     assert train(make(scores), max_epochs=2, **options).best_epoch == 1
     assert resume(scores, **{**options, **change}).best_epoch == 3
@@ -339,6 +340,7 @@ def test_state_that_cannot_be_saved_is_refused_before_training(value):
 
 
 def test_state_of_an_absent_callback_is_reported(caplog):
+    caplog.set_level("INFO", "trainlib")
     train(make(Holder(1)), max_epochs=1)
     assert outcome(resume()) == after(3)
     assert "a callback that is absent: Holder" in caplog.text

@@ -67,7 +67,7 @@ def test_a_signal_to_the_whole_group_saves_and_ends_as_it_would_have(number, whe
     assert in_child(signalled, number, where) == (1 if number == signal.SIGINT else -number)
     assert labels()[-1] == ("step-9" if where == "training" else "step-8")
     assert json.loads(Path("chkpt/run/session.json").read_text())["state"] == "interrupted"
-    assert outcome(resume()) == expected()
+    assert outcome(resume(session_name="run")) == expected()
 
 
 @pytest.mark.parametrize("when", [AtStep, AtEpoch])
@@ -274,13 +274,10 @@ def after_training():
     loader = DataLoader(data(), 3, num_workers=1, persistent_workers=True)
     make(model=Plain).train(loader, named, max_epochs=1)
     assert loader.worker_init_fn is None
-    (worker,) = multiprocessing.active_children()
-    worker.terminate()  # As Python does when it exits.
-    worker.join(60)
-    assert worker.exitcode == 0
+    assert multiprocessing.active_children() == []
 
 
-def test_persistent_workers_of_the_users_loader_can_be_ended_afterwards():
+def test_persistent_workers_of_the_users_loader_end_with_the_call():
     assert in_child(after_training) == 0
 
 

@@ -280,6 +280,7 @@ def witnessed(fails_on=None, *callbacks):
 
 def test_the_same_iterator_is_taken_back_to_its_checkpoint():
     source, options = Counting(), {"max_steps": 8, "chkpt_every_steps": 3, "resume_latest": True}
+    options["session_name"] = "run"
     with pytest.raises(Crash):
         witnessed(5).train(source, **options)
     assert witnessed().train(source, **options).seen == [*range(1, 9)]
@@ -299,20 +300,12 @@ def test_the_batches_of_a_step_that_failed_are_not_lost(source, accumulate):
 
 
 def test_a_save_inside_a_failed_step_says_which_batches_it_lacks(caplog):
+    options = {"max_steps": 8, "session_name": "run", "resume_latest": True}
     with pytest.raises(Crash):
-        (trainer := witnessed(5)).train(Counting(), max_steps=8)
+        (trainer := witnessed(5)).train(Counting(), **options)
     trainer.save_model()
-    assert witnessed().train(Counting(), max_steps=8, resume_latest=True).seen == [
-        1,
-        2,
-        3,
-        4,
-        6,
-        7,
-        8,
-        9,
-    ]
-    assert "1 batches that the training data had given by then are skipped" in caplog.text
+    assert witnessed().train(Counting(), **options).seen == [1, 2, 3, 4, 6, 7, 8, 9]
+    assert "lacks its 1 batches" in caplog.text
 
 
 @pytest.mark.parametrize("kind", [list, tuple])

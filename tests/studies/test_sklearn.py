@@ -43,7 +43,7 @@ def test_scikit_learns_checks(estimator, check):
 
 
 def test_the_parameters_that_programs_rely_on():
-    shared = {"module": None, "optimizer": "Adam", "lr": 1e-3, "batch_size": 200, "max_epochs": 200}
+    shared = {"module": None, "optimizer": "Adam", "lr": None, "batch_size": 200, "max_epochs": 200}
     shared |= {"val_frac": 0, "stop_after_epochs": 10, "accumulate": 1, "precision": "fp32"}
     shared |= dict.fromkeys(["max_grad_norm", "dataloader_kwargs", "callbacks", "device"])
     shared |= {"chkpt_dir": None, "tblog_dir": None, "verbose": False, "random_state": None}

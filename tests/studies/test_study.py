@@ -36,6 +36,7 @@ from trainlib import (
 )
 from trainlib.cli import main
 from trainlib.data.inputs import data_input
+from trainlib.data.item_keys import ItemKeys
 from trainlib.study import jobs
 
 
@@ -170,24 +171,24 @@ def test_given_folds_that_repeat_or_leave_items_out():
 
 
 @pytest.mark.parametrize("splitter", [KFold(2), GroupKFold(2)])
-def test_given_folds_that_divide_a_group_get_a_warning(splitter, caplog):
+def test_given_folds_that_divide_a_group_are_refused(splitter):
     groups = np.arange(90) % 10
     pairs = splitter.split(groups, groups=groups if isinstance(splitter, GroupKFold) else None)
-    studied(grid=None, options={"folds": pairs, "dataset_split_kwargs": {"groups": groups}})
-    expected = ["fold 0 has 10 groups in both its parts"] if isinstance(splitter, KFold) else []
-    assert [message.partition(",")[0] for message in caplog.messages] == expected
+    options = {"folds": pairs, "dataset_split_kwargs": {"groups": groups}}
+    if isinstance(splitter, GroupKFold):
+        assert len(studied(grid=None, options=options).results) == 2
+    else:
+        with pytest.raises(ValueError, match="fold 0 has 10 groups in both its parts"):
+            studied(grid=None, options=options)
 
 
 @pytest.mark.parametrize("root", ["chkpt", None])
-def test_the_ensemble_says_once_that_columns_are_in_another_order(root, caplog):
+def test_the_ensemble_takes_columns_by_name(root):
     fields, names = whole(items()), list("abcdef")
     frame = pd.DataFrame(fields["x"].numpy(), columns=names).assign(y=fields["y"].numpy())
     study = studied(data=ArrayDataset.from_frame(frame, x=names, y="y"), chkpt_dir=root)
-    study.predict(ArrayDataset.from_frame(frame, x=names))
-    assert not caplog.messages
-    study.predict(ArrayDataset.from_frame(frame, x=names[::-1]))
-    (message,) = caplog.messages
-    assert "columns in another order" in message
+    in_order, reordered = (ArrayDataset.from_frame(frame, x=each) for each in (names, names[::-1]))
+    assert torch.equal(study.predict(reordered), study.predict(in_order))
 
 
 def test_without_folds_there_is_no_test_and_without_validation_no_best():
@@ -221,9 +222,11 @@ class Counted(Classifier):
 
 def test_finished_members_are_skipped_and_a_wider_grid_adds_the_new_ones():
     first, Counted.widths = studied(Counted), ()
-    assert studied(Counted).results == first.results and Counted.widths == ()
+    assert studied(Counted).results == first.results
+    assert Counted.widths == (4, 8)  # Each point is built once, to compare the models.
+    Counted.widths = ()
     wider = studied(Counted, grid={"lr": [0.1], "width": [2, 8]}, options={"keep_last": 1})
-    assert Counted.widths == (2, 2) and wider.results[2:] == first.results[2:]
+    assert sorted(Counted.widths) == [2, 2, 8] and wider.results[2:] == first.results[2:]
     session = Session.open(first.results[0]["session"])
     assert (session.name, session.config) == (
         "lr=0.1,width=4,seed=0,fold=0",
@@ -258,7 +261,7 @@ def test_one_corrected_value_anywhere_is_other_data():
     for row in range(90):
         fields = whole(items())
         fields["y"][row] = 1 - fields["y"][row]
-        with pytest.raises(SessionError, match="the data's checksum was"):
+        with pytest.raises(SessionError, match="the data's values"):
             studied(grid=None, data=ArrayDataset(fields))
 
 
@@ -273,7 +276,7 @@ def test_one_corrected_value_anywhere_is_other_data():
 )
 def test_the_checksum_sees_into_sums_zips_loaders_and_lists(wrap):
     def checksum(fields):
-        return data_input(wrap(fields), "the data", 1, {}, 1).checksum()
+        return data_input(wrap(fields), "the data", 1, {}).checksum(ItemKeys())
 
     changed = whole(items())
     changed["x"][41, 2] = 0
@@ -490,7 +493,7 @@ def test_a_model_that_is_made_once_is_refused():
         ({"presision": "bf16"}, TypeError, "did you mean 'precision'"),
         ({"options": {"resume_latest": True}}, TypeError, "give it a name"),
         ({"options": {"folds": KFold(2)}}, TypeError, r"what its split\(X, y\) gives"),
-        ({"options": {"folds": [([0, 1], [1, 2])]}}, ValueError, "1 items, or copies of them"),
+        ({"options": {"folds": [([0, 1], [1, 2])]}}, ValueError, "1 items, copies of them"),
         ({"data": [whole(items())]}, TypeError, "map-style dataset"),
     ],
 )

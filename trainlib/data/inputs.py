@@ -207,8 +207,8 @@ class DataInput(NamedTuple):
     def _checksum(self, keys: ItemKeys) -> str:
         if (view := self.items() or self.whole_dataset()) is not None:
             return keys.checksum(view)
-        is_list = isinstance(self.data, list | tuple)
-        batches: Any = self.data if is_list else ()
+        # A slice, since a subclass may have an order of its own that needs the epoch.
+        batches = self.data[:] if isinstance(self.data, list | tuple) else ()
         return without_objects(digest(sample_of(batches, _MOST_BATCHES_SUMMED)))
 
     def _fingerprint(self, may_read: bool) -> str:

@@ -208,7 +208,9 @@ class IterableLoader(Loader):
             source.load_state_dict(state["source"])
             self._read_ahead, self._was_restored = list(read_ahead), True
             if lost := state.get("read_ahead", 0) - len(read_ahead):
-                logger.info("the checkpoint is from inside a step, whose %d batches are lost", lost)
+                logger.warning(
+                    "the checkpoint is from a failed step, and lacks its %d batches", lost
+                )
         else:
             self._must_catch_up = self.offset > 0
 

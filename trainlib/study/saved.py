@@ -93,7 +93,7 @@ def _settings(plan: Plan) -> dict[str, Any]:
     arguments: Mapping[str, Any] = plan.trainer_arguments
     settings = {
         "the data's fingerprint": digest([each.fingerprint(True) for each in inputs]),
-        "the data's values": digest([each.checksum(keys) for each in inputs]),
+        "the hash of the data's values": digest([each.checksum(keys) for each in inputs]),
         _FOLDS: _fingerprint_of_folds(plan),
         _OLD_FOLDS: plan.as_stored,
         "precision": arguments.get("precision", "fp32"),

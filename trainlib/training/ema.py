@@ -136,6 +136,11 @@ class EMA:
 
     # Saving. The state is a whole state dict, which loads into the estimator as it is.
 
+    def averages_of(self, weights: list[Tensor]) -> list[Tensor]:
+        """For each of the estimator's tensors, the one that the state dict has in its place."""
+        values = self._own_values()
+        return [values.get(each, each) for each in weights]
+
     def state_dict(self) -> dict[str, Any]:
         values = self._own_values()
         before = {tensor: tensor.data for tensor in values}

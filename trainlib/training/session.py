@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
+from trainlib.arguments import overrides
 from trainlib.callback import Callback
 from trainlib.checkpoint.format import EMA_WEIGHTS, FEATURES, WEIGHTS, CheckpointName, name_of_epoch
 from trainlib.checkpoint.manager import CheckpointManager
@@ -156,6 +157,8 @@ class TrainingSession:
             state = self._build_state(snapshot, data, options)
             if state.is_finished():
                 changes.check_idle(state.limits.are_exceeded(state.progress), _why_finished(state))
+                if not any(overrides(c, Callback, "on_train_start") for c in self._setup.callbacks):
+                    state.attributes.check_estimator_is_whole()
             elif data.leak is not None:
                 raise ValueError(data.leak)
         if state.is_finished():

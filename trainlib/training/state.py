@@ -211,7 +211,7 @@ class TrainState:
         weights = [*self.estimator.parameters(), *self.estimator.buffers()]
         states = leaves([list(each.optimizer.state.values()) for each in self.optimizers])
         moments = [each for each in states if isinstance(each, Tensor)]
-        return weights * (1 if self.ema is None else 2) + moments
+        return weights + ([] if self.ema is None else self.ema.averages_of(weights)) + moments
 
     def save_point(self) -> SavePoint:
         progress, stopping = self.progress, self.early_stopping

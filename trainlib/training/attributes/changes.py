@@ -240,15 +240,25 @@ class ChangedAttributes:
             if "state" in entry and has_state_dict(now):
                 now.load_state_dict(self._decoded(entry["state"]))
             elif now is found and (usage.is_read or not isinstance(owner, Callback)):
-                name = type(self._estimator).__name__ if path[0] == "estimator" else path[0]
-                raise SessionError(
-                    f"cannot resume: training had changed {name.partition('#')[0]}."
-                    f"{'.'.join(map(str, path[1:]))} to {entry.get('lost', 'a new object')}, which "
-                    "a checkpoint cannot hold. Set it again in a callback's on_train_start, or "
-                    "derive it from a number, such as progress.epoch. Or take the weights into a "
-                    "new session with load_model"
-                )
+                raise self._cannot_resume(entry)
         self._waiting = []
+
+    def check_estimator_is_whole(self) -> None:
+        """For a call that trains nothing, and so hands the estimator back as it has been loaded."""
+        for entry, _ in self._waiting:
+            if "lost" in entry and entry["path"][0] == "estimator":
+                raise self._cannot_resume(entry)
+
+    def _cannot_resume(self, entry: ChangedAttribute) -> SessionError:
+        path = entry["path"]
+        name = type(self._estimator).__name__ if path[0] == "estimator" else path[0]
+        return SessionError(
+            f"cannot resume: training had changed {name.partition('#')[0]}."
+            f"{'.'.join(map(str, path[1:]))} to {entry.get('lost', 'a new object')}, which a "
+            "checkpoint cannot hold. Set it again in a callback's on_train_start, or derive it "
+            "from a number, such as progress.epoch. Or take the weights into a new session with "
+            "load_model"
+        )
 
 
 def _described(value: Any) -> str:

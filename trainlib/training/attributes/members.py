@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
+from torch.utils.hooks import RemovableHandle
 
 from trainlib import torch_compat
 from trainlib.callback import Callback
@@ -111,8 +112,9 @@ def _of_module(module: nn.Module, is_saved: bool) -> dict[str, Any]:
     if not isinstance(module, Estimator) and not is_users(kind):
         # A library's private attributes are its caches, and are not ours to set.
         found = {name: value for name, value in found.items() if not name.startswith("_")}
-    # A flag that says that hooks are in place would be false of a new model.
+    # A flag or a handle that says that hooks are in place would be false of a new model.
     found = {k: v for k, v in found.items() if not (v is True and "hook" in k)}
+    found = {k: v for k, v in found.items() if not isinstance(v, RemovableHandle)}
     return torch_compat.module_contents(module, with_saved=not is_saved) | found
 
 
