@@ -1,6 +1,5 @@
 """A typed estimator/trainer framework for PyTorch."""
 
-from trainlib import old_paths as _old_paths
 from trainlib.callback import Callback
 from trainlib.callbacks.norms import LayerNorms
 from trainlib.callbacks.profiler import Profiler
@@ -35,8 +34,6 @@ from trainlib.trainer import Trainer
 from trainlib.version import VERSION
 
 __version__ = VERSION
-
-_old_paths.install()
 
 __all__ = [
     "ArrayDataset",

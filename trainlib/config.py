@@ -40,11 +40,6 @@ def plain_config(given: object) -> Config:
     return config
 
 
-def with_config_redacted(record: dict[str, Any]) -> dict[str, Any]:
-    """A manifest or a session.json in which an earlier release may have stored a secret."""
-    return {**record, "config": redacted(record["config"])} if "config" in record else record
-
-
 def _entries(value: Any) -> Mapping[Any, Any] | None:
     if isinstance(value, Mapping):  # Reading an OmegaConf object resolves its interpolations.
         return value

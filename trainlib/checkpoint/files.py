@@ -14,12 +14,13 @@ from torch import Tensor
 from trainlib.checkpoint.format import (
     LARGEST_MANIFEST,
     MANIFEST,
+    STATE,
     DamagedError,
     is_shard_file,
     parse_manifest,
 )
+from trainlib.checkpoint.migrations import current_manifest, current_state
 from trainlib.checkpoint.paths import AnyPath, local_copy, read_range, written_locally
-from trainlib.config import with_config_redacted
 from trainlib.errors import CheckpointError, listed
 from trainlib.plain import from_plain, raw_bytes
 
@@ -120,7 +121,7 @@ def read_manifest(checkpoint: AnyPath) -> dict[str, Any]:
         content = read_range(file, 0, LARGEST_MANIFEST + 1) if file.is_file() else None
         if content is None or len(content) > LARGEST_MANIFEST:
             raise ValueError("it is missing, or larger than 1 MiB")
-        return with_config_redacted(parse_manifest(content, checkpoint))
+        return current_manifest(parse_manifest(content, checkpoint))
     except (OSError, ValueError, RecursionError) as error:
         raise DamagedError(f"{file} is not a sound manifest: {error}") from error
 
@@ -132,7 +133,8 @@ def read_files(checkpoint: AnyPath, entries: Mapping[str, Mapping[str, int]]) ->
             file: stack.enter_context(verified(checkpoint / file, expected))
             for file, expected in entries.items()
         }
-        return {file: load_file(copy, checkpoint / file) for file, copy in copies.items()}
+        files = {file: load_file(copy, checkpoint / file) for file, copy in copies.items()}
+    return {**files, STATE: current_state(files[STATE])} if STATE in files else files
 
 
 def verify_file(file: AnyPath, expected: Mapping[str, int]) -> None:

@@ -9,7 +9,6 @@ from trainlib.checkpoint.files import read_manifest, verify_file
 from trainlib.checkpoint.format import MANIFEST, RECORD, STATE, CheckpointName, is_state_file
 from trainlib.checkpoint.history import History
 from trainlib.checkpoint.paths import AnyPath, RemoteError
-from trainlib.config import with_config_redacted
 from trainlib.errors import CheckpointError, SessionError
 from trainlib.redaction import redacted_text
 
@@ -55,12 +54,7 @@ class SessionReport:
     def rank(self) -> tuple[bool, str, float]:
         """Sorts the best first among sessions with one first monitor, and the unscored last."""
         for name, best in self.bests.items():
-            modes = self.record.get("monitor_modes")
-            # Release 0.1.0 noted the mode only among the options, and minimised by default.
-            described = str(self.record.get("options", {}).get("monitor"))
-            is_max = (
-                modes.get(name) == "max" if isinstance(modes, dict) else f"max {name}" in described
-            )
+            is_max = self.record.get("monitor_modes", {}).get(name) == "max"
             return False, name, -best["value"] if is_max else best["value"]
         return True, "", 0.0
 
@@ -128,10 +122,10 @@ class SessionReport:
 
 def _record(path: AnyPath) -> dict[str, Any]:
     record = sessions.read_record(path)
-    for key in ("config", "options", "sizes", "versions"):
+    for key in ("config", "options", "sizes", "versions", "monitor_modes"):
         if not isinstance(record.get(key, {}), dict):
             raise SessionError(f"cannot read {path / RECORD}: {key!r} is not an object")
-    return with_config_redacted(record)
+    return record
 
 
 def _bests(path: AnyPath) -> dict[str, Any]:

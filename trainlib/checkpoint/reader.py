@@ -19,7 +19,6 @@ from trainlib.plain import Shards, is_ordinary
 from trainlib.tree import leaves, map_leaves
 
 _SMALLEST_SENT_ALONE = 4096  # Bytes. Smaller tensors travel in the pickle.
-_KEYS_OF_OPTIMIZERS = ("optimizers", "optimization")  # In versions 2 and 1 of state.pt.
 
 
 class CheckpointReader:
@@ -117,7 +116,7 @@ def _taken_apart(
 ) -> tuple[bytes, list[tuple[torch.Size, torch.dtype, bool]]]:
     """A pickle of all but the large tensors, which are added to `tensors`, and a list of those."""
     of_model = [files[file] for file in files.keys() - {STATE}]
-    of_model += [files.get(STATE, {}).get(key) for key in _KEYS_OF_OPTIMIZERS]
+    of_model.append(files.get(STATE, {}).get("optimizers"))
     may_shard = set(map(id, leaves(of_model)))
     indices: dict[object, int] = {}
     described = []

@@ -1,10 +1,9 @@
 """Everything that a snapshot of a session holds, and how it maps to a checkpoint's files.
 
-The keys here are what is on disk. To change one, raise `STATE_VERSION`, add a migration at the end
-of this file, and add a fixture under tests/fixtures.
+The keys here are what is on disk. To change one, raise `STATE_VERSION`, add a migration to
+migrations.py, and add a fixture under tests/fixtures.
 """
 
-import zlib
 from collections.abc import Mapping
 from typing import Any, Literal, NotRequired, TypeAlias, cast
 
@@ -12,7 +11,6 @@ from torch import Tensor
 from typing_extensions import TypedDict
 
 from trainlib.checkpoint.format import EMA_WEIGHTS, STATE, WEIGHTS
-from trainlib.errors import CheckpointError
 from trainlib.plain import InMemory
 
 STATE_VERSION = 2
@@ -243,141 +241,6 @@ def to_files(snapshot: Snapshot) -> dict[str, Any]:
 
 
 def from_files(files: Mapping[str, Any]) -> Snapshot:
-    state = dict(files.get(STATE, {}))
-    version = state.pop("version", 1)
-    if version > STATE_VERSION:
-        raise CheckpointError(
-            f"this checkpoint's {STATE} has version {version}, and this trainlib reads up to "
-            f"{STATE_VERSION}; upgrade trainlib"
-        )
-    if state and version == 1:
-        state = dict(_from_version_1(state))
+    state = {key: value for key, value in files.get(STATE, {}).items() if key != "version"}
     weights = {key: files[file] for key, file in _OWN_FILES.items() if file in files}
     return cast(Snapshot, {**state, **weights})
-
-
-# The migration from version 1, which release 0.1.0 wrote with no "version" key.
-
-
-def _from_version_1(old: Mapping[str, Any]) -> Snapshot:
-    counters, board, optimization = old["counters"], old["scoreboard"], old["optimization"]
-    cut = counters["before_cut"]
-    tallies = (cut or old)["tally"]["processes"]
-    schedulers = zip(*(optimization[key] for key in ("shape", "counts", "states")), strict=True)
-    return {
-        "settings": {
-            "seed": counters["seed"],
-            "lr": counters["lr"],
-            "eps": counters["eps"],
-            "train_fingerprint": counters["train_data"],
-            "val_fingerprint": counters["val_data"],
-        },
-        "calls": [],
-        "progress": _progress_from_version_1(counters, len(old["history"]["starts"])),
-        "history": old["history"],
-        "early_stopping": {
-            "monitors": board["rules"],
-            "val_fingerprint": board["data"],
-            "standing": _standing_from_version_1(board),
-            "before_cut": cut and _standing_from_version_1(cut["scoreboard"]),
-        },
-        "flags": {
-            "requires_grad": old["freezing"],
-            "requires_grad_for_optimizers": {},
-            "training": {},
-        },
-        "optimizers": [
-            {
-                "name": each["name"],
-                "kind": each["kind"],
-                "keys": each["keys"],
-                "initial_groups": each["built"],
-                "state_dict": each["state"],
-                "has_stepped": False,
-            }
-            for each in optimization["optimizers"]["slots"]
-        ],
-        "schedulers": [
-            {
-                "kind": shape["kind"],
-                "initial": _Version1Checksum(shape["settings"]),
-                "count": count,
-                "state": state,
-            }
-            for shape, count, state in schedulers
-        ],
-        "loss_scale": old["scale"],
-        "world_size": len(tallies),
-        "ranks": {
-            rank: {
-                "rng": old["random"][rank],
-                "loader": _loader_from_version_1(old["stream"], rank),
-                "metrics": _metrics_from_version_1(tally),
-                "callbacks": old["callbacks"][rank],
-            }
-            for rank, tally in enumerate(tallies)
-            if rank < len(old["random"])
-        },
-    }
-
-
-def _progress_from_version_1(counters: Mapping[str, Any], rows: int) -> ProgressState:
-    cut = counters["before_cut"]
-    epoch_steps = counters["step"] - (cut or counters)["epoch_start"]
-    phase: PhaseName = "between epochs"
-    if counters["row"] is not None or rows == 0:
-        phase = "awaiting evaluation"
-    elif counters["epoch_full"]:
-        phase = "steps done"
-    elif epoch_steps and not cut:
-        phase = "training"
-    return {
-        "phase": phase,
-        "epoch": counters["epoch"],
-        "step": counters["step"],
-        "epoch_steps": epoch_steps,
-        "cut_short": cut is not None,
-        "seconds": counters["seconds"],
-        "data_seconds": counters["data_seconds"],
-        "row": counters["row"] or {"epoch": 0, "step": 0},
-    }
-
-
-def _standing_from_version_1(board: Mapping[str, Any]) -> Standing:
-    return {"bests": board["bests"], "stagnation": board["stale"]}
-
-
-def _loader_from_version_1(stream: Mapping[str, Any], rank: int) -> LoaderState:
-    state: LoaderState = {"passes": stream["turn"], "offset": stream["offset"]}
-    if "sources" in stream:
-        state["source"] = stream["sources"][rank]["state"]
-    return state
-
-
-def _metrics_from_version_1(tally: Mapping[str, Any]) -> MetricsState:
-    renamed: dict[str, Any] = {"a loss": "loss", "the trainer": "trainer"}
-    state: MetricsState = {
-        "sources": {name: renamed.get(old, old) for name, old in tally["owners"].items()},
-        "sums": tally["sums"],
-        "pooled": {},
-        "objects": {},
-        "values": tally["latest"],
-    }
-    for name, pieces in tally["pieces"].items():
-        if isinstance(pieces[0], Mapping):
-            parts = [{k: {"states": v, "counters": {}} for k, v in p.items()} for p in pieces]
-            state["objects"][name] = {"module": None, "parts": parts}
-        else:
-            state["pooled"][name] = pieces
-    return state
-
-
-class _Version1Checksum:
-    """All that version 1 kept of a scheduler's settings. It equals the settings that give it."""
-
-    def __init__(self, checksum: int) -> None:
-        self._checksum = checksum
-
-    def __eq__(self, initial: Any) -> bool:
-        text = repr([initial["groups"], initial["totals"], initial["state"]])
-        return zlib.crc32(text.encode()) == self._checksum

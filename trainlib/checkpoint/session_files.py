@@ -12,7 +12,6 @@ from trainlib.checkpoint.lock import taken_over
 from trainlib.checkpoint.paths import FILE_ERRORS, AnyPath, RemoteError
 from trainlib.checkpoint.sessions import Session, directories_of, storage_at, timestamp, to_json
 from trainlib.checkpoint.storage import Storage
-from trainlib.config import with_config_redacted
 from trainlib.errors import SessionError, warn_unwritten
 
 _RECORD_FORMAT = 1
@@ -121,7 +120,7 @@ class SessionFiles:
                     storage.remove()
 
     def update_record(self, **facts: Any) -> None:
-        self._record.update(with_config_redacted(facts))
+        self._record.update(facts)
         self._record.update(format=_RECORD_FORMAT, id=self._id, time=timestamp())
         self._write(RECORD, [to_json(self._record, indent=1)])
 

@@ -15,6 +15,7 @@ from trainlib.checkpoint.files import read_manifest
 from trainlib.checkpoint.format import HISTORY, RECORD, STATE, CheckpointName, are_valid_bests
 from trainlib.checkpoint.history import History
 from trainlib.checkpoint.local import LocalStorage
+from trainlib.checkpoint.migrations import current_record
 from trainlib.checkpoint.paths import AnyPath, RemoteError, to_path
 from trainlib.checkpoint.remote import RemoteStorage
 from trainlib.checkpoint.storage import Storage
@@ -212,7 +213,7 @@ def read_record(session: AnyPath) -> dict[str, Any]:
             raise ValueError("it is not a JSON object")
     except (OSError, ValueError, RecursionError) as error:
         raise SessionError(f"cannot read {session / RECORD}: {error}") from error
-    return record
+    return current_record(record)
 
 
 def read_history(session: AnyPath) -> History:

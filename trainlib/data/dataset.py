@@ -173,13 +173,13 @@ class BatchedDataset(Dataset[I], DataSource, ABC, Generic[I, B]):
         """Apply `fn` to each item: on every read, or with `cache` only on the first."""
         check_callable("a transform", fn)
         view = self._view()
-        return view._with(steps=(*view._steps, (fn, {} if cache else None)))
+        return view._with(transforms=(*view._transforms, (fn, {} if cache else None)))
 
     def with_batch_transform(self, fn: Callable[[B], U]) -> BatchedDataset[I, U]:
         """Apply `fn` to each batch, so that augmentation stays vectorised."""
         check_callable("a batch transform", fn)
         view = self._view()
-        return view._with(batch_steps=(*view._batch_steps, fn))
+        return view._with(batch_transforms=(*view._batch_transforms, fn))
 
     def with_collate(self, fn: Callable[[Sequence[I]], U]) -> BatchedDataset[I, U]:
         """Make batches with `fn` in place of stacking."""
@@ -227,22 +227,21 @@ class DatasetView(BatchedDataset[Any, Any]):
     """
 
     def __init__(self, source: DataSource, post_transform: Transform[Any] | None = None) -> None:
-        # Users' pickles hold these attribute names.
         self._source = source
-        self._chosen: Positions | None = None  # None selects every item.
-        self._steps: TransformChain = ()
+        self._selected: Positions | None = None  # None selects every item.
+        self._transforms: TransformChain = ()
         self._collate_fn: Callable[[Any], Any] | None = None
-        self._batch_steps: tuple[Callable[[Any], Any], ...] = ()
+        self._batch_transforms: tuple[Callable[[Any], Any], ...] = ()
         self.post_transform = post_transform
 
     def __len__(self) -> int:
-        return len(self._source if self._chosen is None else self._chosen)
+        return len(self._source if self._selected is None else self._selected)
 
     def __repr__(self) -> str:
         steps = {
             "a transform": self._transforms_items(),
             "a collate function": self._collate_fn is not None,
-            "a batch transform": self._batch_steps,
+            "a batch transform": self._batch_transforms,
         }
         additions = " and ".join(name for name, is_present in steps.items() if is_present)
         return f"<{len(self):,} items of {self._source!r}{additions and f', with {additions}'}>"
@@ -275,9 +274,9 @@ class DatasetView(BatchedDataset[Any, Any]):
 
     @property
     def indices(self) -> Positions:
-        if self._chosen is None:
+        if self._selected is None:
             return super().indices
-        read_only = self._chosen.view()
+        read_only = self._selected.view()
         read_only.flags.writeable = False
         return read_only
 
@@ -294,7 +293,7 @@ class DatasetView(BatchedDataset[Any, Any]):
         """This view of a variant of its source, whose items may differ from the cached ones."""
         if source is self._source:
             return self
-        return self._with(source=source, steps=with_empty_caches(self._steps))
+        return self._with(source=source, transforms=with_empty_caches(self._transforms))
 
     def _with_post_transform(self, transform: Transform[Any]) -> DatasetView:
         """A copy in which `transform` replaces every `post_transform`, the parts' included."""
@@ -310,7 +309,7 @@ class DatasetView(BatchedDataset[Any, Any]):
         return view
 
     def _select(self, positions: Positions) -> DatasetView:
-        return self._with(chosen=self._in_source(positions))
+        return self._with(selected=self._in_source(positions))
 
     def _splitter(self, how: Mapping[str, Any], as_stored: bool) -> Splitter:
         """`how` holds keywords of `split`, and `as_stored` cuts the data as release 0.1.0 did."""
@@ -326,35 +325,37 @@ class DatasetView(BatchedDataset[Any, Any]):
         return [self._with_source(source) for source in sources]
 
     def _in_source(self, positions: Positions) -> Positions:
-        return positions if self._chosen is None else self._chosen[positions]
+        return positions if self._selected is None else self._selected[positions]
 
     def _transforms_items(self) -> bool:
-        return bool(self._steps) or self.post_transform is not None
+        return bool(self._transforms) or self.post_transform is not None
 
     def _only_selects(self) -> bool:
-        return not self._transforms_items() and not self._batch_steps and self._collate_fn is None
+        return (
+            not self._transforms_items() and not self._batch_transforms and self._collate_fn is None
+        )
 
     def _items_at(self, positions: Positions, context: BatchContext | None) -> Sequence[Any]:
         in_source = self._in_source(positions)
         if self._only_selects():
             return self._source._items_at(in_source, context)
-        items = read_transformed(self._source, self._steps, in_source, context)
+        items = read_transformed(self._source, self._transforms, in_source, context)
         if self.post_transform is None:
             return items
         return [self.post_transform(item) for item in items]
 
     def _batch_at(self, positions: Positions, context: BatchContext | None) -> Any:
         # This runs on every training step, so it tests attributes rather than calling methods.
-        if self._steps or self.post_transform is not None or self._collate_fn is not None:
+        if self._transforms or self.post_transform is not None or self._collate_fn is not None:
             return self._collate(self._items_at(positions, context))
         source = self._source
-        in_source = positions if self._chosen is None else self._chosen[positions]
+        in_source = positions if self._selected is None else self._selected[positions]
         method = getattr(source, "batch", None)
         if method is None or getattr(method, "__func__", None) is BatchedDataset.batch:
             batch = source._batch_at(in_source, context)
         else:
             batch = method(in_source.tolist())  # The user's dataset overrides `batch`.
-        if not self._batch_steps:
+        if not self._batch_transforms:
             return batch
         return self._transform_batch(batch if source._is_plain_gather() else private_copy(batch))
 
@@ -363,7 +364,7 @@ class DatasetView(BatchedDataset[Any, Any]):
         return self._transform_batch(collate(items))
 
     def _transform_batch(self, batch: Any) -> Any:
-        for transform in self._batch_steps:
+        for transform in self._batch_transforms:
             batch = transform(batch)
         return batch
 
@@ -381,7 +382,7 @@ class DatasetView(BatchedDataset[Any, Any]):
 
     def _stored_rows(self) -> StoredRows | None:
         rows = self._source._stored_rows()
-        return None if rows is None else rows._replace(chosen=self._chosen)
+        return None if rows is None else rows._replace(chosen=self._selected)
 
     def _features(self) -> Features:
         return self._source._features()
@@ -394,13 +395,13 @@ class DatasetView(BatchedDataset[Any, Any]):
 
     def _origin_ids(self, roots: Roots) -> Positions:
         ids = self._source._origin_ids(roots)
-        return ids if self._chosen is None else ids[self._chosen]
+        return ids if self._selected is None else ids[self._selected]
 
     def _shard_layout(self) -> ShardLayout | None:
         layout = self._source._shard_layout()
-        if layout is None or self._chosen is None:
+        if layout is None or self._selected is None:
             return layout
-        return ShardLayout(layout.shard_of_item[self._chosen], layout.cache_size)
+        return ShardLayout(layout.shard_of_item[self._selected], layout.cache_size)
 
     def _viewed_source(self) -> DataSource:
         return self._source
@@ -419,17 +420,17 @@ def _concatenate(left: DatasetView, right: DatasetView) -> DatasetView:
     sides = []
     for view in (left, right):
         source = view._source
-        is_whole = view._chosen is None and not view._transforms_items()
+        is_whole = view._selected is None and not view._transforms_items()
         if is_whole and isinstance(source, ConcatSource):
             sides.append(source)  # A long sum stays flat rather than becoming a deep tree.
         else:
-            sides.append(ConcatSource([view._with(collate_fn=None, batch_steps=())]))
+            sides.append(ConcatSource([view._with(collate_fn=None, batch_transforms=())]))
     total = DatasetView(sides[0].followed_by(sides[1]))
-    return total._with(collate_fn=left._collate_fn, batch_steps=left._batch_steps)
+    return total._with(collate_fn=left._collate_fn, batch_transforms=left._batch_transforms)
 
 
 def _check_can_concatenate(left: DatasetView, right: DatasetView) -> None:
-    if (left._collate_fn, left._batch_steps) != (right._collate_fn, right._batch_steps):
+    if (left._collate_fn, left._batch_transforms) != (right._collate_fn, right._batch_transforms):
         raise ValueError(
             "these datasets have different collate functions or batch transforms, and a batch "
             "will mix their items; add them first, then call with_collate or with_batch_transform"

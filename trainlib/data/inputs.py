@@ -85,7 +85,9 @@ class DataInput(NamedTuple):
         if view is None or (loader is not None and loader.collate_fn is not default_collate):
             return True
         views = [each for each in sources_in(view) if isinstance(each, DatasetView)]
-        return any(v._steps or v.post_transform or v._collate_fn or v._batch_steps for v in views)
+        return any(
+            v._transforms or v.post_transform or v._collate_fn or v._batch_transforms for v in views
+        )
 
     def text_fields(self) -> dict[Any, list[Any]]:
         """Return the classes of each field whose batches hold the class numbers of text."""
@@ -168,8 +170,8 @@ class DataInput(NamedTuple):
             found += [loader.collate_fn, type(loader.sampler), type(loader.batch_sampler)]
         for source in () if view is None else sources_in(view):
             if isinstance(source, DatasetView):
-                found += [transform for transform, _ in source._steps]
-                found += [source.post_transform, source._collate_fn, *source._batch_steps]
+                found += [transform for transform, _ in source._transforms]
+                found += [source.post_transform, source._collate_fn, *source._batch_transforms]
             elif not isinstance(source, LoaderSource):  # Such as a torchvision dataset's transform.
                 holder = holder_of(source)
                 found += [getattr(type(holder), name, None) for name in ("__getitem__", "read")]

@@ -4,7 +4,6 @@ import copy
 import os
 from collections import OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -49,12 +48,12 @@ class ShardedDataset(MultipartSource[I], BatchedDataset[I, I]):
         check_callable("load", load)
         if isinstance(shards, str | os.PathLike) or not (named := list(shards)):
             raise ValueError(f"shards must list at least one shard, not {shards!r}")
-        # Users' pickles hold these attribute names.
         self._shards: list[Any] = named
         self._load: Callable[[Any], Any] = load
-        self._room = check_count("cache_size", cache_size)
+        self._cache_size = check_count("cache_size", cache_size)
         self._cache: OrderedDict[int, DataSource] = OrderedDict()
-        self._of_columns = False  # Whether the shard loaded last is read by a plain gather.
+        self._aligned: set[int] = set()  # Those in it with the whole's columns and classes.
+        self._last_was_plain = False  # Whether the shard loaded last is read by a plain gather.
         if lengths is None:
             lengths = self._read_all()
         if len(lengths) != len(named):
@@ -67,19 +66,14 @@ class ShardedDataset(MultipartSource[I], BatchedDataset[I, I]):
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_cache": OrderedDict(), "_aligned": set()}
 
-    @cached_property
-    def _aligned(self) -> set[int]:
-        """The shards in the cache that have the columns and classes of the whole."""
-        return set()
-
     def _cached(self, number: int) -> DataSource:
         """A shard's contents. Loading them evicts the shard that was used least recently."""
         if number not in self._cache:
-            while len(self._cache) >= self._room:
+            while len(self._cache) >= self._cache_size:
                 self._cache.popitem(last=False)
             self._aligned.discard(number)
             self._cache[number] = self._open(self._shards[number])
-            self._of_columns = self._cache[number]._is_plain_gather()
+            self._last_was_plain = self._cache[number]._is_plain_gather()
         self._cache.move_to_end(number)
         return self._cache[number]
 
@@ -146,11 +140,11 @@ class ShardedDataset(MultipartSource[I], BatchedDataset[I, I]):
         return part
 
     def _can_join_batches(self) -> bool:
-        return self._of_columns
+        return self._last_was_plain
 
     def _shard_layout(self) -> ShardLayout:
         numbers = np.arange(len(self._shards), dtype=np.int32)
-        return ShardLayout(np.repeat(numbers, np.diff(self._starts)), cache_size=self._room)
+        return ShardLayout(np.repeat(numbers, np.diff(self._starts)), cache_size=self._cache_size)
 
     def _fingerprint(self, positions: Positions, may_read: bool) -> str:
         # Directories are left out, because the data may be mounted elsewhere after a requeue.

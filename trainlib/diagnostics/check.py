@@ -151,12 +151,8 @@ def _inspect(
     _check_parameters(report, trainer, watcher, labels)
     suffixes = [each.suffix for each in optimizers]
     probes = Probes(estimator, trainer.device, trainer._bound(rehearsal.batch_map), suffixes)
-    with output_shapes(shown_layers(estimator)) as shapes, report._checking("broadcasting"):
-        if where := probes.watch_loss(data.train).broadcast:
-            report.problems.append(
-                f"loss broadcasts the shapes {where}, which pairs every item with every other; "
-                "give both one shape, with squeeze(1) say."
-            )
+    with output_shapes(shown_layers(estimator)) as shapes, report._checking("the layers' shapes"):
+        probes.watch_loss(data.train)
     report._layers = layer_rows(estimator, shapes, holders)
     _check_independence(report, probes, data)
 
@@ -230,8 +226,7 @@ def _check_independence(report: CheckReport, probes: Probes, data: DataSplits) -
             return  # Every score would depend on the batches too.
     compares_items = False
     with suppress(Exception), warnings.catch_warnings(action="ignore"):
-        watch = probes.watch_loss(data.train, few_items=True)
-        compares_items = watch.compares_items or watch.broadcast is not None
+        compares_items = probes.watch_loss(data.train, few_items=True).compares_items
     with report._checking("whether the scores depend on the batch size"):
         for name, large, small, size in probes.scores_by_batching(scored):
             is_loss = name == "loss" or name.startswith("loss_")

@@ -196,8 +196,6 @@ class LossWatch(TorchFunctionMode):
         compares_items: There was a matrix of items by items, as in a contrastive loss.
     """
 
-    broadcast = None  # Training itself refuses a broadcast.
-
     def __init__(self, items: int | None) -> None:
         self.compares_items = False
         self._items = items

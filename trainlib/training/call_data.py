@@ -195,6 +195,6 @@ def _transforms_of(inputs: list[DataInput]) -> str:
     description = Description()
     for number, each in enumerate(inputs):
         if isinstance(view := each.data, DatasetView):
-            transforms = [view.post_transform, *(transform for transform, _ in view._steps)]
+            transforms = [view.post_transform, *(transform for transform, _ in view._transforms)]
             description.add(str(number), transforms)
     return digest(repr(sorted(description.code.items())))

@@ -5,6 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from trainlib import config as configs
+from trainlib.checkpoint import migrations
 from trainlib.checkpoint.paths import AnyPath
 from trainlib.checkpoint.schema import CallState
 from trainlib.checkpoint.sessions import read_record, sessions_with
@@ -88,14 +89,10 @@ class Changes:
 
 
 def _identity_of(saved: CallState, call: CallState) -> Identity:
-    """Release 0.1.0 kept only the arguments of a call, so nothing else can be compared."""
     if "identity" in saved:
         return saved["identity"]
-    old, new = saved["arguments"], call["arguments"]
-    found = {name: old[name] for name in ("lr", *LIMITS) if name != "lr" or old[name] is not None}
-    if without_objects(old["train_fingerprint"]) != without_objects(new["train_fingerprint"]):
-        found["the training data"] = old["train_fingerprint"]
-    return found
+    old, new = (without_objects(each["arguments"]["train_fingerprint"]) for each in (saved, call))
+    return migrations.identity_from_arguments(saved["arguments"], has_other_data=old != new)
 
 
 def matching_session(
@@ -132,17 +129,12 @@ def matching_session(
 def _distance_of_old(
     session: AnyPath, about: Mapping[str, Any], outline: str, own: Identity
 ) -> int | None:
-    """Release 0.1.0 recorded less of a run. Its sessions rank after all newer ones."""
+    """A session that has recorded no identity ranks after all that have."""
     record: Mapping[str, Any] = {}
     with suppress(SessionError):
         record = read_record(session)
-    if record.get("state") in ("finished", "stopped early"):
-        options = record.get("options", {})
-        has_same_limits = all(options.get(name) == own[name] for name in LIMITS)
-        if own[SEED] not in (None, record.get("seed")) or (
-            has_same_limits and options.get("batch_size") != own["batch_size"]
-        ):
-            return None
+    if migrations.is_another_finished_run(record, own):
+        return None
     if outline in about["identities"]:
         return len(own)
     # It knew objects by their type alone. Once it has been resumed, its record tells them apart.
