@@ -1,4 +1,6 @@
-"""What users can call. Programs rely on every line of surface.txt: add to it, never change it.
+"""What users can call. surface.txt pins what the manual's API reference shows, and no more.
+
+Add to it freely. A line that changes or goes needs its upgrade step in CHANGELOG.md.
 
 The lines say nothing of where a thing is defined, and their order is free. A new optional parameter
 gets a line of its own, so the line of the first signature stays as it is. A new key of a nested
@@ -25,6 +27,7 @@ from trainlib import ArrayDataset, Callback, Supervised, Trainer
 from trainlib.cli import main
 
 PINNED = Path(__file__).with_name("surface.txt").read_text().splitlines()
+REFERENCE = (Path(__file__).parents[1] / "docs/api.md").read_text()
 OPERATORS = {"__len__", "__getitem__", "__getitems__", "__contains__", "__add__", "_repr_html_"}
 FOREIGN_BASES = (nn.Module, Dataset, Sequence, Exception)
 
@@ -95,6 +98,8 @@ def member_names(name, kind, instance):
     found = {m for m in found if not m.startswith("_") or m in OPERATORS or m == "__init__"}
     pinned = {match[1] for line in PINNED if (match := re.match(rf"{name}\.(\w+)", line))}
     found |= {member for member in pinned if hasattr(kind, member) or hasattr(instance, member)}
+    if shown := re.search(rf"trainlib.{name}\n +options:\n +members: \[(.*)\]", REFERENCE):
+        found &= {"__init__", *shown[1].split(", ")}
     return found - {"__init__"} if kind is trainlib.Transform else found
 
 

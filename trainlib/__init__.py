@@ -6,7 +6,7 @@ from trainlib.callbacks.profiler import Profiler
 from trainlib.callbacks.time_limit import TimeLimit
 from trainlib.callbacks.trackers import ClearMLTracker, MLflowTracker, WandbTracker
 from trainlib.checkpoint.history import History
-from trainlib.checkpoint.sessions import Session
+from trainlib.checkpoint.session import Session
 from trainlib.data.arrays import ArrayDataset
 from trainlib.data.combine import ZippedDataset
 from trainlib.data.dataset import BatchedDataset

@@ -12,11 +12,12 @@ from trainlib.callbacks.facts import settings
 from trainlib.callbacks.matrices import Matrix, cell_text, separate
 from trainlib.callbacks.rows import Rows
 from trainlib.callbacks.text import printable, table
+from trainlib.checkpoint.finding import find_session, sessions_in
+from trainlib.checkpoint.format import to_json
 from trainlib.checkpoint.history import History, brief
 from trainlib.checkpoint.inspection import SessionReport
 from trainlib.checkpoint.joining import join
 from trainlib.checkpoint.paths import local_path, to_path
-from trainlib.checkpoint.sessions import find_session, sessions_in, to_json
 from trainlib.checkpoint.studies import is_study, read_study, studies_in
 from trainlib.errors import SessionError, TrainlibError
 from trainlib.plot import plot_history

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from trainlib.arguments import arguments_of
-from trainlib.checkpoint.local import patiently
+from trainlib.checkpoint.local import retry_rename
 from trainlib.copying import copy_module
 from trainlib.errors import TrainlibError, check_choice, listed, logger, optional_import
 from trainlib.export_branches import ValueReads, is_in_torch, sizes_on_other_branches
@@ -62,7 +62,7 @@ def export(
                 _write_program(estimator, draft, batch, metadata)
         # An ONNX model over 2 GB has its weights beside it, and they go first.
         for file in sorted(draft.parent.iterdir(), key=draft.__eq__):
-            patiently(partial(os.replace, file, path.with_name(file.name)))
+            retry_rename(partial(os.replace, file, path.with_name(file.name)))
 
 
 def _write_weights(estimator: nn.Module, path: Path, metadata: Metadata) -> None:

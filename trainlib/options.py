@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 from torch.utils.data import Dataset
 from typing_extensions import TypedDict
 
-from trainlib.checkpoint.sessions import check_session_name
+from trainlib.checkpoint.finding import check_session_name
 from trainlib.data.split import Key
 from trainlib.directions import mode_by_name
 from trainlib.errors import check_callable, check_choice, check_count, check_names, check_number

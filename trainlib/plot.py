@@ -12,9 +12,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from trainlib.callbacks.columns import select, split
 from trainlib.callbacks.matrices import Matrix, cell_text, separate
 from trainlib.callbacks.text import printable
-from trainlib.checkpoint import sessions
+from trainlib.checkpoint.finding import session_at
 from trainlib.checkpoint.history import History
 from trainlib.checkpoint.paths import absolute, local_path, to_path
+from trainlib.checkpoint.session import Session
 from trainlib.checkpoint.studies import MeanHistory, StudyRecord, is_study, read_study
 from trainlib.errors import check_choice, optional_import
 
@@ -88,7 +89,7 @@ def _runs(given: Any, is_alone: bool) -> Sequence[History]:
     if isinstance(given, str | os.PathLike):
         if is_study(path := absolute(to_path(given))):
             return read_study(path).curves(with_name=not is_alone)
-        return [sessions.read_history(sessions.session_at(path))]
+        return [Session.at(session_at(path)).history]
     if hasattr(given, "_record"):
         record: StudyRecord = given._record()
         return record.curves(with_name=not is_alone)

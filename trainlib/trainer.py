@@ -22,7 +22,7 @@ from trainlib.callbacks.console_meter import ConsoleMeter
 from trainlib.callbacks.tensorboard import TensorBoard
 from trainlib.checkpoint.history import History, brief
 from trainlib.checkpoint.paths import AnyPath, absolute, local_path, to_path
-from trainlib.checkpoint.sessions import Session
+from trainlib.checkpoint.session import Session
 from trainlib.checkpoint.settings import CheckpointKwargs, CheckpointSettings
 from trainlib.config import plain_config
 from trainlib.data.dataset import BatchedDataset, I

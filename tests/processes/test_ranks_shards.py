@@ -17,8 +17,8 @@ from torch import nn
 from torch.distributed.tensor import DTensor
 
 from trainlib import CheckpointError, Estimator, SessionError, Trainer
-from trainlib.checkpoint import shards
 from trainlib.cli import main
+from trainlib.distributed import saver
 
 
 class Stack(Estimator):
@@ -196,7 +196,7 @@ def test_a_write_that_fails_on_one_rank_commits_nothing(background):
 
 
 def on_separate_disks():
-    shards.SECONDS_TO_APPEAR = 0.1
+    saver.SECONDS_TO_APPEAR = 0.1
     with pytest.raises(SessionError, match="process 1 does not see what process 0 has written"):
         sharded(Stack(), f"disk-{rank()}").train(items(), **OPTIONS)
 

@@ -30,7 +30,8 @@ from session_kit import (
 from torch import nn
 
 from trainlib import Callback, CheckpointError
-from trainlib.checkpoint import background, saver
+from trainlib.checkpoint import background
+from trainlib.distributed import saver
 
 pytestmark = pytest.mark.usefixtures("device")
 

@@ -8,7 +8,6 @@ import subprocess
 import sys
 import threading
 import time
-from dataclasses import asdict
 from functools import cache
 from pathlib import Path
 
@@ -126,7 +125,7 @@ def test_session_open_and_the_options_are_stored_nowhere(bucket, capsys, caplog)
     assert session.history["val/loss"] == trainer.session.history["val/loss"] != []
     printed = capsys.readouterr().out
     assert f"{bucket.url}/logs/50% [a]*" in printed
-    shown = repr([session, vars(session), asdict(session), trainer, trainer.facts, printed])
+    shown = repr([session, vars(session), trainer, trainer.facts, printed])
     contents = [
         pickle.dumps(session),
         (shown + caplog.text).encode(),

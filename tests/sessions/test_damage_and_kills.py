@@ -458,3 +458,26 @@ def test_resume_state_is_kept_for_the_newest_two_only():
 def test_the_best_and_the_last_epoch_are_saved_whatever_the_interval():
     run(Scores(2, 1, 3, 3, 3), max_epochs=5, chkpt_every=None, monitor="score")
     assert labels() == ["epoch-1", "epoch-2", "epoch-5"]
+
+
+def files_and_contents():
+    return {path: path.read_bytes() for path in Path("chkpt").rglob("*") if path.is_file()}
+
+
+@pytest.mark.parametrize("next_write", ["train", "save_model"])
+def test_loading_writes_nothing_and_the_next_write_saves_what_an_error_left(next_write):
+    def fail(trainer):
+        raise ZeroDivisionError
+
+    trainer = make(Scores(2, 1, 3), AtEpoch(2, fail), model=Plain)
+    with pytest.raises(ZeroDivisionError):
+        train(trainer, session_name="run", monitor="score")
+    before = files_and_contents()
+    for which, epoch in ((1, 1), ("latest", 2), (1, 1), ("best", 2), (1, 1)):
+        trainer.load_model(which)
+        assert weights(trainer.estimator) == expected(epoch)[0]
+    assert files_and_contents() == before
+
+    train(trainer, monitor="score") if next_write == "train" else trainer.save_model()
+    (other := make(model=Plain)).load_model(2, session="run")
+    assert weights(other.estimator) == expected(2)[0]

@@ -14,8 +14,7 @@ from trainlib.callback import Callback
 from trainlib.callbacks.console import clear_bars
 from trainlib.callbacks.text import table
 from trainlib.checkpoint.paths import FILE_ERRORS, to_path, written_locally
-from trainlib.checkpoint.session_files import is_taken_over
-from trainlib.checkpoint.sessions import directories_of
+from trainlib.checkpoint.writer import is_taken_over
 from trainlib.errors import check_count, logger, warn_unwritten
 
 if TYPE_CHECKING:
@@ -95,8 +94,7 @@ class Profiler(Callback):
         logger.info("time per step, over %d steps:\n%s", steps, self.table)
         if is_taken_over(session := trainer.session):
             return
-        checkpoints, logs = directories_of(session)
-        directory = self._directory or logs or checkpoints or Path()
+        directory = self._directory or session.tblog_path or session.chkpt_path or Path()
         path = directory / f"{session.name}-step-{trainer.step}.pt.trace.json"
         try:
             with written_locally(path) as file:

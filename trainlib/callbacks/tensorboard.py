@@ -23,8 +23,7 @@ from trainlib.callbacks.event_files import disk_errors_reported, event_files, re
 from trainlib.callbacks.facts import settings
 from trainlib.callbacks.heatmap import heatmap
 from trainlib.callbacks.matrices import separate
-from trainlib.checkpoint.session_files import is_taken_over
-from trainlib.checkpoint.sessions import directories_of
+from trainlib.checkpoint.writer import is_taken_over
 from trainlib.errors import first_line, logger, warn_unwritten
 from trainlib.estimator import modes_kept
 from trainlib.rng import seeded
@@ -65,7 +64,7 @@ class TensorBoard(Callback):
         self._guard = ExitStack()
 
     def on_train_start(self, trainer: Trainer[Any, Any]) -> None:
-        if self._is_own and (directory := directories_of(trainer.session)[1]) is not None:
+        if self._is_own and (directory := trainer.session.tblog_path) is not None:
             files = event_files(
                 directory, self._purge_step, partial(is_taken_over, trainer.session)
             )

@@ -18,6 +18,7 @@ from trainlib.callbacks import sender
 from trainlib.callbacks.columns import scalars
 from trainlib.callbacks.facts import settings
 from trainlib.callbacks.matrices import separate
+from trainlib.checkpoint.finding import storage_at
 from trainlib.checkpoint.format import (
     EMA_WEIGHTS,
     MANIFEST,
@@ -27,9 +28,9 @@ from trainlib.checkpoint.format import (
     name_of_epoch,
 )
 from trainlib.checkpoint.paths import FILE_ERRORS, AnyPath, local_copy
-from trainlib.checkpoint.session_files import is_taken_over
-from trainlib.checkpoint.sessions import Session, directories_of, storage_at
+from trainlib.checkpoint.session import Session
 from trainlib.checkpoint.storage import Storage
+from trainlib.checkpoint.writer import is_taken_over
 from trainlib.errors import is_pruning, logger
 
 if TYPE_CHECKING:
@@ -62,7 +63,7 @@ class _Delivery:
 
     def read_receipt(self, home: Session, last_step: int) -> None:
         """Rows after `last_step` are from a run that was lost, and will be made and sent again."""
-        self._home, directory = home, directories_of(home)[0]
+        self._home, directory = home, home.chkpt_path
         self._receipt = None if directory is None else directory / f"tracker-{self.key}.json"
         if self._receipt is not None:
             with suppress(*FILE_ERRORS, ValueError, KeyError, TypeError):
@@ -144,7 +145,7 @@ class Tracker(Callback, ABC):
         if queue is None or not self._is_in_call:
             return
         self._is_in_call, self._upload_seconds = False, 0.0
-        directory = None if is_taken_over(trainer.session) else directories_of(trainer.session)[0]
+        directory = None if is_taken_over(trainer.session) else trainer.session.chkpt_path
         queue.finish(
             partial(self._send_rest, delivery, _rows_after(trainer, delivery.sent_step)),
             partial(self._send_weights, directory, trainer.best_epoch),

@@ -6,12 +6,15 @@ docs/format.md describes the same for users. What state.pt holds is in `schema`.
 from __future__ import annotations
 
 import json
+import math
 import re
 import zlib
 from collections.abc import Iterable, Mapping
+from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
 from trainlib.errors import CheckpointError
+from trainlib.tree import map_leaves
 
 FORMAT = 2  # The newest. A checkpoint that format 1 can hold is written in format 1.
 RECORD, HISTORY = "session.json", "history.jsonl"
@@ -83,6 +86,19 @@ def is_state_file(name: str) -> bool:
 def is_own_file(name: str) -> bool:
     """Whether trainlib may have written it into a checkpoint's directory."""
     return name in (MANIFEST, WEIGHTS, EMA_WEIGHTS, STATE, FROZEN) or is_shard_file(name)
+
+
+def timestamp() -> str:
+    return datetime.now(UTC).isoformat(timespec="microseconds")
+
+
+def to_json(value: Any, indent: int | None = None) -> str:
+    """Strict JSON, which has no NaN or infinity: they become null."""
+
+    def finite(leaf: Any) -> Any:
+        return None if isinstance(leaf, float) and not math.isfinite(leaf) else leaf
+
+    return json.dumps(map_leaves(finite, value), indent=indent) + "\n"
 
 
 def manifest_text(about: Mapping[str, Any], files: Mapping[str, Mapping[str, int]]) -> str:

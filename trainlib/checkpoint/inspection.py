@@ -4,11 +4,11 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
-from trainlib.checkpoint import sessions
 from trainlib.checkpoint.files import read_manifest, verify_file
 from trainlib.checkpoint.format import MANIFEST, RECORD, STATE, CheckpointName, is_state_file
 from trainlib.checkpoint.history import History
 from trainlib.checkpoint.paths import AnyPath, RemoteError
+from trainlib.checkpoint.session import Session
 from trainlib.errors import CheckpointError, SessionError
 from trainlib.redaction import redacted_text
 
@@ -24,12 +24,13 @@ class SessionReport:
             path.resolve().name if isinstance(path, Path) and path.name in ("", "..") else path.name
         )
         self.faults: list[str] = []
-        self._storage = sessions.storage_at(path)
+        session = Session.at(path)
+        self._storage = session.storage
         # Asked on both sides of the read, so that a run that starts or ends now is not "killed".
         was_locked = self._storage.is_locked()
         self.record: dict[str, Any] = self._tried(lambda: _record(path), {})
         self._is_running = was_locked or self._storage.is_locked()
-        self.history = self._tried(lambda: sessions.read_history(path), History())
+        self.history = self._tried(lambda: session.history, History())
         self.history.name = self.name
         self.bests: dict[str, Any] = self._tried(lambda: _bests(path), {})
 
@@ -121,7 +122,7 @@ class SessionReport:
 
 
 def _record(path: AnyPath) -> dict[str, Any]:
-    record = sessions.read_record(path)
+    record = Session.at(path).record()
     for key in ("config", "options", "sizes", "versions", "monitor_modes"):
         if not isinstance(record.get(key, {}), dict):
             raise SessionError(f"cannot read {path / RECORD}: {key!r} is not an object")
@@ -129,5 +130,5 @@ def _record(path: AnyPath) -> dict[str, Any]:
 
 
 def _bests(path: AnyPath) -> dict[str, Any]:
-    bests = sessions.read_bests(path).items()
+    bests = Session.at(path).bests().items()
     return {name: {"epoch": int(b["epoch"]), "value": float(b["value"])} for name, b in bests}

@@ -3,34 +3,35 @@
 import os
 from functools import partial
 from pathlib import Path
+from typing import Literal
 
-import torch
-from torch import nn
-
-from trainlib.checkpoint import lookup
 from trainlib.checkpoint.files import write_file
+from trainlib.checkpoint.finding import find_session
 from trainlib.checkpoint.format import MANIFEST, WEIGHTS, CheckpointName
-from trainlib.checkpoint.frozen import Omitted
-from trainlib.checkpoint.local import patiently
+from trainlib.checkpoint.loading import Omitted, read_checkpoint, read_latest
+from trainlib.checkpoint.local import retry_rename
 from trainlib.checkpoint.paths import AnyPath, to_path
-from trainlib.checkpoint.reader import CheckpointReader
-from trainlib.distributed.comm import Communicator
-from trainlib.distributed.strategy import Strategy
+from trainlib.checkpoint.session import Session
 from trainlib.plain import to_plain
 
 
-def join(root: AnyPath, source: str, epoch: int | str | None, output: Path) -> list[str]:
+def join(
+    root: AnyPath, source: str, epoch: int | Literal["best", "latest"] | None, output: Path
+) -> list[str]:
     """`source` is a checkpoint or a session. Gives the names of frozen weights that it lacks."""
     if CheckpointName.parse(output.absolute().parent.name):
         raise ValueError(f"{output} is inside a checkpoint; write it somewhere else")
-    reader = CheckpointReader(Strategy(nn.Module(), torch.device("cpu"), Communicator()), None)
     if (path := to_path(source)).is_dir() and (path / MANIFEST).is_file():
         if epoch is not None:
             raise ValueError(f"{source} is one checkpoint, and --epoch goes with a session")
-        weights = reader.read(path, WEIGHTS)[WEIGHTS]
+        files = read_checkpoint(path, WEIGHTS)
     else:
-        wanted = "latest" if epoch is None else epoch
-        weights = lookup.read_from_disk(reader, root, source, wanted, None, WEIGHTS)[WEIGHTS]
+        session = Session.at(directory := find_session(root, path))
+        if epoch is None or epoch == "latest":
+            files = read_latest(directory, session.newest_first(), [WEIGHTS]).files
+        else:
+            files = read_checkpoint(session.storage.path(session.checkpoint(epoch)), WEIGHTS)
+    weights = files[WEIGHTS]
     omitted = [key for key, value in weights.items() if isinstance(value, Omitted)]
     for key in omitted:
         del weights[key]
@@ -38,7 +39,7 @@ def join(root: AnyPath, source: str, epoch: int | str | None, output: Path) -> l
     draft = output.with_name(f".{output.name}.new")
     try:
         write_file(draft, to_plain(weights), lambda amount: None)
-        patiently(partial(os.replace, draft, output))
+        retry_rename(partial(os.replace, draft, output))
     finally:
         draft.unlink(missing_ok=True)
     return omitted

@@ -100,7 +100,7 @@ class LocalStorage(Storage):
         draft = self._text_draft(file)
         try:
             write_durably(draft, text)
-            patiently(partial(os.replace, draft, self.directory / file))
+            retry_rename(partial(os.replace, draft, self.directory / file))
         except OSError:
             with suppress(OSError):
                 draft.unlink()  # It may have taken the last of the room.
@@ -136,7 +136,7 @@ class LocalStorage(Storage):
             write_durably(draft / MANIFEST, manifest)
             sync_directory(draft)
             try:
-                patiently(partial(draft.rename, path))
+                retry_rename(partial(draft.rename, path))
             except PermissionError as error:
                 keeps_draft = True
                 raise CheckpointError(
@@ -165,7 +165,7 @@ class LocalStorage(Storage):
         if (path := self.path(name)).exists():
             # Renamed first, so that a kill never leaves half a checkpoint in sight.
             hidden = self.directory / f"{_PRUNING}{name}"
-            patiently(partial(path.rename, hidden))
+            retry_rename(partial(path.rename, hidden))
             _remove_checkpoint(hidden)
 
     def set_aside(self, name: CheckpointName) -> None:
@@ -178,7 +178,7 @@ class LocalStorage(Storage):
             ) from error
 
 
-def patiently(rename: Callable[[], object]) -> None:
+def retry_rename(rename: Callable[[], object]) -> None:
     """On Windows a rename is refused for as long as a virus scanner has a new file open."""
     for pause in _RENAME_PAUSES:
         try:

@@ -7,11 +7,10 @@ from trainlib.checkpoint.schema import Best
 
 
 class SavePolicy(NamedTuple):
-    """The options `chkpt_every`, `chkpt_every_steps` and `keep_last`."""
+    """The options `chkpt_every` and `chkpt_every_steps`."""
 
     every_epochs: int | None = None
     every_steps: int | None = None
-    keep_last: int | None = None
 
     def is_due_after_step(self, step: int) -> bool:
         return self.every_steps is not None and step % self.every_steps == 0

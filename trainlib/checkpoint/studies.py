@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from trainlib.checkpoint.history import History
 from trainlib.checkpoint.paths import AnyPath
-from trainlib.checkpoint.sessions import read_history
+from trainlib.checkpoint.session import Session
 from trainlib.errors import SessionError
 
 PLAN, RESULT = "study.json", "result.json"
@@ -141,7 +141,7 @@ def read_study(study: AnyPath) -> StudyRecord:
     members = []
     for name, about in read_plan(study)["members"].items():
         result = read_result(study / name)
-        history = read_history(study / name) if (study / name).is_dir() else History()
+        history = Session.at(study / name).history if (study / name).is_dir() else History()
         members.append(MemberRecord(about["point"], result and result["scores"], history))
     return StudyRecord(study.name, members)
 

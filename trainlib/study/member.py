@@ -13,9 +13,9 @@ from weakref import WeakValueDictionary
 from torch import Tensor
 
 from trainlib.callbacks.time_limit import TimeLimit
+from trainlib.checkpoint.finding import storage_at
 from trainlib.checkpoint.history import History
 from trainlib.checkpoint.paths import AnyPath, to_path
-from trainlib.checkpoint.sessions import storage_at
 from trainlib.checkpoint.studies import RESULT
 from trainlib.config import plain_value
 from trainlib.data.features import Features

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from trainlib.checkpoint.finding import is_session, storage_at
 from trainlib.checkpoint.paths import FILE_ERRORS, AnyPath
-from trainlib.checkpoint.sessions import is_session, storage_at
 from trainlib.checkpoint.studies import PLAN, STUDY_FORMAT, is_study, read_plan
 from trainlib.config import differences, plain_value
 from trainlib.data.fingerprint import digest, digest_positions, without_objects

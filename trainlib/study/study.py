@@ -16,9 +16,10 @@ from typing_extensions import TypedDict, Unpack
 
 from trainlib.callback import Callback
 from trainlib.callbacks.rows import Rows
+from trainlib.checkpoint.finding import check_session_name, new_session_name
 from trainlib.checkpoint.history import History
 from trainlib.checkpoint.paths import absolute, to_path
-from trainlib.checkpoint.sessions import check_session_name, new_session_name, read_history
+from trainlib.checkpoint.session import Session
 from trainlib.checkpoint.settings import CheckpointKwargs
 from trainlib.checkpoint.studies import MemberRecord, StudyRecord, read_result
 from trainlib.config import plain_config
@@ -333,7 +334,7 @@ class Study(Generic[I, K]):
                 outcome.result and outcome.result["scores"],
             )
             if with_histories and directory is not None and outcome.result is not None:
-                history = read_history(directory / member.name)
+                history = Session.at(directory / member.name).history
             members.append(MemberRecord(member.point.plain, scores, history))
         return StudyRecord(self._name, members)
 

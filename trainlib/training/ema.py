@@ -12,13 +12,13 @@ from torch.nn.parameter import is_lazy
 from trainlib import torch_compat
 from trainlib.arguments import overrides
 from trainlib.backup import leaving_no_mark
-from trainlib.checkpoint.frozen import Omitted
-from trainlib.checkpoint.weights import ModuleWeights
+from trainlib.checkpoint.loading import Omitted
 from trainlib.copying import copy_module
 from trainlib.devices import is_dense
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import check_number
 from trainlib.estimator import Estimator, modes_kept
+from trainlib.model.weights import ModuleWeights
 from trainlib.tree import HALF_DTYPES
 
 _AVERAGED = (torch.float32, torch.float64)  # Float8 holds the codes of quantised weights.

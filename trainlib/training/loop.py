@@ -1,7 +1,7 @@
 """The training loop."""
 
-from trainlib.checkpoint.manager import CheckpointManager
 from trainlib.training.batches import BatchPreparer
+from trainlib.training.checkpointer import Checkpointer
 from trainlib.training.evaluation import EpochEvaluator
 from trainlib.training.hooks import CallbackList
 from trainlib.training.interrupts import StopRequest
@@ -16,7 +16,7 @@ def fit(
     step: Step,
     evaluate: EpochEvaluator,
     callbacks: CallbackList,
-    checkpoints: CheckpointManager,
+    checkpoints: Checkpointer,
     stop: StopRequest,
 ) -> None:
     """Train from wherever `state` stands until it is finished or a stop is requested.
@@ -46,6 +46,6 @@ def fit(
             if state.is_evaluation_due():
                 callbacks.on_evaluate(row)
             row = state.record(row)  # History, early stopping and per-epoch schedulers.
-            checkpoints.session_files.write_history([row], append=True)
+            checkpoints.writer.write_history([row], append=True)
             callbacks.on_epoch_end(row)
         checkpoints.after_epoch(state)

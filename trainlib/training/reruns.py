@@ -6,9 +6,10 @@ from typing import Any
 
 from trainlib import config as configs
 from trainlib.checkpoint import migrations
+from trainlib.checkpoint.finding import sessions_in
 from trainlib.checkpoint.paths import AnyPath
 from trainlib.checkpoint.schema import CallState
-from trainlib.checkpoint.sessions import read_record, sessions_with
+from trainlib.checkpoint.session import Session
 from trainlib.data.fingerprint import without_objects
 from trainlib.errors import SessionError, listed, logger
 from trainlib.identity import (
@@ -107,7 +108,7 @@ def matching_session(
     `identities` has the call's identity under each outline by which its session may be known.
     """
     outlines = [*identities, *map(without_objects, identities)]
-    ranked, alike = [], sessions_with(root, outlines, excluded)
+    ranked, alike = [], _sessions_with(root, outlines, excluded)
     for name, about in alike.items():
         if configs.differences(about.get("config", {}), config):
             continue
@@ -126,13 +127,31 @@ def matching_session(
     return max(ranked)[2] if ranked else None
 
 
+def _sessions_with(
+    root: AnyPath, identities: Collection[str], excluded: Collection[str]
+) -> dict[str, dict[str, Any]]:
+    """By name, the newest manifest of each session that has one of these `identities`."""
+    found = {}
+    for path in sessions_in(root):
+        session = Session.at(path)
+        if path.name not in excluded and session.storage.names():
+            try:
+                about = session.newest_manifest() or session.record()
+            except SessionError:
+                continue
+            known = about.get("identities")
+            if isinstance(known, list) and any(each in known for each in identities):
+                found[path.name] = about
+    return found
+
+
 def _distance_of_old(
     session: AnyPath, about: Mapping[str, Any], outline: str, own: Identity
 ) -> int | None:
     """A session that has recorded no identity ranks after all that have."""
     record: Mapping[str, Any] = {}
     with suppress(SessionError):
-        record = read_record(session)
+        record = Session.at(session).record()
     if migrations.is_another_finished_run(record, own):
         return None
     if outline in about["identities"]:

@@ -1,6 +1,5 @@
 """Which session a trainer works on, and the trainer's methods that need not have one yet."""
 
-import json
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
@@ -9,34 +8,20 @@ from typing import Any
 
 from torch.nn.parameter import is_lazy
 
-from trainlib.checkpoint import lookup
 from trainlib.checkpoint.files import read_manifest
-from trainlib.checkpoint.format import (
-    CHANGED_FIELDS,
-    EMA_WEIGHTS,
-    FEATURES,
-    MANIFEST,
-    WEIGHTS,
-    CheckpointName,
-)
-from trainlib.checkpoint.manager import CheckpointManager
-from trainlib.checkpoint.paths import AnyPath, absolute, local_copy
-from trainlib.checkpoint.reader import CheckpointReader
-from trainlib.checkpoint.sessions import (
-    directories_of,
-    is_session,
-    new_session_name,
-    read_record,
-    session_in,
-)
-from trainlib.checkpoint.weights import ModuleWeights
-from trainlib.data.features import Features
+from trainlib.checkpoint.finding import new_session_name
+from trainlib.checkpoint.format import CHANGED_FIELDS, EMA_WEIGHTS, WEIGHTS, CheckpointName
+from trainlib.checkpoint.paths import AnyPath, absolute
+from trainlib.checkpoint.session import Session, best_epoch
 from trainlib.data.fingerprint import digest, without_objects
-from trainlib.errors import CheckpointError, SessionError, optional_import
+from trainlib.errors import CheckpointError, SessionError
 from trainlib.identity import Definition, Identity, option_parts
+from trainlib.model.loading import Loaded, WeightsReader, features_of, is_path
+from trainlib.model.weights import ModuleWeights
 from trainlib.options import Options
 from trainlib.training.aligning import changed_fields
 from trainlib.training.call_data import CallData
+from trainlib.training.checkpointer import Checkpointer
 from trainlib.training.provenance import Provenance, WeightsWatch
 from trainlib.training.reruns import matching_session
 from trainlib.training.session import TrainerSetup, TrainingSession
@@ -60,7 +45,9 @@ class SessionSelector:
         self._chkpt_dir = chkpt_dir
         self.directories = chkpt_dir, tblog_dir
         self._comm = setup.strategy.comm
-        self._reader = CheckpointReader(setup.strategy, setup.chkpt_settings.storage_options)
+        self._reader = WeightsReader(
+            setup.strategy, chkpt_dir, setup.chkpt_settings.storage_options
+        )
         self._left: frozenset[str] = frozenset()  # Sessions that `resume_latest` passes over.
         self._loaded: AnyPath | None = None  # What `load_model` has read since the last call.
 
@@ -119,7 +106,7 @@ class SessionSelector:
             finally:
                 has_trained = session.state is not None and session.state.progress.step > 0
                 if session is not previous and not has_trained:
-                    session.checkpoints.session_files.discard()
+                    session.checkpoints.writer.discard()
                     self.current, self._left = previous, left
                 self._publish_progress()
 
@@ -173,19 +160,16 @@ class SessionSelector:
         if "trained_on" in saved:
             known = replace(known, trained_on=known.trained_on.loaded(saved["trained_on"]))
         if not any(are_seen) and session.state is None:
-            directory, name = (
-                directories_of(session.checkpoints.session)[0],
-                session.checkpoints.latest,
-            )
+            directory, name = session.checkpoints.session.chkpt_path, session.checkpoints.latest
             assert directory is not None
-            features = self._comm.on_main(lambda: _features_of(directory / str(name)))
+            features = self._comm.on_main(lambda: features_of(directory / str(name)))
             known = Provenance(features, known.trained_on)
         return given.splits(known, as_stored)
 
     def _refuse_other_start(self, session: TrainingSession) -> None:
         """A resume goes on from the newest checkpoint, and would drop an older one just loaded."""
         loaded, saved = self._loaded, session.unused_checkpoint
-        directory = directories_of(session.checkpoints.session)[0]
+        directory = session.checkpoints.session.chkpt_path
         if loaded is None or saved is None or str(loaded.parent) != str(directory):
             return
         if self._comm.on_main(lambda: read_manifest(loaded)["step"]) != saved["progress"]["step"]:
@@ -210,15 +194,11 @@ class SessionSelector:
             checkpoints.identities.remove(vague)
         checkpoints.add_identity(outline)
         yield
-        if (
-            replaces
-            and self._comm.is_main
-            and (directory := directories_of(checkpoints.session)[0])
-        ):
+        if replaces and self._comm.is_main and checkpoints.session.chkpt_path:
             # A call that has nothing left to do saves no checkpoint that would say so.
             with suppress(SessionError):
-                record = {**read_record(directory), "identities": checkpoints.identities}
-                checkpoints.session_files.update_record(**record)
+                record = {**checkpoints.session.record(), "identities": checkpoints.identities}
+                checkpoints.writer.update_record(**record)
 
     @contextmanager
     def _identity_kept(self, data: DataSplits) -> Iterator[None]:
@@ -248,9 +228,9 @@ class SessionSelector:
     def _new_session(self, name: str | None = None, may_exist: bool = False) -> TrainingSession:
         chosen = name or self._comm.on_main(new_session_name)
         roots = self.directories
-        session = session_in(chosen, *(None if root is None else root / chosen for root in roots))
+        session = Session(chosen, *(None if root is None else root / chosen for root in roots))
         setup = self.setup
-        checkpoints = CheckpointManager(
+        checkpoints = Checkpointer(
             session, setup.config, setup.chkpt_settings, setup.strategy, setup.meter, may_exist
         )
         return TrainingSession(self.setup, checkpoints)
@@ -277,11 +257,10 @@ class SessionSelector:
         if current is not None and current.checkpoints.is_open:
             current.checkpoints.wait()
         elif current is not None:
-            if session is None and not lookup.is_path(epoch):
-                self._comm.on_main(current.checkpoints.session_files.confirm_id)
-            current.checkpoints.rescue(current.state_worth_saving())
-        self._reader.last_read = None
-        files = self._read(epoch, session, monitor, file)
+            if session is None and not is_path(epoch):
+                self._comm.on_main(current.checkpoints.writer.confirm_id)
+            current.checkpoints.hold_unsaved(current.state_worth_saving())
+        files, source = self._read(epoch, session, monitor, file)
         if file not in files:
             raise CheckpointError(
                 "that checkpoint holds no average of the weights (EMA); "
@@ -291,57 +270,28 @@ class SessionSelector:
         weights = current.weights if current else ModuleWeights(setup.estimator, setup.strategy)
         with self.weights.changing():
             weights.load_state_dict(files[file])
-            self.weights.provenance = self._provenance_of(epoch)
+            self.weights.provenance = self._provenance_of(epoch, source)
 
-    def _provenance_of(self, epoch: Any) -> Provenance:
+    def _provenance_of(self, epoch: Any, source: AnyPath | None) -> Provenance:
         """Return that of weights that were just loaded. This trainer knows its own sessions'."""
-        own, source = self.weights.provenance or Provenance(), self._reader.last_read
-        if lookup.is_path(epoch):
-            source = absolute(self._reader.path(epoch))
+        own = self.weights.provenance or Provenance()
         if source is None:  # The current session has read them.
             return Provenance() if epoch == 0 else replace(own)
-        features = self._comm.on_main(lambda: _features_of(source))
+        features = self._comm.on_main(lambda: features_of(source))
         checkpoint = source if CheckpointName.parse(source.name) else source.parent
         self._loaded, name = absolute(checkpoint), CheckpointName.parse(checkpoint.name)
         sessions = self._left | ({self.current.name} if self.current else set())
         is_own = name is not None and name.number > 0 and checkpoint.parent.name in sessions
         return Provenance(features, own.trained_on) if is_own else Provenance(features)
 
-    def _read(self, epoch: Any, session: str | None, monitor: str | None, file: str) -> Any:
+    def _read(self, epoch: Any, session: str | None, monitor: str | None, file: str) -> Loaded:
         current = self.current
         if current is not None and session in (None, current.name):
             if current.state is not None and epoch == "best":
-                epoch = lookup.best_epoch(current.state.early_stopping.bests, monitor)
+                epoch = best_epoch(current.state.early_stopping.bests, monitor)
+            if epoch == "latest" and (held := current.checkpoints.held_epoch) is not None:
+                epoch = held
             if isinstance(epoch, Integral) and not isinstance(epoch, bool):  # It may be in memory.
-                return current.checkpoints.read_epoch(int(epoch), file)
+                return Loaded(current.checkpoints.read_epoch(int(epoch), file), None)
             session = current.checkpoints.session.chkpt_dir
-        return lookup.read_from_disk(self._reader, self._chkpt_dir, session, epoch, monitor, file)
-
-
-def _features_of(source: AnyPath) -> Features:
-    """Return those of the weights in a checkpoint or a file, as far as they are recorded."""
-    with suppress(CheckpointError, SessionError, TypeError, ValueError):
-        if source.name.endswith(".safetensors"):
-            return _exported_features(source)
-        checkpoint = source.parent if source.name in (WEIGHTS, EMA_WEIGHTS) else source
-        if (checkpoint / MANIFEST).is_file():
-            manifest = read_manifest(checkpoint)
-            if (record := manifest.get(FEATURES)) is None and is_session(checkpoint.parent):
-                record = read_record(checkpoint.parent)
-            changed = frozenset(manifest.get(CHANGED_FIELDS, ()))
-            return replace(Features.from_record(record or {}), changed_fields=changed)
-    return Features()
-
-
-def _exported_features(file: AnyPath) -> Features:
-    with (
-        local_copy(file) as path,
-        optional_import("safetensors", "this file").safe_open(path, "pt") as opened,
-    ):
-        metadata = opened.metadata() or {}
-    # JSON has made text of the numbers that a tuple's fields have for names.
-    classes, columns = (
-        {int(k) if k.isdecimal() else k: v for k, v in json.loads(metadata.get(key, "{}")).items()}
-        for key in ("classes", "columns")
-    )
-    return Features(classes, columns)
+        return self._reader.read(epoch, session, monitor, file)

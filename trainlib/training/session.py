@@ -14,12 +14,11 @@ import torch
 from trainlib.arguments import overrides
 from trainlib.callback import Callback
 from trainlib.checkpoint.format import EMA_WEIGHTS, FEATURES, WEIGHTS, CheckpointName, name_of_epoch
-from trainlib.checkpoint.manager import CheckpointManager
 from trainlib.checkpoint.paths import RemoteError
 from trainlib.checkpoint.policy import SavePoint, SavePolicy
+from trainlib.checkpoint.retention import Retention
 from trainlib.checkpoint.schema import CallEnd, CallState, Snapshot, WeightsFile, from_files
 from trainlib.checkpoint.settings import CheckpointSettings
-from trainlib.checkpoint.weights import ModuleWeights
 from trainlib.config import Config
 from trainlib.devices import described
 from trainlib.distributed.strategy import Strategy
@@ -27,10 +26,12 @@ from trainlib.errors import CheckpointError, SessionError, TrainlibError, is_pru
 from trainlib.estimator import Estimator
 from trainlib.identity import Identity, brief
 from trainlib.meter import Meter
+from trainlib.model.weights import ModuleWeights
 from trainlib.options import Options
 from trainlib.rng import borrowed, draw_seed, fold_in, seeded
 from trainlib.training import calls, reruns
 from trainlib.training.batches import BatchPreparer
+from trainlib.training.checkpointer import Checkpointer
 from trainlib.training.hooks import CallbackList
 from trainlib.training.interrupts import StopRequest
 from trainlib.training.precision import Precision
@@ -82,7 +83,7 @@ class TrainingSession:
         first_step_to_log: What earlier calls logged at this step or later is out of date.
     """
 
-    def __init__(self, setup: TrainerSetup, checkpoints: CheckpointManager) -> None:
+    def __init__(self, setup: TrainerSetup, checkpoints: Checkpointer) -> None:
         self.name = checkpoints.session.name
         self.checkpoints = checkpoints
         self.weights = ModuleWeights(setup.estimator, setup.strategy, checkpoints.frozen)
@@ -326,15 +327,16 @@ class TrainingSession:
     ) -> Iterator[None]:
         """The block in which the loop runs. Afterwards the call is saved, recorded and ended."""
         checkpoints, options = self.checkpoints, state.options
-        policy = SavePolicy(options.chkpt_every, options.chkpt_every_steps, options.keep_last)
-        checkpoints.before_training(state, policy, stop.request)
+        policy = SavePolicy(options.chkpt_every, options.chkpt_every_steps)
         ends = (call["end"] and call["end"]["weights"] for call in state.calls)
-        checkpoints.spare(each["checkpoint"] for each in ends if each)
+        spared = {CheckpointName.parse(each["checkpoint"]) for each in ends if each}
+        retention = Retention(options.keep_last, spared)
+        checkpoints.before_training(state, policy, retention, stop.request)
         # A script is found again by its first call, and a single call that goes on by the last.
         first_and_last = [*state.calls[:-1][:1], state.calls[-1]]
         checkpoints.about["runs"] = [brief(call.get("identity", {})) for call in first_and_last]
         checkpoints.about["end"] = None
-        checkpoints.session_files.write_history(state.history.rows, append=False)
+        checkpoints.writer.write_history(state.history.rows, append=False)
         features = data.features.to_record()
         self._write_session_json(**self.facts | features | _status(state, "running"))
         start_seed = fold_in(state.settings.seed, "start", self._comm.rank)
@@ -397,7 +399,7 @@ class TrainingSession:
 
     def _write_session_json(self, **facts: Any) -> None:
         name, identities = self.name, self.checkpoints.identities
-        self.checkpoints.session_files.update_record(identities=identities, name=name, **facts)
+        self.checkpoints.writer.update_record(identities=identities, name=name, **facts)
 
     # Between calls.
 

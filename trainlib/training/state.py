@@ -14,11 +14,11 @@ from trainlib.callback import Callback
 from trainlib.checkpoint.history import HistoryRecorder
 from trainlib.checkpoint.policy import SavePoint
 from trainlib.checkpoint.schema import RankState, Row, Snapshot
-from trainlib.checkpoint.weights import ModuleWeights
 from trainlib.devices import peak_memory_mib
 from trainlib.distributed.comm import Communicator
 from trainlib.distributed.strategy import Strategy
 from trainlib.estimator import Estimator, is_metric_object
+from trainlib.model.weights import ModuleWeights
 from trainlib.options import Options
 from trainlib.plain import to_plain
 from trainlib.rng import TrainingRNG, fold_in, seeded

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from trainlib.arguments import overrides
-from trainlib.checkpoint.foreign import LoneFile, renamings, tied_entries, unwrapped
-from trainlib.checkpoint.frozen import FrozenWeights
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError, listed, logger
+from trainlib.model.foreign import LoneFile, renamings, tied_entries, unwrapped
+from trainlib.model.frozen import FrozenWeights
 from trainlib.torch_compat import module_versions, set_module_versions, uncompiled_name
 
 

@@ -1,8 +1,9 @@
-"""Writing checkpoints, one at a time, in the foreground or in the background."""
+"""Bring each rank's part of a checkpoint to the session's writer, now or in the background."""
 
 import copy
 import os
 import secrets
+import time
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from functools import partial
@@ -13,18 +14,20 @@ from torch import Tensor
 from trainlib.checkpoint.background import BackgroundWrite, HostBuffers, WriterThread
 from trainlib.checkpoint.files import Serialised
 from trainlib.checkpoint.format import STATE, CheckpointName, is_shard_file
-from trainlib.checkpoint.frozen import with_omitted
-from trainlib.checkpoint.packing import packed, size_of
+from trainlib.checkpoint.loading import with_omitted
 from trainlib.checkpoint.policy import SavePoint
-from trainlib.checkpoint.retention import KeptCheckpoints
 from trainlib.checkpoint.settings import CheckpointSettings
 from trainlib.checkpoint.storage import Checksums, Storage
+from trainlib.checkpoint.writer import SessionWriter
 from trainlib.distributed.mailbox import Mailbox
+from trainlib.distributed.packing import packed, size_of
 from trainlib.distributed.strategy import Strategy
-from trainlib.errors import CheckpointError, logger
+from trainlib.errors import CheckpointError, SessionError, logger
 from trainlib.meter import Meter
 from trainlib.plain import from_plain, is_ordinary
+from trainlib.tree import to_cpu
 
+SECONDS_TO_APPEAR = 30.0  # A network file system may show a new file late.
 _SMALL_CHECKPOINT = 2**19
 
 
@@ -45,29 +48,35 @@ def _new_token() -> str:
 
 
 class Saver:
-    """Commits a session's checkpoints, and prunes the old ones.
+    """Saves a session's checkpoints, one at a time.
 
     Every rank calls its methods, except `join` and `close`, which involve no other rank.
 
     Attributes:
-        kept: It is up to date on the main rank, while no save is under way.
         latest: The newest checkpoint with training state that is known to be whole.
         on_failure: Called in the thread when a save fails in the background.
     """
 
     def __init__(
-        self, storage: Storage, settings: CheckpointSettings, strategy: Strategy, meter: Meter
+        self,
+        writer: SessionWriter,
+        storage: Storage,
+        settings: CheckpointSettings,
+        strategy: Strategy,
+        meter: Meter,
     ) -> None:
-        self.kept = KeptCheckpoints(storage)
+        """Only the main rank uses `writer`. The others write their shards to `storage`."""
         self.latest: CheckpointName | None = None
-        self.keep_last: int | None = None
         self.on_failure: Callable[[], None] = lambda: None
-        self._storage, self._settings, self._meter = storage, settings, meter
+        self._writer, self._storage = writer, storage
+        self._settings, self._meter = settings, meter
         self._strategy, self._comm = strategy, strategy.comm
         self._in_shards = settings.sharded and self._comm.world_size > 1
+        self._is_known_to_be_shared = False
         self._buffers = HostBuffers()
         self._size = 0  # Of the latest checkpoint, in bytes.
         self._outstanding: _Save | None = None
+        self._held: tuple[dict[str, Any], Mapping[str, Any], SavePoint] | None = None
         self._thread: WriterThread | None = None
         self._write: BackgroundWrite | None = None
         self._has_told_of_failure = False
@@ -76,6 +85,30 @@ class Saver:
     def is_outstanding(self) -> bool:
         """Whether a save has gone to the background, and the ranks have yet to see it succeed."""
         return self._outstanding is not None
+
+    @property
+    def is_holding(self) -> bool:
+        """Whether `hold` has copied a checkpoint that is not yet written."""
+        return self._held is not None
+
+    def check_storage_is_shared(self) -> None:
+        """Raise if the ranks write shards, and some do not see what the main rank writes."""
+        if not self._in_shards or self._is_known_to_be_shared:
+            return
+        comm, directory = self._comm, self._storage.directory
+        probe = directory / comm.on_main(lambda: f".probe-{secrets.token_hex(4)}")
+        comm.on_main(lambda: probe.write_bytes(b""))
+        deadline = time.monotonic() + SECONDS_TO_APPEAR
+        while not (is_seen := probe.is_file()) and time.monotonic() < deadline:
+            time.sleep(0.05)
+        seen = comm.all_gather(is_seen)
+        comm.on_main(probe.unlink)
+        if not all(seen):
+            raise SessionError(
+                f"sharded=True needs storage that all processes share, but process "
+                f"{seen.index(False)} does not see what process 0 has written in {directory}"
+            )
+        self._is_known_to_be_shared = True
 
     def save(
         self, files: Mapping[str, Any], about: Mapping[str, Any], point: SavePoint, may_defer: bool
@@ -87,8 +120,7 @@ class Saver:
         size = self._size
 
         def plan() -> tuple[CheckpointName, str, bool]:
-            self._storage.refuse_if_taken_over()  # Now, since other ranks write shards unchecked.
-            return self.kept.next_name(point), _new_token(), may_defer and self._defers(size)
+            return self._writer.next_name(point), _new_token(), may_defer and self._defers(size)
 
         name, token, defers = self._comm.on_main(plan)
         contents = self._copy_of(files, size) if defers else self._packed(files, None)
@@ -156,10 +188,9 @@ class Saver:
     def _commit(self, save: _Save, on_written: Callable[[int], None]) -> None:
         """On the main rank, in either thread."""
         try:
-            self._storage.commit(save.name, save.about, partial(self._write_all, save, on_written))
-            self.kept.add(save.name, has_state=STATE in save.files)
+            self._writer.commit(save.name, save.about, partial(self._write_all, save, on_written))
             if STATE in save.files:
-                self.kept.prune(self.keep_last, save.point.best_epochs)
+                self._writer.prune(save.name, save.point.best_epochs)
         finally:
             save.mailbox.post(save.token)
 
@@ -191,7 +222,7 @@ class Saver:
     # The outstanding save.
 
     def join(self) -> None:
-        """Wait until it has ended, in whichever way."""
+        """Block until the background save has succeeded or failed."""
         if (save := self._outstanding) is None:
             return
         self._join_own_write()
@@ -227,7 +258,7 @@ class Saver:
         """
         if (save := self._outstanding) is None:
             return None
-        if self._comm.on_main(lambda: save.name in self.kept.names):
+        if self._comm.on_main(lambda: save.name in self._writer.names):
             self.latest = save.name
         elif save.point.is_best:
             self._commit_now(
@@ -236,12 +267,12 @@ class Saver:
         self._outstanding, self._write = None, None
         return save.point if self.latest == save.name else None
 
-    def give_up(self) -> tuple[dict[str, Any], SavePoint] | None:
-        """Drop a save that cannot be written. If it is of a best epoch, give its weights."""
-        if self._in_shards:  # No rank has them whole, so they wait for the next try.
+    def failed_best(self) -> tuple[dict[str, Any], SavePoint] | None:
+        """Return the weights of a best epoch whose save has failed, and waits to be repeated."""
+        save = self._outstanding
+        if save is None or not save.point.is_best or self._in_shards:  # No rank has those whole.
             return None
-        save, self._outstanding, self._write = self._outstanding, None, None
-        if save is None or not save.point.is_best:
+        if self._comm.on_main(lambda: save.name in self._writer.names):
             return None
         weights = {
             file: value.value() if isinstance(value, Serialised) else value
@@ -249,6 +280,19 @@ class Saver:
             if file != STATE
         }
         return with_omitted(from_plain(weights)), save.point
+
+    def hold(self, files: Mapping[str, Any], about: Mapping[str, Any], point: SavePoint) -> None:
+        """Copy a checkpoint now, for `save_held` to write once the session is open."""
+        contents = packed(files, self._strategy, to_cpu, self._in_shards)
+        self._held = contents, *copy.deepcopy((about, point))
+
+    def save_held(self) -> None:
+        if self._held is not None:
+            contents, about, point = self._held
+            name, token = self._comm.on_main(lambda: (self._writer.next_name(point), _new_token()))
+            size = size_of(contents)
+            self._commit_now(_Save(name, contents, about, point, size, token, self._mailbox()))
+            self._held = None
 
     def close(self) -> None:
         """Call it before the lock is released."""
@@ -260,7 +304,6 @@ class Saver:
                 thread.close()
             self._buffers.release()
             self._size = 0  # The script may change the model before the next call.
-            self.kept.confirm()
         error = self._write and self._write.error
         if isinstance(error, Exception) and not self._has_told_of_failure:
             self._has_told_of_failure = True

@@ -7,10 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainlib.checkpoint.format import FROZEN, STATE
-from trainlib.checkpoint.shards import ShardFile
+from trainlib.checkpoint.format import FROZEN, STATE, shard_file
+from trainlib.checkpoint.shards import own_chunk
+from trainlib.distributed.comm import Communicator
 from trainlib.distributed.strategy import Strategy
-from trainlib.plain import HostCopies, to_plain
+from trainlib.plain import HostCopies, Shards, to_plain
 from trainlib.tree import leaves
 
 
@@ -43,6 +44,37 @@ def packed(
         for own in comm.gather(to_plain(files[STATE]["ranks"], f"{STATE}['ranks']", on_host)):
             result[STATE]["ranks"].update(own)
     return result
+
+
+class ShardFile:
+    """Collects this rank's shards of the tensors of one file, such as weights.pt."""
+
+    def __init__(self, file: str, comm: Communicator, to_host: Callable[[Tensor], Tensor]) -> None:
+        self.name = shard_file(file, comm.rank)
+        self.tensors: list[Tensor] = []
+        self._comm, self._to_host = comm, to_host
+        self._references: list[dict[str, Any]] = []
+        self._parts: list[tuple[int, dict[str, Any]]] = []
+        self._size = 0
+
+    def add(self, tensor: Any) -> dict[str, Any]:
+        """What stands for a sharded tensor in the file. `finish` completes it."""
+        mesh_place = zip(tensor.placements, tensor.device_mesh.get_coordinate(), strict=True)
+        is_replica = any(how.is_replicate() and index for how, index in mesh_place)
+        if (local := tensor.detach().to_local()).numel() and not is_replica:
+            part = {"file": self.name, "offset": self._size, "shape": list(local.shape)}
+            part["start"] = list(own_chunk(tensor).offsets)
+            self._parts.append((len(self._references), part))
+            self.tensors.append(self._to_host(local))
+            self._size += local.nbytes
+        self._references.append(Shards(tensor.shape, tensor.dtype, []).to_plain())
+        return self._references[-1]
+
+    def finish(self) -> None:
+        """Tell the main rank where every part is. All ranks must call it."""
+        for parts in self._comm.gather(self._parts):
+            for index, part in parts:
+                self._references[index]["parts"].append(part)
 
 
 def size_of(files: Mapping[str, Any]) -> int:

@@ -1,13 +1,12 @@
-"""When a session is saved, and which checkpoint a resume reads."""
+"""Decide when a session is saved, and what a resume reads. Here the ranks meet the disk."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Integral
 from typing import Any, Protocol
 
 from torch import Tensor
 
-from trainlib.checkpoint import lookup
 from trainlib.checkpoint.files import read_manifest
 from trainlib.checkpoint.format import (
     CHANGED_FIELDS,
@@ -17,32 +16,26 @@ from trainlib.checkpoint.format import (
     WEIGHTS,
     CheckpointName,
     name_of_epoch,
-)
-from trainlib.checkpoint.frozen import FrozenWeights
-from trainlib.checkpoint.memory import WeightsInMemory
-from trainlib.checkpoint.policy import SavePoint, SavePolicy
-from trainlib.checkpoint.reader import CheckpointReader
-from trainlib.checkpoint.saver import Saver
-from trainlib.checkpoint.schema import Snapshot, from_files, to_files
-from trainlib.checkpoint.session_files import SessionFiles
-from trainlib.checkpoint.sessions import (
-    Session,
-    directories_of,
-    newest_first,
-    storage_at,
     timestamp,
 )
+from trainlib.checkpoint.policy import SavePoint, SavePolicy
+from trainlib.checkpoint.retention import Retention
+from trainlib.checkpoint.schema import Snapshot, from_files, to_files
+from trainlib.checkpoint.session import Session
 from trainlib.checkpoint.settings import CheckpointSettings
-from trainlib.checkpoint.shards import check_shared
+from trainlib.checkpoint.writer import SessionWriter
 from trainlib.config import Config, differences
+from trainlib.distributed.reader import CheckpointReader
+from trainlib.distributed.saver import Saver
 from trainlib.distributed.strategy import Strategy
-from trainlib.errors import CheckpointError, SessionError, logger
+from trainlib.errors import CheckpointError, logger
 from trainlib.meter import Meter
-from trainlib.tree import map_tensors
+from trainlib.model.frozen import FrozenWeights
+from trainlib.tree import map_tensors, to_cpu
 
 
 class Savable(Protocol):
-    """What the manager needs of a `TrainState`."""
+    """What a `Checkpointer` needs of a `TrainState`."""
 
     def save_point(self) -> SavePoint: ...
     def snapshot(self) -> Snapshot: ...
@@ -55,14 +48,13 @@ class Savable(Protocol):
     def check_savable(self) -> None: ...
 
 
-class CheckpointManager:
+class Checkpointer:
     """Saves and reads one session's checkpoints.
 
     Every rank calls its methods, and only the main rank touches a storage, but for shards.
 
     Attributes:
-        session_files: The directories, session.json and history.jsonl. They are written on the
-            main rank alone.
+        writer: On any rank but the main one, it has no directories and writes nothing.
         identities: Fingerprints of the estimator and data of each call, by which it can be found.
         config: The trainer's, or if it has none that of the checkpoint that was resumed.
         about: More entries for each manifest. After a resume, those that the checkpoint had.
@@ -81,16 +73,16 @@ class CheckpointManager:
         self.session = session
         self.config = config
         self._strategy, self._comm = strategy, strategy.comm
-        directory, logs = directories_of(session)
-        self._disk = None if directory is None else storage_at(directory)
-        self._saver = Saver(self._disk, settings, strategy, meter) if self._disk else None
-        self._reader = CheckpointReader(strategy, settings.storage_options)
-        self._memory = WeightsInMemory()
-        self._needs_shared_storage = settings.sharded and self._comm.world_size > 1
-        leaves_out = not settings.frozen and self._disk is not None
+        written = session if self._comm.is_main else Session(session.name, None, None)
+        self.writer = SessionWriter(written, may_exist)
+        self._saver = None
+        if session.chkpt_path is not None:
+            storage = self.writer.storage if self._comm.is_main else session.storage
+            self._saver = Saver(self.writer, storage, settings, strategy, meter)
+        self._reader = CheckpointReader(strategy)
+        self._in_memory: dict[int, dict[str, Any]] = {}  # By epoch, weights that are not on disk.
+        leaves_out = not settings.frozen and self._saver is not None
         self.frozen = FrozenWeights(strategy.estimator, strategy, leaves_out)
-        places = (self._disk, logs) if self._comm.is_main else (None, None)
-        self.session_files = SessionFiles(*places, may_exist)
         self.identities: list[str] = []
         self.about: dict[str, Any] = {}
         self.config_changes: list[str] = []
@@ -104,17 +96,25 @@ class CheckpointManager:
         """The checkpoint that was saved or resumed last."""
         return self._saver.latest if self._saver else None
 
+    @property
+    def held_epoch(self) -> int | None:
+        """The newest epoch that `hold_unsaved` keeps in memory, which is newer than any on disk."""
+        return max(self._in_memory, default=None) if self._saver else None
+
     @contextmanager
     def opened(self) -> Iterator[None]:
         """A block in which this is the session's one writer."""
         if self.is_open:
             yield
             return
-        self._comm.on_main(self._open)
+        self._comm.on_main(self.writer.open)
         self.is_open = True
         try:
-            if self._saver is not None and (point := self._saver.finish_or_repeat()):
-                self._saved_at = point.position
+            if self._saver is not None:
+                if (point := self._saver.finish_or_repeat()) and not self._saver.is_holding:
+                    self._saved_at = point.position
+                self._saver.save_held()
+                self._in_memory.clear()
             yield
         finally:
             self.is_open = False
@@ -122,21 +122,7 @@ class CheckpointManager:
                 if self._saver is not None:
                     self._saver.close()
             finally:
-                self.session_files.close()
-
-    def _open(self) -> None:
-        self.session_files.open()
-        try:
-            if self._saver is not None:
-                self._saver.kept.list_afresh()
-        except BaseException:
-            self.session_files.close()
-            raise
-
-    def spare(self, names: Iterable[str]) -> None:
-        """Keep the weights of these checkpoints, whatever `keep_last` says."""
-        if self._saver is not None:
-            self._saver.kept.spared = {CheckpointName.parse(name) for name in names}
+                self.writer.close()
 
     def add_identity(self, identity: str) -> None:
         if identity not in self.identities:
@@ -144,22 +130,19 @@ class CheckpointManager:
 
     # When to save. The loop calls these in this order.
 
-    def before_training(self, state: Savable, policy: SavePolicy, stop: Callable[[], None]) -> None:
+    def before_training(
+        self, state: Savable, policy: SavePolicy, retention: Retention, stop: Callable[[], None]
+    ) -> None:
         """Take a call's options, and refuse state that cannot be saved before any work is spent.
 
         `stop` is called if a save fails in the background.
         """
-        self._policy = policy
+        self._policy, self.writer.retention = policy, retention
         self._checks_next_step = self._saver is not None
         if self._saver is not None:
-            self._saver.keep_last, self._saver.on_failure = policy.keep_last, stop
+            self._saver.on_failure = stop
             state.check_savable()
-            self._check_storage_is_shared()
-
-    def _check_storage_is_shared(self) -> None:
-        if self._needs_shared_storage and self._disk is not None:
-            check_shared(self._disk.directory, self._comm)
-            self._needs_shared_storage = False
+            self._saver.check_storage_is_shared()
 
     def after_step(self, state: Savable, step: int, is_last_of_epoch: bool) -> None:
         self.frozen.keep_unfrozen()
@@ -184,59 +167,61 @@ class CheckpointManager:
         self._save_if_unsaved(state, may_defer=False)
 
     def _save_if_unsaved(self, state: Savable, may_defer: bool) -> None:
-        state.check_finite()
-        point = state.save_point()
-        if self._saved_at == point.position or point.step == 0:
+        if (point := self._unsaved_point(state)) is None:
             return
-        end = "cut short" if point.kind == "partial" else "finished"
-        end = "stopped early" if state.is_stagnant() else end
-        self.about["end"] = end if state.is_finished() else None
         if self._saver is not None:
             with self.opened():
                 self._save(state.snapshot(), point, may_defer)
         elif point.is_best:
-            self._save_in_memory(self._weights_of(state), point)
+            self._keep_in_memory(self._weights_of(state), point)
         self._saved_at = point.position
+
+    def _unsaved_point(self, state: Savable) -> SavePoint | None:
+        """Return where the state stands, if that is not saved, and note whether it is the end."""
+        state.check_finite()
+        point = state.save_point()
+        if self._saved_at == point.position or point.step == 0:
+            return None
+        end = "cut short" if point.kind == "partial" else "finished"
+        end = "stopped early" if state.is_stagnant() else end
+        self.about["end"] = end if state.is_finished() else None
+        return point
 
     def save_manual(self, snapshot: Snapshot, point: SavePoint) -> str:
         """Write a checkpoint whose weights are never pruned, and give its path."""
-        assert self._disk is not None
-        self._check_storage_is_shared()
-        return str(self._disk.path(self._save(snapshot, point._replace(kind="manual"), False)))
+        assert self._saver is not None
+        self._saver.check_storage_is_shared()
+        name = self._save(snapshot, point._replace(kind="manual"), may_defer=False)
+        return str(self.session.storage.path(name))
 
-    def rescue(self, state: Savable | None) -> None:
-        """Save the best weights that an error has left unsaved, if need be in memory.
+    def hold_unsaved(self, state: Savable | None) -> None:
+        """Keep in memory what an error has left unsaved, until the session is next written to.
 
         `state` is given if its own weights are worth that, and are about to be overwritten.
         """
-        try:
-            self.wait()
-        except (CheckpointError, SessionError) as error:
-            assert self._saver is not None
-            if unwritten := self._saver.give_up():
-                self._keep_in_memory_only(*unwritten, error)
-        if state is not None:
-            try:
-                self.save_if_unsaved(state)
-            except (CheckpointError, SessionError) as error:
-                point = state.save_point()
-                self._keep_in_memory_only(self._weights_of(state), point, error)
-                self._saved_at = point.position
+        if self._saver is not None and (failed := self._saver.failed_best()):
+            self._keep_unwritten(*failed)
+        if state is not None and (point := self._unsaved_point(state)):
+            if self._saver is not None:
+                self._saver.hold(self._files_of(state.snapshot()), self._about(point), point)
+            self._keep_unwritten(self._weights_of(state), point)
+            self._saved_at = point.position
 
     # Saves in the background.
 
     def wait(self) -> None:
         """For a save in the background, whose error is raised here. Every rank must call it.
 
-        Between calls of `train`, a best epoch whose save has failed is written again.
+        Between calls of `train`, a best epoch whose save has failed or is held is written now.
         """
-        if self._saver is None or not self._saver.is_outstanding:
+        if self._saver is None or not (self._saver.is_outstanding or self._saver.is_holding):
             return
         try:
             with self.opened():
                 self._saver.wait()
         except BaseException:
-            self._saved_at = None
+            if not self._saver.is_holding:
+                self._saved_at = None
             raise
 
     def join(self) -> None:
@@ -249,16 +234,16 @@ class CheckpointManager:
     def _save(self, snapshot: Snapshot, point: SavePoint, may_defer: bool) -> CheckpointName:
         assert self._saver is not None
         self.wait()
+        return self._saver.save(self._files_of(snapshot), self._about(point), point, may_defer)
+
+    def _files_of(self, snapshot: Snapshot) -> dict[str, Any]:
+        return self.frozen.left_out_of(to_files(snapshot))
+
+    def _about(self, point: SavePoint) -> dict[str, Any]:
+        """Return the entries of a manifest, but for its files."""
         about: dict[str, Any] = {"epoch": point.epoch, "step": point.step, "best": point.bests}
         about |= {"time": timestamp(), "identities": self.identities, **self.about}
-        if self.config:
-            about["config"] = self.config
-        name = self._saver.save(
-            self.frozen.left_out_of(to_files(snapshot)), about, point, may_defer
-        )
-        if point.kind in ("epoch", "partial"):
-            self._memory.forget(point.epoch)
-        return name
+        return {**about, "config": self.config} if self.config else about
 
     def _weights_of(self, state: Savable) -> Any:
         strategy = self._strategy
@@ -267,25 +252,28 @@ class CheckpointManager:
             to_files(state.weights_snapshot()),
         )
 
-    def _keep_in_memory_only(self, files: Any, point: SavePoint, error: Exception) -> None:
-        if point.epoch not in self._memory.epochs:
-            logger.warning("epoch %d is kept in memory only: %s", point.epoch, error)
-        self._save_in_memory(files, point)
+    def _keep_unwritten(self, files: Mapping[str, Any], point: SavePoint) -> None:
+        if self._saver is not None and point.epoch not in self._in_memory:
+            message = "epoch %d is kept in memory only, until the next train() or save_model()"
+            logger.warning(message, point.epoch)
+        self._keep_in_memory(files, point)
 
-    def _save_in_memory(self, files: Any, point: SavePoint) -> None:
-        self._memory.keep(point.epoch, files if self._comm.is_main else {}, point.best_epochs)
+    def _keep_in_memory(self, files: Mapping[str, Any], point: SavePoint) -> None:
+        """Add an epoch's weights, after dropping those that are no longer among the best."""
+        self._in_memory = {k: v for k, v in self._in_memory.items() if k in point.best_epochs}
+        self._in_memory[point.epoch] = to_cpu(files) if self._comm.is_main else {}
 
     # Reading.
 
     def read_latest(self) -> Snapshot | None:
         """The newest sound checkpoint, for a resume; None if the session has never saved one."""
-        disk, saver = self._disk, self._saver
-        assert disk is not None and saver is not None
-        if not self._comm.on_main(lambda: bool(saver.kept.names)):
+        disk, saver = self.session.storage, self._saver
+        assert saver is not None
+        if not self._comm.on_main(lambda: bool(self.writer.names)):
             logger.info("nothing to resume, so session %r starts afresh", self.session.name)
             return None
-        name, files, damaged = lookup.read_latest(self._reader, disk, WEIGHTS, EMA_WEIGHTS, STATE)
-        self._comm.on_main(lambda: saver.kept.set_aside(damaged))
+        name, files, damaged = self._reader.read_latest(self.session, WEIGHTS, EMA_WEIGHTS, STATE)
+        self._comm.on_main(lambda: self.writer.set_aside(damaged))
         logger.info("resuming session %r from %s", self.session.name, name)
         saver.latest, manifest = name, self._comm.on_main(lambda: read_manifest(disk.path(name)))
         self.identities, saved_config = manifest["identities"], manifest.get("config", {})
@@ -302,31 +290,30 @@ class CheckpointManager:
 
     def read_epoch(self, epoch: int, *files: str) -> dict[str, Any]:
         """Those of `files` that were saved for an epoch."""
-        if epoch in self._memory.epochs:
-            return self._reader.from_main(lambda: self._memory.read(epoch, *files))
-        if self._disk is None:
-            kept = sorted(self._memory.epochs)
+        if (kept := self._in_memory.get(epoch)) is not None:
+            return self._reader.from_main(lambda: {k: v for k, v in kept.items() if k in files})
+        if self._saver is None:
             raise CheckpointError(
-                f"with chkpt_dir=None only the best epochs are kept ({kept}), not epoch {epoch}"
+                f"with chkpt_dir=None only the best epochs are kept ({sorted(self._in_memory)}), "
+                f"not epoch {epoch}"
             )
-        return lookup.read_epoch(self._reader, self._disk, epoch, *files)
+        return self.read_named(self._comm.on_main(lambda: self.session.checkpoint(epoch)), *files)
 
     def read_named(self, name: CheckpointName, *files: str) -> dict[str, Any]:
-        assert self._disk is not None
-        return self._reader.read(self._disk.path(name), *files)
+        return self._reader.read(self.session.storage.path(name), *files)
 
     def saved_names(self) -> list[CheckpointName]:
         """The checkpoints on disk, as the main rank sees them."""
-        return self._comm.on_main(lambda: self._disk.names() if self._disk else [])
+        return self._comm.on_main(lambda: self.session.storage.names() if self._saver else [])
 
     def path_of(self, epoch: object) -> str | None:
         """The directory of an epoch's checkpoint or of the "latest", if this rank can see one."""
-        if self._disk is None:
+        if self._saver is None:
             return None
         self.join()
-        name = None
+        storage, name = self.session.storage, None
         if epoch == "latest":
-            name = next(iter(newest_first(self._disk)), None)
+            name = next(iter(self.session.newest_first()), None)
         elif isinstance(epoch, Integral):
-            name = name_of_epoch(self._disk.names(), int(epoch))
-        return None if name is None else str(self._disk.path(name))
+            name = name_of_epoch(storage.names(), int(epoch))
+        return None if name is None else str(storage.path(name))

@@ -10,27 +10,13 @@ from torch import Tensor, nn
 
 from trainlib.checkpoint.files import bytes_of
 from trainlib.checkpoint.format import EMA_WEIGHTS, FROZEN, WEIGHTS
+from trainlib.checkpoint.loading import Omitted
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError, listed
 from trainlib.plain import is_ordinary, raw_bytes
 from trainlib.torch_compat import module_versions, set_module_versions, uncompiled_name
 
 _SMALL_LAYER = 2**16  # In bytes.
-
-
-class Omitted:
-    """Stands in a state dict for a tensor that was left out."""
-
-    def __init__(self, crc32: int) -> None:
-        self.crc32 = crc32
-
-
-def with_omitted(files: dict[str, Any]) -> dict[str, Any]:
-    """The files as they were read, with each name of frozen.pt back in their state dicts."""
-    omitted = {key: Omitted(crc32) for key, crc32 in files.pop(FROZEN, {}).items()}
-    for file in files.keys() & {WEIGHTS, EMA_WEIGHTS}:
-        files[file].update(omitted)
-    return files
 
 
 class FrozenWeights:

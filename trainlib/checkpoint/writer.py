@@ -1,18 +1,21 @@
-"""Writing a session's directories, its session.json and its history.jsonl."""
+"""Write one session: take its lock, keep its two JSON files, commit checkpoints and prune them."""
 
 import errno
 import json
 import secrets
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from trainlib.checkpoint.format import HISTORY, RECORD
+from trainlib.checkpoint.finding import storage_at
+from trainlib.checkpoint.format import HISTORY, RECORD, STATE, CheckpointName, timestamp, to_json
 from trainlib.checkpoint.lock import taken_over
 from trainlib.checkpoint.paths import FILE_ERRORS, AnyPath, RemoteError
-from trainlib.checkpoint.sessions import Session, directories_of, storage_at, timestamp, to_json
-from trainlib.checkpoint.storage import Storage
-from trainlib.errors import SessionError, warn_unwritten
+from trainlib.checkpoint.policy import SavePoint
+from trainlib.checkpoint.retention import Retention
+from trainlib.checkpoint.session import Session
+from trainlib.checkpoint.storage import Checksums, Storage
+from trainlib.errors import SessionError, logger, warn_unwritten
 
 _RECORD_FORMAT = 1
 
@@ -21,17 +24,29 @@ _locked: dict[AnyPath | None, Storage] = {}  # By directory, the sessions that t
 
 def is_taken_over(session: Session) -> bool:
     """Whether another trainer has replaced this process as its writer. Logs must then end too."""
-    return any(_locked[each].is_taken_over() for each in directories_of(session) if each in _locked)
+    directories = session.chkpt_path, session.tblog_path
+    return any(_locked[each].is_taken_over() for each in directories if each in _locked)
 
 
-class SessionFiles:
-    """A session's directories and its two JSON files, as their one writer sees them.
+class SessionWriter:
+    """A session's directories, as their one writer sees them. Without any, it writes nothing.
 
     The lock and the JSON files are in the checkpoints' directory, or else in TensorBoard's.
+
+    Attributes:
+        names: The checkpoints. They are listed once per `open`, so that a save costs the same in a
+            long session.
     """
 
-    def __init__(self, checkpoints: Storage | None, logs: AnyPath | None, may_exist: bool) -> None:
-        has_own_logs = logs is not None and (checkpoints is None or logs != checkpoints.directory)
+    def __init__(self, session: Session, may_exist: bool) -> None:
+        self.names: list[CheckpointName] = []
+        self.retention = Retention()
+        checkpoints, logs = session.storage if session.chkpt_path else None, session.tblog_path
+        self._checkpoints = checkpoints
+        self._with_state: list[CheckpointName] = []
+        self._has_listed = False
+        self._unconfirmed: list[CheckpointName] = []  # A save that seemed to fail may have arrived.
+        has_own_logs = logs is not None and logs != session.chkpt_path
         self._logs = storage_at(logs) if logs is not None and has_own_logs else None
         self._storages = [each for each in (checkpoints, self._logs) if each is not None]
         self._home = checkpoints or self._logs
@@ -53,6 +68,11 @@ class SessionFiles:
             self.discard()
             raise
         self._may_exist = True
+        try:
+            self._list_checkpoints()
+        except BaseException:
+            self.close()
+            raise
 
     def _open_directory(self, storage: Storage) -> None:
         try:
@@ -104,6 +124,9 @@ class SessionFiles:
         self._id = found
 
     def close(self) -> None:
+        if self._unconfirmed and self._checkpoints is not None:
+            with suppress(*FILE_ERRORS):  # A save may have been cut off just after its commit.
+                self.names, self._unconfirmed = self._checkpoints.names(), []
         if self._home is not None:
             if self._home.is_taken_over():
                 self._created.clear()
@@ -118,6 +141,63 @@ class SessionFiles:
             if self._created and self._home is not None and not self._home.names():
                 for storage in self._created:
                     storage.remove()
+
+    # Checkpoints.
+
+    def _list_checkpoints(self) -> None:
+        if (storage := self._checkpoints) is None:
+            return
+        names = storage.names()
+        if self._has_listed and names[-1:] > max(self.names[-1:], self._unconfirmed):
+            raise SessionError(
+                f"another trainer has saved {names[-1]} in {storage.directory} "
+                "since this one did; make a new Trainer and pass resume_latest=True"
+            )
+        self.names, self._has_listed = names, True
+        self._with_state = storage.names_with(STATE)
+
+    @property
+    def storage(self) -> Storage:
+        """That of the checkpoints."""
+        assert self._checkpoints is not None
+        return self._checkpoints
+
+    def next_name(self, point: SavePoint) -> CheckpointName:
+        self.storage.refuse_if_taken_over()  # Now, since shards are written unchecked.
+        serial = max([self.storage.first_free_serial, *(n.serial + 1 for n in self.names[-1:])])
+        number = point.step if point.kind == "step" else point.epoch
+        self._unconfirmed = [CheckpointName(serial, point.kind, number)]
+        return self._unconfirmed[0]
+
+    def commit(
+        self, name: CheckpointName, about: Mapping[str, Any], write: Callable[[], Checksums]
+    ) -> None:
+        """Call `write` and add a manifest. The checkpoint then exists whole, or not at all."""
+        self.storage.commit(name, about, write)
+        self.names.append(name)
+        self._unconfirmed = []
+
+    def prune(self, newest: CheckpointName, best_epochs: Collection[int]) -> None:
+        """Delete what `newest`, which is committed and has training state, makes needless."""
+        with_state = [*self._with_state, newest]
+        unwanted, stripped = self.retention.to_prune(self.names, with_state, best_epochs)
+        self._with_state = [name for name in with_state if name not in unwanted | stripped]
+        try:
+            for name in stripped:
+                self.storage.delete_state(name)
+            for name in unwanted:
+                self.names.remove(name)
+                self.storage.delete(name)
+        except FILE_ERRORS as error:
+            logger.warning("cannot prune old checkpoints: %s", error)
+
+    def set_aside(self, damaged: Collection[CheckpointName]) -> None:
+        for name in damaged:
+            self.storage.set_aside(name)
+            self.names.remove(name)
+        self._with_state = [each for each in self._with_state if each not in damaged]
+
+    # session.json and history.jsonl.
 
     def update_record(self, **facts: Any) -> None:
         self._record.update(facts)

@@ -2,56 +2,46 @@
 
 import io
 import pickle
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from trainlib.checkpoint.files import read_files, read_manifest, verify_file
-from trainlib.checkpoint.format import FROZEN, STATE, shard_files
-from trainlib.checkpoint.frozen import with_omitted
-from trainlib.checkpoint.paths import AnyPath, to_path
-from trainlib.checkpoint.shards import read_shards
+from trainlib.checkpoint import loading
+from trainlib.checkpoint.files import read_files, verify_file
+from trainlib.checkpoint.format import STATE
+from trainlib.checkpoint.paths import AnyPath
+from trainlib.checkpoint.session import Session
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError
-from trainlib.plain import Shards, is_ordinary
-from trainlib.tree import leaves, map_leaves
+from trainlib.plain import is_ordinary
+from trainlib.tree import leaves
 
 _SMALLEST_SENT_ALONE = 4096  # Bytes. Smaller tensors travel in the pickle.
 
 
 class CheckpointReader:
-    """Every rank calls its methods. Only the main rank reads, unless there are shards.
+    """Every rank calls its methods. Only the main rank reads, unless there are shards."""
 
-    Attributes:
-        last_read: The checkpoint that was read last.
-    """
-
-    def __init__(self, strategy: Strategy, storage_options: Mapping[str, Any] | None) -> None:
+    def __init__(self, strategy: Strategy) -> None:
         self.comm = strategy.comm
-        self.last_read: AnyPath | None = None
         self._strategy = strategy
-        self._storage_options = storage_options
-
-    def path(self, location: Any) -> AnyPath:
-        return to_path(location, self._storage_options)
-
-    def locate(self, find: Callable[[], AnyPath]) -> AnyPath:
-        """The path that `find` gives on the main rank."""
-        return self.path(self.comm.on_main(lambda: str(find())))
 
     def read(self, checkpoint: AnyPath, *files: str) -> dict[str, Any]:
-        """Those of `files` that the checkpoint was written with."""
-        entries = self.comm.on_main(lambda: read_manifest(checkpoint)["files"])
-        self.last_read = checkpoint
-        shards = {name: entries[name] for file in files for name in shard_files(file, entries)}
-        wanted = {file: entries[file] for file in (*files, FROZEN) if file in entries}
-        contents = self.from_main(lambda: read_files(checkpoint, wanted))
-        if shards:
-            self._verify_together(checkpoint, shards)
-            contents = self._with_shards_read(contents, checkpoint, shards)
-        return with_omitted(contents)
+        """Read those of `files` that the checkpoint was written with."""
+        if self.comm.world_size == 1:
+            return loading.read_checkpoint(checkpoint, *files)
+        entries = self.comm.on_main(lambda: loading.Entries.of(checkpoint, files))
+        contents = self.from_main(lambda: read_files(checkpoint, entries.files))
+        if entries.shards:
+            self._verify_together(checkpoint, entries.shards)
+        like = self._strategy.sharded_parameters()
+        return loading.with_omitted(loading.with_shards_read(contents, checkpoint, entries, like))
+
+    def read_latest(self, session: Session, *files: str) -> loading.Latest:
+        names = self.comm.on_main(session.newest_first)
+        return loading.read_latest(session.storage.directory, names, files, self.read)
 
     def from_main(self, read: Callable[[], dict[str, Any]]) -> dict[str, Any]:
         """The files that `read` gives on the main rank, sent one tensor at a time.
@@ -94,21 +84,6 @@ class CheckpointReader:
                 f"process {rank} cannot read a sharded checkpoint that process 0 can ({message}); "
                 "put it on storage that all share, or make one file of it with `trainlib join`"
             )
-
-    def _with_shards_read(self, files: Any, checkpoint: AnyPath, listed: Collection[str]) -> Any:
-        like = self._strategy.sharded_parameters()
-
-        def read(leaf: Any) -> Any:
-            if not isinstance(leaf, Shards):
-                return leaf
-            if leaf.shape in like:
-                tensor = torch.empty_like(like[leaf.shape], dtype=leaf.dtype, requires_grad=False)
-            else:
-                tensor = torch.empty(leaf.shape, dtype=leaf.dtype)
-            read_shards(leaf, tensor, checkpoint, listed)
-            return tensor
-
-        return map_leaves(read, files)
 
 
 def _taken_apart(

@@ -1,0 +1,224 @@
+"""One session on disk: its record, its history and its checkpoints.
+
+All of it can be read while a trainer writes.
+"""
+
+import json
+import math
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, Literal
+
+from trainlib.checkpoint.files import read_manifest
+from trainlib.checkpoint.finding import session_at, storage_at
+from trainlib.checkpoint.format import (
+    HISTORY,
+    RECORD,
+    STATE,
+    CheckpointName,
+    are_valid_bests,
+    name_of_epoch,
+)
+from trainlib.checkpoint.history import History
+from trainlib.checkpoint.migrations import current_record
+from trainlib.checkpoint.paths import AnyPath, RemoteError, to_path
+from trainlib.checkpoint.storage import Storage
+from trainlib.errors import CheckpointError, SessionError, listed, nearest
+from trainlib.redaction import redacted_text
+
+
+class Session:
+    """A session's name and its directories. A directory is None if that output is off.
+
+    Its properties read the session's files each time, so they follow a run that is going on.
+
+    ```python
+    session = Session.open("chkpt/baseline")
+    trainer = Trainer(Classifier(**session.config))
+    trainer.load_model("best", session=session.chkpt_dir)
+    ```
+    """
+
+    def __init__(
+        self, name: str, chkpt_dir: str | AnyPath | None, tblog_dir: str | AnyPath | None
+    ) -> None:
+        self._name, self._chkpt_dir, self._tblog_dir = name, chkpt_dir, tblog_dir
+
+    @staticmethod
+    def open(
+        path: str | os.PathLike[str], storage_options: Mapping[str, Any] | None = None
+    ) -> "Session":
+        """The session in a directory such as "chkpt/baseline", or at a URL. It needs no estimator.
+
+        `storage_options` are for fsspec. A pickle of the session leaves them out.
+        """
+        return Session.at(session_at(to_path(path, storage_options)))
+
+    @staticmethod
+    def at(directory: AnyPath) -> "Session":
+        """Take a directory for a session's, without looking into it."""
+        return Session(directory.name, directory, None)
+
+    @property
+    def name(self) -> str:
+        """The name of its directories."""
+        return self._name
+
+    @property
+    def chkpt_dir(self) -> str | None:
+        """The directory of its checkpoints."""
+        return None if self._chkpt_dir is None else str(self._chkpt_dir)
+
+    @property
+    def tblog_dir(self) -> str | None:
+        """The directory of its TensorBoard log."""
+        return None if self._tblog_dir is None else str(self._tblog_dir)
+
+    @property
+    def config(self) -> dict[str, Any]:
+        """The `config` of the trainer that saved its newest checkpoint."""
+        return dict((self.newest_manifest() or self.record()).get("config", {}))
+
+    @property
+    def history(self) -> History:
+        """One row per epoch."""
+        history = _read_history(self._home / HISTORY, self.name)
+        history.best_epoch = next((best["epoch"] for best in self.bests().values()), None)
+        return history
+
+    @property
+    def classes(self) -> dict[Any, list[Any]]:
+        """The `classes` of its latest training data, for `ArrayDataset.from_frame`."""
+        return dict(self.record().get("classes", ()))
+
+    @property
+    def columns(self) -> dict[Any, Any]:
+        """The `columns` of its latest training data: by field, those that it was made from."""
+        return dict(self.record().get("columns", ()))
+
+    def _as_text(self) -> tuple[str, str | None, str | None]:
+        return self.name, self.chkpt_dir, self.tblog_dir
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Session) and self._as_text() == other._as_text()
+
+    def __hash__(self) -> int:
+        return hash(self._as_text())
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Session, self._as_text()  # A path in a bucket holds the keys to it.
+
+    def __repr__(self) -> str:
+        return redacted_text(
+            f"Session(name={self.name!r}, chkpt_dir={self.chkpt_dir!r}, "
+            f"tblog_dir={self.tblog_dir!r})"
+        )
+
+    # What follows is for trainlib itself, and the manual does not show it.
+
+    @cached_property
+    def chkpt_path(self) -> AnyPath | None:
+        return to_path(self._chkpt_dir) if isinstance(self._chkpt_dir, str) else self._chkpt_dir
+
+    @cached_property
+    def tblog_path(self) -> AnyPath | None:
+        return to_path(self._tblog_dir) if isinstance(self._tblog_dir, str) else self._tblog_dir
+
+    @property
+    def _home(self) -> AnyPath:
+        """The directory that holds session.json and history.jsonl."""
+        if (directory := self.chkpt_path or self.tblog_path) is None:
+            raise SessionError(
+                "this session has no files to read; see trainer.config and trainer.history"
+            )
+        return directory
+
+    @property
+    def storage(self) -> Storage:
+        return storage_at(self._home)
+
+    def record(self) -> dict[str, Any]:
+        """Read session.json."""
+        file = self._home / RECORD
+        try:
+            record = json.loads(file.read_bytes())
+            if not isinstance(record, dict):
+                raise ValueError("it is not a JSON object")
+        except (OSError, ValueError, RecursionError) as error:
+            raise SessionError(f"cannot read {file}: {error}") from error
+        return current_record(record)
+
+    def bests(self) -> dict[str, Any]:
+        """Return each monitor's best epoch and value, as of the newest checkpoint."""
+        if manifest := self.newest_manifest():
+            return dict(manifest["best"])
+        with suppress(SessionError):
+            if are_valid_bests(bests := self.record().get("best", {})):
+                return dict(bests)
+        return {}
+
+    def checkpoint(
+        self, epoch: int | Literal["best"], monitor: str | None = None
+    ) -> CheckpointName:
+        """Find the checkpoint of an epoch, or of the best one by a monitor."""
+        number = best_epoch(self.bests(), monitor) if epoch == "best" else epoch
+        names = self.storage.names()
+        if found := name_of_epoch(names, number):
+            return found
+        saved = sorted({name.number for name in names if name.kind != "step"})
+        raise CheckpointError(
+            f"epoch {number} was not saved in {self._home}, or has been pruned; "
+            f"the saved epochs are {listed(saved, 30)}"
+        )
+
+    def newest_first(self) -> list[CheckpointName]:
+        """List its checkpoints. Those of weights alone come last, as they have no place in time."""
+
+        def has_weights_alone(name: CheckpointName) -> bool:
+            manifest = self._sound_manifest(name) if name.kind == "manual" else None
+            return manifest is not None and STATE not in manifest["files"]
+
+        return sorted(self.storage.names(), key=lambda n: (has_weights_alone(n), -n.serial))
+
+    def newest_manifest(self) -> dict[str, Any] | None:
+        """Read the manifest of the newest checkpoint that has a sound one."""
+        return next(filter(None, map(self._sound_manifest, self.newest_first())), None)
+
+    def _sound_manifest(self, name: CheckpointName) -> dict[str, Any] | None:
+        try:
+            return read_manifest(self.storage.path(name))
+        except RemoteError:
+            raise
+        except CheckpointError:
+            return None
+
+
+def best_epoch(bests: Mapping[str, Any], monitor: str | None) -> int:
+    if not bests:
+        raise CheckpointError(
+            "no epoch is the best: nothing was monitored, or no score was finite; load 'latest'"
+        )
+    if monitor is not None and monitor not in bests:
+        raise ValueError(f"there is no best by {monitor!r}; {nearest(monitor, bests)}")
+    return int(bests[monitor or next(iter(bests))]["epoch"])
+
+
+def _read_history(file: AnyPath, session_name: str) -> History:
+    rows = []
+    try:
+        text = file.read_bytes().decode("utf-8-sig") if file.exists() else ""
+        for line in filter(str.strip, text.splitlines(keepends=True)):
+            try:
+                row = json.loads(line)
+            except ValueError:
+                if line.endswith("\n"):
+                    raise
+                break  # A running session is in the middle of this line.
+            if not all(type(row.get(name)) is int for name in ("epoch", "step")):
+                raise ValueError("a row lacks its epoch or step")
+            rows.append({name: math.nan if value is None else value for name, value in row.items()})
+        return History(rows, session_name)
+    except (OSError, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+        raise SessionError(f"cannot read {file}: {error}") from error

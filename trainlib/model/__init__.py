@@ -1,0 +1,1 @@
+"""An estimator on a device, and its weights on their way in and out."""
