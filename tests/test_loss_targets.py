@@ -296,3 +296,34 @@ def test_the_metrics_of_one_batch_have_a_summed_loss_per_item():
     trainer = quiet(Supervised(nn.Linear(4, 2), nn.CrossEntropyLoss(reduction="sum")))
     expected = F.cross_entropy(trainer.estimator(x), y).item()
     assert trainer.get_batch_metrics((x, y))["loss"] == pytest.approx(expected)
+
+
+SUMS = {
+    "squares": lambda output, y: ((output - y) ** 2).sum(),
+    "sizes": lambda output, y: torch.sum((y - output).abs()),
+    "halved": lambda output, y: 0.5 * F.mse_loss(output, y, reduction="sum"),
+    "unreduced": lambda output, y: F.l1_loss(output, y, reduction="none").sum(),
+}
+MEANS = {
+    "divided after": lambda output, y: (output - y).square().sum() / len(y),
+    "divided before": lambda output, y: ((output - y).square() / len(y)).sum(),
+    "weighted": lambda output, y: ((output - y).square() * torch.ones_like(y).softmax(0)).sum(),
+    "scaled": lambda output, y: (1 / len(y)) * (output - y).square().sum(),
+}
+
+
+@pytest.mark.parametrize("name", SUMS | MEANS)
+def test_a_sum_written_by_hand_is_told_from_a_mean(name):
+    function = (SUMS | MEANS)[name]
+    estimator = Column(lambda output, y: function(output[:, 0], y))
+    x, y = points(40)
+    wanted = function(estimator(x)[:, 0], y.float()).item() / (40 if name in SUMS else 1)
+    assert quiet(estimator).evaluate(table(), batch_size=7)["loss"] == pytest.approx(wanted)
+
+
+def test_a_loss_that_cannot_be_meant_is_named():
+    with pytest.raises(TypeError, match=r"MSELoss\(\)"):
+        Supervised(nn.Linear(4, 1), nn.MSELoss)
+    x, y = points()
+    with pytest.raises(ValueError, match="one logit"):
+        quiet(Supervised(nn.Linear(4, 1), F.cross_entropy)).train(ArrayDataset(x, y[:, None] * 1.0))

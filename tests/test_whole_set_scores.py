@@ -1,7 +1,9 @@
 """A score is that of the whole set, or an error: never a mean of batches that is something else."""
 
 import logging
+from collections import Counter
 
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -378,3 +380,102 @@ def test_code_that_records_may_be_called_by_hand():
     trainer.train(values(1, 2, 3), val_data=values(4, 6), max_epochs=1)
     trainer.estimator.record(outside=1)
     assert trainer.history[1]["train/mean"] == 2 and trainer.history[1]["val/mean"] == 5
+
+
+def test_a_mean_over_items_is_one_whatever_batch_weight_counts():
+    class Weighted(Supervised):
+        def batch_weight(self, labels):
+            return torch.tensor([1.0, 9.0])[labels].sum()
+
+        def metrics(self, inputs, labels):
+            output = self(inputs)
+            return {"accuracy": accuracy(output, labels), "size": output[:, 1].abs().mean()}
+
+    (x, y), weight = sorted_points(), torch.tensor([1.0, 9.0])
+    model = Weighted(first_column(), nn.CrossEntropyLoss(weight))
+    scores = quiet(model).evaluate(ArrayDataset(x, y), batch_size=50)
+    assert scores["accuracy"] == pytest.approx(accuracy(model(x), y).item())
+    assert scores["size"] == pytest.approx(x[:, 0].abs().mean().item())
+    assert scores["loss"] == pytest.approx(F.cross_entropy(model(x), y, weight).item())
+
+
+class Meter:
+    def __init__(self):
+        self.count = 0
+
+
+def test_the_test_leaves_no_mark_on_the_users_own_tallies():
+    seen, total = [], 0
+
+    class Tallies(Supervised):
+        def metrics(self, inputs, labels):
+            nonlocal total
+            total += len(labels)
+            seen.extend(labels.tolist())
+            self.counter.update(labels.tolist())
+            self.tables["labels"].extend(labels.tolist())
+            self.meter.count += len(labels)
+            np.add.at(self.array, labels.numpy(), 1)
+            return {"accuracy": accuracy(self(inputs), labels)}
+
+    model, (x, y) = Tallies(first_column(), F.cross_entropy), points(200)
+    vars(model).update(counter=Counter(), tables={"labels": []}, meter=Meter(), array=np.zeros(2))
+    quiet(model).evaluate(ArrayDataset(x, y), batch_size=32)
+    assert seen == model.tables["labels"] == y.tolist()
+    assert total == model.meter.count == 200
+    assert [model.counter[0], model.counter[1]] == model.array.tolist() == y.bincount().tolist()
+
+
+def test_a_file_that_metrics_writes_has_each_item_once():
+    class Writes(Supervised):
+        def metrics(self, inputs, labels):
+            with open("labels.txt", "a") as file:
+                file.writelines(f"{each}\n" for each in labels.tolist())
+            return {"accuracy": accuracy(self(inputs), labels)}
+
+    x, y = points(200)
+    quiet(Writes(first_column(), F.cross_entropy)).evaluate(ArrayDataset(x, y), batch_size=32)
+    assert np.loadtxt("labels.txt").tolist() == y.tolist()
+
+
+@pytest.mark.parametrize("habit", ["loss updates it too", "metrics computes it"])
+def test_a_metric_object_brings_no_earlier_batch_into_an_evaluation(habit):
+    class Shares(Supervised):
+        def loss(self, inputs, labels):
+            if habit == "loss updates it too":
+                self.mean.update(inputs[:, 0])
+            return super().loss(inputs, labels)
+
+        def metrics(self, inputs, labels):
+            self.mean.update(inputs[:, 0])
+            return {"mean": self.mean.compute() if habit == "metrics computes it" else self.mean}
+
+    model, (x, y) = Shares(first_column(), F.cross_entropy), points(60)
+    model.mean = torchmetrics.MeanMetric()
+    trainer, val = quiet(model), ArrayDataset(x[40:] + 5, y[40:])
+    trainer.train(ArrayDataset(x[:40], y[:40]), val_data=val, max_epochs=2)
+    assert trainer.history["val/mean"] == pytest.approx([x[40:, 0].mean().item() + 5] * 3)
+
+
+def test_a_metric_object_that_the_user_resets_is_left_alone():
+    class Keeps(Supervised):
+        def metrics(self, inputs, labels):
+            self.items.update(len(labels))
+            return {}
+
+    model = Keeps(first_column(), F.cross_entropy)
+    model.items = torchmetrics.SumMetric()
+    for _ in range(2):
+        quiet(model).evaluate(ArrayDataset(*points(50)), batch_size=8)
+    assert model.items.compute() == 100
+
+
+def test_functions_of_numpy_and_scikit_learn_get_what_they_expect():
+    x, y = points(200)
+    model, y = nn.Linear(4, 1), y.float()
+    functions = {"r2": sk.r2_score, "error": lambda o, y: np.abs(o.numpy() - y.numpy()).mean()}
+    estimator = Supervised(model, F.mse_loss, metrics=functions)
+    scores = quiet(estimator).evaluate(ArrayDataset(x, y), batch_size=32)
+    output = model(x).detach()[:, 0]
+    assert scores["r2"] == pytest.approx(sk.r2_score(y, output), rel=1e-5)
+    assert scores["error"] == pytest.approx(sk.mean_absolute_error(y, output), rel=1e-5)

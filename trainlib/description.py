@@ -8,6 +8,7 @@ import hashlib
 import inspect
 import sys
 import sysconfig
+import zlib
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import suppress
@@ -18,7 +19,7 @@ from numbers import Real
 from types import CodeType, SimpleNamespace
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from trainlib.estimator import is_metric_object
 from trainlib.torch_compat import batch_norm_base, uncompiled_name
@@ -66,6 +67,9 @@ class Description:
         elif isinstance(value, Real):
             if not abs(float(value)) > _LARGEST_SETTING:
                 self.settings[path] = repr(float(value))
+        elif isinstance(value, Tensor):
+            if "weight" in path.rpartition(".")[2].rpartition(" ")[2] and _is_weighting(value):
+                self.settings[path] = _summary(value)
         elif isinstance(value, list | tuple | dict):
             pairs = value.items() if isinstance(value, dict) else enumerate(value)
             for key, each in pairs if len(value) <= _LONGEST_LIST else ():
@@ -82,17 +86,17 @@ class Description:
             self.add_model(value, f"{path}.")
         elif callable(value) or is_dataclass(value) or isinstance(value, _NAMESPACES):
             self._seen.add(id(value))
-            self.settings[path] = type(value).__name__ if _is_library(type(value)) else ""
+            self.settings[path] = type(value).__name__ if is_library(type(value)) else ""
             self._add_object(path, value, depth + 1)
 
     def _add_object(self, path: str, value: object, depth: int) -> None:
-        is_library = _is_library(kind_of(value))
+        is_foreign = is_library(kind_of(value))
         for name, each in getattr(value, "__dict__", {}).items():
-            is_private = name.startswith("_") and is_library and not callable(each)
+            is_private = name.startswith("_") and is_foreign and not callable(each)
             if name not in _MODULE_INTERNALS and not is_private and "fsdp" not in name:
                 self.add(f"{path}.{name}", each, depth)
         for kind in type(value).__mro__:
-            if not _is_library(kind) and id(kind) not in self._seen:
+            if not is_library(kind) and id(kind) not in self._seen:
                 self._seen.add(id(kind))
                 for name, method in vars(kind).items():
                     if inspect.isfunction(method) and name not in _ONLY_REPORT:
@@ -102,7 +106,7 @@ class Description:
         function = inspect.unwrap(getattr(given, "__func__", given))
         if (getattr(function, "__module__", None) or "").startswith("trainlib.distributed"):
             return  # A strategy has put it there.
-        if not inspect.isfunction(function) or _is_library(function):
+        if not inspect.isfunction(function) or is_library(function):
             self.settings[path] = getattr(function, "__name__", "")
             return
         if id(function) in self._seen:
@@ -111,25 +115,49 @@ class Description:
         code = function.__code__
         self.code[path] = _hash_of(code)
         self.add(f"{path} defaults", [function.__defaults__, function.__kwdefaults__], depth)
-        used = {name: function.__globals__.get(name) for name in _names_in(code)}
+        used = {name: function.__globals__.get(name) for name in names_in(code)}
         for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
             with suppress(ValueError):  # The variable has no value yet.
                 used[name] = cell.cell_contents
         for name, value in used.items():
             # Lists and objects that a function uses are mostly its records, and no settings.
-            if isinstance(value, Real) or (callable(value) and not inspect.isclass(value)):
+            if isinstance(value, Real | Tensor) or (callable(value) and not inspect.isclass(value)):
                 self.add(f"{path} uses {name}", value, depth + 1)
 
 
 def layers_of(root: nn.Module) -> str:
     """Return a line for each submodule of torch's or of a library's, with its path and class."""
     kinds = ((path, kind_of(module)) for path, module in _modules(root) if path)
-    lines = [f"{path} {kind.__name__}" for path, kind in kinds if _is_library(kind)]
+    lines = [f"{path} {kind.__name__}" for path, kind in kinds if is_library(kind)]
     for path, module in _modules(root):
         functions = {k: v for k, v in vars(module).items() if inspect.isroutine(v)}
         names = {k: v.__name__ for k, v in functions.items() if _is_activation(k, v)}
         lines += [f"{path}.{key} {name}".lstrip(".") for key, name in names.items()]
+        # These are in the state dict, so a resume would put the old ones back.
+        for key, buffer in module.named_buffers(recurse=False):
+            if _weighs_loss(module, key) and _is_weighting(buffer):
+                lines.append(f"{path}.{key} {_summary(buffer)}".lstrip("."))
     return "\n".join(lines)
+
+
+def _weighs_loss(module: nn.Module, name: str) -> bool:
+    is_loss = type(module).__name__.endswith("Loss")
+    return "weight" in name and (is_loss or name.startswith(("class", "pos", "loss", "label")))
+
+
+def _is_weighting(tensor: Tensor) -> bool:
+    """Whether it may hold a weight for each class or item, and is no layer's."""
+    return (
+        type(tensor) is Tensor and tensor.ndim <= 1 and not (tensor.requires_grad or tensor.is_meta)
+    )
+
+
+def _summary(tensor: Tensor) -> str:
+    """Return its first values, and a hash of all. They are rounded, so that no cast matters."""
+    values = tensor.flatten().bfloat16().float().cpu()
+    shown = ",".join(f"{each:.3g}" for each in values[:4].tolist())
+    more = f",...{zlib.crc32(values.numpy().tobytes()):08x}" if len(values) > 4 else ""
+    return f"[{shown}{more}]"
 
 
 def kind_of(value: object) -> type:
@@ -154,7 +182,7 @@ def _modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
             yield uncompiled_name(path), module
 
 
-def _is_library(value: Any) -> bool:
+def is_library(value: Any) -> bool:
     return _is_library_module(getattr(value, "__module__", None) or "builtins")
 
 
@@ -166,11 +194,11 @@ def _is_library_module(name: str) -> bool:
     return name != "__main__" and file.startswith(_LIBRARIES)
 
 
-def _names_in(code: CodeType) -> Iterator[str]:
+def names_in(code: CodeType) -> Iterator[str]:
     yield from code.co_names
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
-            yield from _names_in(constant)
+            yield from names_in(constant)
 
 
 @lru_cache(1024)

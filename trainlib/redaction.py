@@ -33,7 +33,7 @@ _FORMS = [
     re.compile(form, re.DOTALL)
     for form in (
         r"(\w:/{1,2}[^\s:/@]*:)(?!\d+/)[^\s@]+(?:@[^\s@/]*)*(?=@)",  # ftp://user:password@host
-        r"(https?://)[\w-]{20,}(?=@)",  # A token in the place of the user.
+        r"(https?://)(?:[\w-]{20,}|(?=[\w-]*\d)[\w-]{12,})(?=@)",  # A token in the user's place.
         r"([?&](?i:sig|signature|x-(?:amz|goog)-signature)=)[^\s&'\"]+",
         r"\b()(?:hf_|gh[pousr]_)[A-Za-z0-9]{20,}",
         r"\b()(?:github_pat_|glpat-|xox[abp]-|sk-|AKIA|AIza)(?=[\w-]*[A-Z])[\w-]{16,}",
@@ -43,6 +43,7 @@ _FORMS = [
 ]
 # As in a URL's query, a database's connection string or a command line.
 _ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]+)=([^\s&;,'\"?]+)")
+_OPTION = re.compile(r"(?<!\S)(--[\w-]+) +([^\s-]\S*)")  # As in "--api-key abc".
 _SHORTEST_IN_ENVIRONMENT = 6  # A shorter one would turn up in ordinary values.
 
 
@@ -59,12 +60,18 @@ def redacted(value: Any) -> Any:
             is_hidden |= name.lower().endswith("s") and _is_secret(name, "")  # As in "api_keys".
             return {key: walk(each, f"{name}.{key}", is_hidden) for key, each in value.items()}
         if isinstance(value, list | tuple):
-            return [walk(each, name, is_hidden) for each in value]
+            # In a command's arguments, an option names the value that follows it.
+            names = [
+                each if str(each).startswith("--") and "=" not in each else name
+                for each in ["", *value]
+            ]
+            return [walk(each, own, is_hidden) for each, own in zip(value, names, strict=False)]
         if type(value) is int and _PASSWORD.search(_words(name)):
             return HIDDEN
         if not isinstance(value, str) or not value:
             return value
-        if is_hidden or _is_secret(name, value):
+        is_option = name.startswith("--") and value.startswith("--")  # The one before was a flag.
+        if is_hidden or (_is_secret(name, value) and not is_option):
             return HIDDEN
         for pattern in from_environment:
             value = re.sub(pattern, HIDDEN, value)
@@ -77,6 +84,7 @@ def redacted_text(text: str) -> str:
     """The text with "***" in the place of each secret that shows itself by its form."""
     for form in _FORMS:
         text = form.sub(rf"\1{HIDDEN}", text)
+    text = _OPTION.sub(lambda m: f"{m[1]} {HIDDEN}" if _is_secret(m[1], m[2]) else m[0], text)
     return _ASSIGNMENT.sub(lambda m: f"{m[1]}={HIDDEN}" if _is_secret(m[1], m[2]) else m[0], text)
 
 

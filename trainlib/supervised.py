@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from itertools import combinations
 from typing import Any, NamedTuple
 
 import torch
@@ -27,7 +28,15 @@ from trainlib.estimator import (
 from trainlib.loss_functions import is_elementwise, is_mean_over_classes, mean_denominator, setting
 from trainlib.rng import CPU, seeded
 from trainlib.tree import widened
-from trainlib.watch import FIELD, OUTPUT, TargetError, Watch, differ_by_unit_axes, unwatched
+from trainlib.watch import (
+    FIELD,
+    OUTPUT,
+    TargetError,
+    Watch,
+    differ_by_unit_axes,
+    pairs_all_items,
+    unwatched,
+)
 
 
 class SupervisedBatch(EstimatorKwargs):
@@ -74,12 +83,16 @@ class Supervised(Estimator[SupervisedBatch]):
         check_callable("loss_fn", loss_fn)
         self.model = model
         self.loss_fn = loss_fn
+        if isinstance(loss_fn, type) and issubclass(loss_fn, nn.Module):
+            raise TypeError(f"loss_fn is a class; pass an instance, {loss_fn.__name__}()")
         self._make_optimizer = _optimizer_factory(optimizer or "Adam")
         self._scored: list[tuple[Any, Any]] = []
         self._label_fits: dict[str, tuple[bool, bool]] = {}
         self._metrics: dict[str, Any] = {}
         for name, metric in (metrics or {}).items():
             check_callable(f"metric {name!r}", metric)
+            if _takes_labels_first(metric):
+                metric = partial(_with_labels_first, metric)
             # A copy of its own, so that an object given twice is not updated twice.
             self._metrics[name] = copy.deepcopy(metric) if hasattr(metric, "compute") else metric
         # Registered so that they follow the model to its device.
@@ -191,6 +204,17 @@ class Supervised(Estimator[SupervisedBatch]):
         return batch
 
 
+def _takes_labels_first(metric: Callable[..., Any]) -> bool:
+    """Whether its first parameter is `y_true`, as in scikit-learn and Keras."""
+    with suppress(TypeError, ValueError):  # It may have no signature.
+        return list(inspect.signature(metric).parameters)[:1] == ["y_true"]
+    return False
+
+
+def _with_labels_first(metric: Callable[[Any, Any], Value], output: Any, labels: Any) -> Value:
+    return metric(labels, output)
+
+
 def _attempted(function: Callable[[Any, Any], Value], output: Any, labels: Any) -> FunctionResult:
     """An AUC warns or raises on a batch of one class, which is no fault of the whole set."""
     try:
@@ -220,6 +244,8 @@ def _first_fit(
         with suppress(Exception), _on_trial(function, output.device) as tried:
             if is_metric_object(result := watch.call(tried, own_output, own_labels)):
                 result.reset()
+            if any(pairs_all_items(*pair) for pair in combinations(watch.left_torch, 2)):
+                continue  # NumPy would broadcast them as well.
             return {case: fit}
     return {}
 

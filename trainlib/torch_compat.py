@@ -410,6 +410,17 @@ def metric_counters(metric: Any) -> dict[str, int]:
     return {k: v for k, v in vars(metric).items() if k.startswith("_") and type(v) is int}
 
 
+def holds_batches(metric: object) -> bool:
+    """Whether it is a torchmetrics object that has been updated since its last reset."""
+    inside = stateful_metrics(metric).values() if isinstance(metric, nn.Module) else ()
+    return any(each._update_count for each in inside)
+
+
+def was_computed(metric: nn.Module) -> bool:
+    """Whether `compute` has been called on it since its last update."""
+    return any(each._computed is not None for each in stateful_metrics(metric).values())
+
+
 def set_metric_state(metric: Any, states: Mapping[str, Any], counters: Mapping[str, int]) -> None:
     for name, value in {"_update_count": 1, **counters, **states, "_computed": None}.items():
         setattr(metric, name, value)

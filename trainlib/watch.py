@@ -60,7 +60,9 @@ class Origin(NamedTuple):
     Attributes:
         text: It is this field, at most cast, reshaped or scaled.
         pairings: For each doubtful broadcast that it comes from, the error's message.
-        is_sum: It is a loss of torch's that was summed over the items.
+        is_error: It has an error for each item or element, with no weight: one of torch's losses
+            with no reduction, or the difference of an output and a field, or its square or size.
+        is_sum: It is such errors, or a loss of torch's, summed over the items.
     """
 
     fields: bool = False
@@ -69,6 +71,7 @@ class Origin(NamedTuple):
     pairings: frozenset[str] = frozenset()
     text: Text | None = None
     is_sum: bool = False
+    is_error: bool = False
 
     @property
     def is_output(self) -> bool:
@@ -88,11 +91,13 @@ class Watch(TorchFunctionMode):
     Attributes:
         items: Those of the batch, if they are known.
         gave_sum: Whether a call has returned a loss that was summed over the items.
+        left_torch: The tensors that have become NumPy arrays, and so cannot be followed.
     """
 
     def __init__(self, model: nn.Module | None = None) -> None:
         self.items: int | None = None
         self.gave_sum = False
+        self.left_torch: list[Tensor] = []
         self._model = model
         self._origins = WeakIdKeyDictionary()
         self._doubts: dict[str, int] = {}  # By message, the number of pairs of items.
@@ -128,6 +133,13 @@ class Watch(TorchFunctionMode):
             self._check_target(func, *operands[:2])  # First, since torch would warn.
             if func is F.binary_cross_entropy_with_logits and kwargs.get("reduction") != "none":
                 _check_binary(operands[1], kwargs.get("weight"))
+        if func is F.cross_entropy and operands[0].shape[1:] == (1,) and len(operands[0]) > 1:
+            raise TargetError(
+                f"cross entropy has one logit for each item{_place()}, and is then always 0; "
+                "give it a logit for each class, or use binary_cross_entropy_with_logits"
+            )
+        if name in ("numpy", "array") and operands:
+            self.left_torch.append(operands[0])
         result = func(*args, **kwargs)
         if results := _tensors([args[0] if name == "setitem" else result]):
             origin = self._origin_of_result(name, operands, results[0])
@@ -135,6 +147,10 @@ class Watch(TorchFunctionMode):
                 origin = origin._replace(weights=True)
             elif kwargs.get("reduction") == "sum":
                 origin = origin._replace(is_sum=self._is_over_items(operands, kwargs))
+            elif kwargs.get("reduction") == "none":
+                origin = origin._replace(is_error=self._is_over_items(operands, kwargs))
+            elif operands:
+                origin = self._with_errors_followed(origin, name, args, operands, results[0])
             for each in results:
                 if not isinstance(each, nn.Parameter):
                     self._origins[each] = origin
@@ -168,12 +184,32 @@ class Watch(TorchFunctionMode):
             name in _SUMS and any(each.is_sum for each in origins),
         )
 
-    def _is_over_items(self, operands: list[Tensor], kwargs: Mapping[str, Any]) -> bool:
+    def _with_errors_followed(
+        self, origin: Origin, name: str, args: Sequence[Any], operands: list[Tensor], result: Tensor
+    ) -> Origin:
+        """Follow a sum that is written by hand. Any weight or divisor may make a mean of it."""
+        first, *others = map(self._origin, operands)
+        if name in ("sub", "rsub") and others and self._is_over_items([result], {}, origin):
+            return origin._replace(is_error=first.is_field or others[0].is_field)
+        if others:
+            return origin
+        if name == "sum" and first.is_error:
+            has_items = result.shape[:1] == operands[0].shape[:1]
+            return origin._replace(is_error=has_items, is_sum=not result.ndim)
+        is_halved = name in ("mul", "rmul") and self.items != 2 and args[1:] in ((0.5,), (-0.5,))
+        if is_halved or name == "neg":
+            return origin._replace(is_error=first.is_error, is_sum=first.is_sum)
+        return origin._replace(is_error=first.is_error and name in ("pow", "square", "abs"))
+
+    def _is_over_items(
+        self, operands: list[Tensor], kwargs: Mapping[str, Any], origin: Origin | None = None
+    ) -> bool:
         """Weights that come with the batch may add up to 1, and so make a mean of a sum."""
         output, weight = operands[0], kwargs.get("weight")
         if not self.items or (weight is not None and self._origin(weight).fields):
             return False
-        return self._origin(output).is_output and output.ndim > 0 and not len(output) % self.items
+        has_items = not output.is_nested and output.ndim > 0 and not len(output) % self.items
+        return has_items and (origin or self._origin(output)).is_output
 
     def _check_target(self, func: Callable[..., Any], one: Tensor, other: Tensor) -> None:
         if func in ELEMENTWISE and pairs_all_items(one, other):

@@ -31,6 +31,9 @@ SECRETS = [
     {"data": [f"ftp://me:a/@{WORD}@127.0.0.1/x"]},
     {"data": f"https://127.0.0.1/x.csv?v=1&access_token={WORD}"},
     {"dsn": f"host=127.0.0.1 password={WORD}"},
+    {"argv": ["train.py", "--password", WORD]},
+    {"command": f"train.py --epochs 3 --api-key {WORD}"},
+    {"sentry": f"https://{WORD}a1b2@127.0.0.1/1"},
     {"hub": f"hf_{WORD * 3}"},
 ]
 HARMLESS = {
@@ -52,6 +55,7 @@ HARMLESS = {
     "key_dim": 64,
     "url": "http://127.0.0.1:8080/a@b?v=1",
     "repo": "ssh://git@127.0.0.1/x",
+    "argv": ["--tokenizer", "bert-base", "--use-auth", "--lr", "0.1"],
     "task": "mask-lm",
 }
 

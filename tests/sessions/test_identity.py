@@ -11,7 +11,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
-from torch.utils.data import Dataset
+from torch.utils.data import DataLoader, Dataset, WeightedRandomSampler
 from toys import assert_same_weights, hooks
 
 from trainlib import ArrayDataset, Estimator, SessionError, Study, Supervised, TimeLimit, Trainer
@@ -277,3 +277,41 @@ def test_a_layer_that_training_has_swapped_is_not_handed_back_as_it_was_built():
     with pytest.raises(SessionError, match=r"changed Supervised.model.1 to a Tanh"):
         script()
     assert len(list(Path("chkpt").iterdir())) == 1
+
+
+def weighted_job(how, weight, **options):
+    torch.manual_seed(0)
+    weights, labels = torch.tensor([1.0, weight]), (Y[:, 0] > 0).long()
+    data, loss = ArrayDataset(X, labels), F.cross_entropy
+    if how == "sampler":
+        data = DataLoader(data, 50, sampler=WeightedRandomSampler(weights[labels], len(X)))
+    elif how == "closure":
+
+        def loss(output, y):
+            return F.cross_entropy(output, y, weights)
+    else:
+        loss = (nn.CrossEntropyLoss if how == "module" else partial(partial, loss))(weight=weights)
+    trainer = Trainer(Supervised(nn.Linear(3, 2), loss), "cpu", tblog_dir=None, verbose=False)
+    trainer.train(data, **{"max_epochs": 1, "resume_latest": True, **options})
+    return trainer.session.name
+
+
+@pytest.mark.parametrize("how", ["module", "partial", "closure", "sampler"])
+def test_other_class_weights_make_another_run(how):
+    name = weighted_job(how, 1)
+    assert weighted_job(how, 9) != name == weighted_job(how, 1)
+    with pytest.raises(SessionError):
+        weighted_job(how, 9, session_name=name)
+
+
+def test_a_checkpoint_never_puts_its_class_weights_in_place_of_the_scripts():
+    weighted_job("module", 1, session_name="run")
+    with pytest.raises(SessionError, match=r"loss_fn.weight was \[1,1\], not \[1,9\]"):
+        weighted_job("module", 9, session_name="run", max_epochs=2)
+
+
+def test_a_rate_that_the_script_changes_in_its_optimizer_takes_effect():
+    for epochs, lr in enumerate((1e-2, 1e-4, 1e-4), 1):
+        model = {"optimizer": partial(torch.optim.AdamW, lr=lr)}
+        trainer = job(model, session_name="run", max_epochs=epochs)
+        assert trainer.optimizers[0].param_groups[0]["lr"] == lr

@@ -168,6 +168,8 @@ class DataInput(NamedTuple):
         found: list[Any] = []
         if loader is not None:
             found += [loader.collate_fn, type(loader.sampler), type(loader.batch_sampler)]
+            if isinstance(sampler := loader.sampler, WeightedRandomSampler):
+                found.append({"weights": sampler.weights, "replacement": sampler.replacement})
         for source in () if view is None else sources_in(view):
             if isinstance(source, DatasetView):
                 found += [transform for transform, _ in source._transforms]

@@ -164,6 +164,16 @@ def for_call(
     return snapshot
 
 
+def with_own_rate(snapshot: Snapshot, latest: Snapshot, options: Options) -> Snapshot:
+    """A default `lr` that the script has changed in its optimizer replaces the session's."""
+    calls = latest.get("calls")
+    if not calls or calls[-1]["arguments"]["lr"] is not None or "lr" in options.given:
+        return snapshot
+    if calls[-1].get("identity", {}).get("lr", options.lr) == options.lr:
+        return snapshot
+    return {**snapshot, "settings": {**snapshot["settings"], "lr": options.lr}}
+
+
 def _with_whole_fingerprints(snapshot: Snapshot, data: DataSplits) -> Snapshot:
     """Earlier versions saw less of the data. Data that they could not tell apart is the same."""
     settings, stopping = snapshot["settings"].copy(), snapshot["early_stopping"].copy()

@@ -1,7 +1,7 @@
 """Scoring data without updating anything, on request and after an epoch."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext, suppress
 from functools import partial
 from time import perf_counter
 from typing import Any
@@ -19,6 +19,8 @@ from trainlib.estimator import Estimator, is_metric_object, modes_kept
 from trainlib.meter import Meter
 from trainlib.rng import fold_in, seeded
 from trainlib.supervised import FunctionResult
+from trainlib.torch_compat import holds_batches, was_computed
+from trainlib.training.attributes.backup import ObjectBackup, writes_to_files
 from trainlib.training.batches import BatchPreparer, MicroBatch
 from trainlib.training.full_precision import metric_updates_widened
 from trainlib.training.interrupts import StopRequest
@@ -26,6 +28,7 @@ from trainlib.training.losses import EstimatorCaller, IndexedLoss
 from trainlib.training.mean_probe import MeanProbe, on_trial, rounding_of
 from trainlib.training.mean_test import MeanTest, Samples, numbers_in
 from trainlib.training.metric_functions import MetricFunction
+from trainlib.training.metric_objects import metric_objects_in
 from trainlib.training.metrics import MetricAccumulator, unnested
 from trainlib.training.nesting import in_use, linked_for_evaluation
 from trainlib.training.output import Recorded
@@ -114,15 +117,22 @@ class Evaluator:
             for name, function in estimator._metric_functions().items()
         }
         metrics.reserve("loss", "loss")
+        has_weight = overrides(estimator, Estimator, "batch_weight")
+        by_items = MetricAccumulator(estimator, self._comm)  # For numbers that it does not suit.
         self.modes, self.over_whole_pass = metrics.modes, metrics.over_whole_pass
         try:
             with in_use(estimator), metric_updates_widened(estimator, self._caller.precision):
                 for count, batch in enumerate(batches, 1):
                     microbatch = self._prepare.watched_if_first(batch, label)
+                    if count == 1:
+                        self._reset_stale_objects(microbatch, with_losses)
                     caller = self._caller.under(microbatch.watch)
                     recorded = self._add_losses(caller, microbatch, metrics) if with_losses else []
                     values = self._add_metrics(caller, microbatch, metrics, functions)
                     self._keep_as_sample(microbatch, recorded, values, samples)
+                    if has_weight and microbatch.items and not microbatch.is_dummy:
+                        numbers = numbers_in([*recorded, *values])
+                        by_items.add(numbers.items(), microbatch.items, "metrics")
                     if count == 1 and on_first_batch is not None:
                         on_first_batch(microbatch.kwargs)
             count, sampled = map(int, self._comm.all_reduce([count, samples.count]))
@@ -133,9 +143,37 @@ class Evaluator:
             scores = metrics.compute()
         finally:
             metrics.clear()
-        if self.probe is not None and sampled and count > 1:
-            self.probe.check(samples.of_all_ranks(self._comm), self._mean_test)
-        return scores
+        is_testable = sampled and count > 1 and not writes_to_files(estimator, estimator.metrics)
+        if self.probe is not None and is_testable:
+            names = scores.keys() if has_weight else ()
+            self.probe.check(samples.of_all_ranks(self._comm), self._mean_test, names)
+        if self.probe is None or not has_weight:
+            return scores
+        chosen = set[str]().union(*self._comm.all_gather(self.probe.over_items))
+        means = by_items.compute() if chosen else {}
+        return scores | {name: value for name, value in means.items() if name in chosen}
+
+    def _reset_stale_objects(self, batch: MicroBatch, with_losses: bool) -> None:
+        """Reset those torchmetrics objects that `metrics` reports, and that hold earlier batches.
+
+        `loss` may have updated one in training, or `metrics` may compute one and never reset it.
+        Any other belongs to the user.
+        """
+        estimator = self._caller.estimator
+        used = [each for each in metric_objects_in(estimator) if holds_batches(each)]
+        if not used or writes_to_files(estimator, estimator.metrics):
+            return
+        reported: list[Any] = []
+        with suppress(Exception), on_trial(estimator), seeded(0, self._prepare.device):
+            for each in used:
+                each.reset()
+            kwargs = private_copy(batch.kwargs)
+            if with_losses:
+                losses_and_records(self._caller, kwargs, self._count_optimizers)
+            values = [each for _, each in unnested(self._caller.call("metrics", kwargs).items())]
+            reported = [m for m in used if was_computed(m) or any(m is each for each in values)]
+        for each in reported:
+            each.reset()
 
     def probe_records(self, batch: MicroBatch | None, columns: Collection[str]) -> None:
         """Test the numbers that `loss` records for these columns, on one batch."""
@@ -203,10 +241,11 @@ class Evaluator:
         estimator, device = self._caller.estimator, self._prepare.device
         caller = EstimatorCaller(estimator, Precision("fp32", device))
         has_weight = overrides(estimator, Estimator, "batch_weight")
+        objects = ObjectBackup(estimator)
 
         def measure(kwargs: Mapping[str, Any], items: int) -> tuple[dict[str, Any], float]:
             kwargs, values = private_copy(kwargs), list[tuple[str, Any]]()
-            with on_trial(estimator), in_use(estimator):
+            with on_trial(estimator, objects), in_use(estimator):
                 if self.probe is not None and self.probe.doubted(dict.fromkeys(names), True):
                     losses, values = losses_and_records(caller, kwargs, self._count_optimizers)
                     values = [each for each in values if not _is_among(each[1], losses)]

@@ -25,7 +25,8 @@ _CALLBACK_NAMES = {
     "on_load_checkpoint": "load_state_dict",
 }
 _ESTIMATOR_NAMES = {
-    "configure_optimizers": "optimizers",
+    **dict.fromkeys(("configure_optimizers", "configure_optimizer", "optimizer"), "optimizers"),
+    **dict.fromkeys(("configure_schedulers", "configure_scheduler", "scheduler"), "schedulers"),
     **dict.fromkeys(("training_step", "train_step"), "loss"),
     **dict.fromkeys(("validation_step", "test_step"), "metrics"),
     "predict_step": "forward",

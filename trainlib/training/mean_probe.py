@@ -1,8 +1,7 @@
 """Refuse a number from `metrics`, or a monitored one from `record`, that is no mean over items."""
 
-from collections import deque
 from collections.abc import Callable, Collection, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -10,7 +9,8 @@ from torch import nn
 
 from trainlib.backup import leaving_no_mark
 from trainlib.estimator import PATH_END
-from trainlib.training.mean_test import MeanTest, Sample
+from trainlib.training.attributes.backup import ObjectBackup
+from trainlib.training.mean_test import Gap, MeanTest, Sample, Verdict
 from trainlib.training.metric_objects import metric_objects_kept
 from trainlib.tree import HALF_DTYPES
 
@@ -20,11 +20,15 @@ class MeanProbe:
 
     An untrained model may predict one class, which makes an F1 a constant and a precision a mean.
     So what was cleared before the first step is tested once more after it.
+
+    Attributes:
+        over_items: The numbers that are means over items, where `batch_weight` counts otherwise.
     """
 
     def __init__(self, monitored: Collection[str] = ()) -> None:
         """`monitored` are the columns that decide something, such as "val/f1"."""
         self.monitored = {column.rpartition("/")[2] for column in monitored}
+        self.over_items: set[str] = set()
         self._tested: set[str] = set()
         self._cleared: set[str] = set()
 
@@ -37,7 +41,12 @@ class MeanProbe:
             and (not are_recorded or name.rpartition(PATH_END)[2] in self.monitored)
         }
 
-    def check(self, samples: list[Sample], make_test: Callable[[set[str]], MeanTest]) -> None:
+    def check(
+        self,
+        samples: list[Sample],
+        make_test: Callable[[set[str]], MeanTest],
+        may_be_over_items: Collection[str] = (),
+    ) -> None:
         """Raise for a number in `samples` that is no mean."""
         found: dict[str, set[str]] = {}
         for sample in samples:
@@ -46,12 +55,20 @@ class MeanProbe:
         names = {n for n, values in found.items() if len(values) > 1 or n not in self._tested}
         if not names:
             return
-        verdict = make_test(names)(samples, names)
+        test, faults = make_test(names), dict[str, Gap]()
+        verdict = test(samples, names)
+        while verdict.faults and not faults:  # A test ends at the first pair that shows any.
+            doubted = verdict.faults.keys() & may_be_over_items
+            by_items = test.by_items()(samples, doubted) if doubted else Verdict({}, set())
+            self.over_items |= by_items.cleared - by_items.faults.keys()
+            faults = {k: gap for k, gap in verdict.faults.items() if k not in self.over_items}
+            if not faults:
+                verdict = test(samples, names - self.over_items)
         self._tested |= names
-        self._cleared |= verdict.cleared
+        self._cleared |= verdict.cleared | self.over_items
         # One that varies in the pass, but not in the test, would otherwise be tried for ever.
         self._cleared |= {name for name in names if len(found[name]) > 1}
-        for name, gap in sorted(verdict.faults.items()):
+        for name, gap in sorted(faults.items()):
             raise ValueError(
                 f"{gap.describe(name.rpartition(PATH_END)[2])}. For an F1, an AUC or an RMSE, give "
                 "Pooled(function, *tensors) or a torchmetrics object. If it is a mean over "
@@ -68,13 +85,14 @@ def rounding_of(model: nn.Module, device: torch.device) -> float:
 
 
 @contextmanager
-def on_trial(model: nn.Module) -> Iterator[None]:
-    """A block that leaves no mark on a model's buffers, metric objects, lists and generators."""
-    with ExitStack() as stack, leaving_no_mark(model), metric_objects_kept(model):
-        for value in (each for module in model.modules() for each in vars(module).values()):
-            if isinstance(value, torch.Generator):
-                stack.callback(value.set_state, value.get_state())
-            elif type(value) in (list, deque):
-                stack.callback(value.extend, list(value))
-                stack.callback(value.clear)
-        yield
+def on_trial(model: nn.Module, objects: ObjectBackup | None = None) -> Iterator[None]:
+    """A block that leaves no mark on a model, nor on what its code can reach.
+
+    Several blocks in a row may share one backup of the `objects`.
+    """
+    objects = objects or ObjectBackup(model)
+    try:
+        with leaving_no_mark(model), metric_objects_kept(model):
+            yield
+    finally:
+        objects.restore()

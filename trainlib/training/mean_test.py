@@ -166,6 +166,10 @@ class MeanTest(NamedTuple):
                 break
         return verdict
 
+    def by_items(self) -> "MeanTest":
+        """Return the same test, with each batch weighed by its items."""
+        return self._replace(measure=lambda data, items: (self.measure(data, items)[0], items))
+
     def _parts(self, one: Sample, other: Sample) -> list[Sample]:
         """Two that fit into one batch. Their sizes differ, or a mean over classes might pass."""
 

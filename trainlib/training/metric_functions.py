@@ -11,6 +11,7 @@ from torch import Tensor
 from trainlib.distributed.comm import Communicator
 from trainlib.estimator import Pooled
 from trainlib.supervised import FunctionResult
+from trainlib.training.attributes.backup import ObjectBackup
 from trainlib.training.items import NotComparable, selected
 from trainlib.training.mean_test import (
     MOST_BYTES,
@@ -107,8 +108,12 @@ class MetricFunction:
 
     def _test(self, samples: list[Sample], allows_tokens: bool) -> Verdict:
         def measure(arguments: Any, items: int) -> tuple[dict[str, Any], float]:
-            return numbers_in([(self._name, self._function(*private_copy(arguments)))]), items
+            try:
+                return numbers_in([(self._name, self._function(*private_copy(arguments)))]), items
+            finally:
+                objects.restore()
 
+        objects = ObjectBackup(self._function)
         names = {name for each in samples for name in each.values}
         return MeanTest(measure, self._device, 1e-4, False, allows_tokens)(samples, names)
 

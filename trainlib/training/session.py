@@ -154,6 +154,7 @@ class TrainingSession:
         first_end = end if end is not None and end["reason"] != "stopped" else None
         latest = self._latest_snapshot(first_end)
         snapshot = calls.for_call(latest, calls_so_far, is_resumed_call, this_call, data, options)
+        snapshot = calls.with_own_rate(snapshot, latest, options)
         with self._weights_kept_on_error(changes.may_refuse or data.leak is not None, snapshot):
             state = self._build_state(snapshot, data, options)
             if state.is_finished():
