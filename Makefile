@@ -21,7 +21,7 @@ lint: .venv/test.done
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mypy examples
-	$(BIN)/lint-imports --no-cache --config imports.toml
+	$(BIN)/lint-imports --no-cache
 
 docs: .venv/test.done
 	$(BIN)/mkdocs build --strict
