@@ -272,8 +272,6 @@ class Options:
     keep_last: int | None = None
     session_name: str | None = None
     resume_latest: bool = False
-    # No option: in a rehearsal, the steps and epochs of the real run, for its schedulers.
-    totals: tuple[int | None, int | None] | None = None
 
     @staticmethod
     def parse(passed: Mapping[str, Any]) -> Options:
@@ -334,7 +332,7 @@ class Options:
 
     def described(self) -> dict[str, Any]:
         """The options as plain values, for a record that people read."""
-        hidden = ("given", "summary_writer", "session_name", "resume_latest", "totals")
+        hidden = ("given", "summary_writer", "session_name", "resume_latest")
         return {
             f.name: _described(getattr(self, f.name)) for f in fields(self) if f.name not in hidden
         }

@@ -26,6 +26,7 @@ from trainlib.data.arrays import ArrayDataset
 from trainlib.data.frames import factorize
 from trainlib.data.values import check_float_cast, check_spellings
 from trainlib.errors import NonFiniteError, listed, nearest
+from trainlib.model.runner import ModelRunner, Pass
 from trainlib.options import Monitor
 from trainlib.rng import seeded
 from trainlib.supervised import Supervised
@@ -174,21 +175,16 @@ class _TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
             validate_data(self, X, reset=False, **_INPUT), self._takes_indices
         )
         estimator = Supervised(copy.deepcopy(self.module_), F.mse_loss)  # It goes to the device.
-        trainer: Trainer[Any, Any] = Trainer(
-            estimator, self.device, None, None, precision=self.precision, verbose=False
-        )
+        runner = ModelRunner(estimator, self.device, self.precision)
+        runner.place()
         # In float32 a row's last digits depend on its batch. A user's module may need that type.
-        is_exact = self.module is None and (trainer.device.type, self.precision) == ("cpu", "fp32")
+        is_exact = self.module is None and (runner.device.type, self.precision) == ("cpu", "fp32")
         dtype = torch.float64 if is_exact else torch.float32
         if is_exact:
             estimator.double()
-        outputs: Tensor = trainer.predict(
-            ArrayDataset(inputs),
-            lambda batch: {
-                "inputs": read(batch[0]).to(torch.int64 if self._takes_indices else dtype)
-            },
-            batch_size=self.batch_size,
-        )
+        dtype = torch.int64 if self._takes_indices else dtype
+        how = Pass(lambda batch: {"inputs": read(batch[0]).to(dtype)})
+        outputs: Tensor = runner.predict(ArrayDataset(inputs), {"batch_size": self.batch_size}, how)
         return outputs.reshape(len(inputs), -1).double()
 
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import copy
 import os
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, nullcontext
 from functools import partial
 from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias, TypeVar, overload
 
@@ -14,58 +14,39 @@ from torch.optim import Optimizer
 from torch.utils.data import DataLoader
 from typing_extensions import Unpack
 
-from trainlib import torch_compat
-from trainlib.arguments import overrides
 from trainlib.callback import Callback
-from trainlib.callbacks.console import console, messages_shown
 from trainlib.callbacks.console_meter import ConsoleMeter
-from trainlib.callbacks.tensorboard import TensorBoard
+from trainlib.callbacks.defaults import DefaultReporters
 from trainlib.checkpoint.history import History, brief
 from trainlib.checkpoint.paths import AnyPath, absolute, local_path, to_path
 from trainlib.checkpoint.session import Session
 from trainlib.checkpoint.settings import CheckpointKwargs, CheckpointSettings
 from trainlib.config import plain_config
 from trainlib.data.dataset import BatchedDataset, I
-from trainlib.data.features import Features
 from trainlib.data.loader import plain_dataloaders
 from trainlib.data.sequence import ExternalData, NamedData, PairDataset, TorchDataset
-from trainlib.devices import as_current
 from trainlib.diagnostics.benchmark import Timings, benchmark
 from trainlib.diagnostics.check import CheckReport, check
 from trainlib.diagnostics.find_lr import RangeTest, find_lr
 from trainlib.diagnostics.rehearsal import Rehearsal
-from trainlib.distributed.comm import connect
-from trainlib.distributed.ddp import DDPStrategy
-from trainlib.distributed.strategy import Strategy
 from trainlib.errors import check_choice, check_count, check_names
 from trainlib.estimator import Estimator, K
-from trainlib.export import export
-from trainlib.meter import Meter
+from trainlib.model.runner import ModelRunner, Pass
 from trainlib.options import DataOptions, Options, PassOptions, TrainOptions
 from trainlib.rng import draw_seed
 from trainlib.supervised import SupervisedBatch
-from trainlib.training.aligning import Aligner, changed_fields
-from trainlib.training.batches import BatchPreparer, bind_trainer
+from trainlib.training.aligning import Aligner
+from trainlib.training.batches import bind_trainer
 from trainlib.training.call_data import CallData
-from trainlib.training.closure_step import ClosureStep
-from trainlib.training.compile import CompiledStep
 from trainlib.training.compiler import Compiler
-from trainlib.training.device import resolve_device, weights_to_channels_last
-from trainlib.training.evaluation import EpochEvaluator
 from trainlib.training.foreign_names import refuse_foreign_names
-from trainlib.training.hooks import CallbackList
 from trainlib.training.interrupts import StopRequest
-from trainlib.training.loop import fit
-from trainlib.training.losses import EstimatorCaller
-from trainlib.training.passes import Passes
-from trainlib.training.precision import Precision
-from trainlib.training.provenance import Provenance
+from trainlib.training.optimizers import loss_suffixes_of
+from trainlib.training.run import Run
 from trainlib.training.selector import SessionSelector
-from trainlib.training.session import TrainerSetup, TrainingSession
-from trainlib.training.splits import DataSplits, as_inputs, completed, divided
-from trainlib.training.state import TrainState
-from trainlib.training.step import Step, StepParts
-from trainlib.tree import private_copy
+from trainlib.training.session import TrainerSettings
+from trainlib.training.splits import as_inputs, completed, divided
+from trainlib.training.state import Overrides, TrainState
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -119,11 +100,11 @@ class Trainer(Generic[I, K]):
                 f"a Trainer needs an Estimator, not {type(estimator).__name__}; "
                 "wrap a plain module in Supervised(model, loss_fn)"
             )
-        self._callbacks = tuple(callbacks)
-        for callback in self._callbacks:
+        callbacks = tuple(callbacks)
+        for callback in callbacks:
             if not isinstance(callback, Callback):
                 raise TypeError(f"callbacks must be instances of Callback, not {callback!r}")
-        refuse_foreign_names(estimator, self._callbacks)
+        refuse_foreign_names(estimator, callbacks)
         seed = None if seed is None else check_count("seed", seed, 0)
         config = {} if config is None else plain_config(config)
         check_choice("strategy", strategy, ("auto", "fsdp"))
@@ -133,35 +114,29 @@ class Trainer(Generic[I, K]):
         chkpt_settings = CheckpointSettings.parse(chkpt_kwargs)
         chkpt_settings.check_against(strategy, has_directory=chkpt_dir is not None)
         directories = [_directory(each, chkpt_settings) for each in (chkpt_dir, tblog_dir)]
-        device = resolve_device(device)
         self._estimator = estimator
-        self._precision = Precision(precision, device)
-        self._channels_last = channels_last
-        self._verbose = verbose
-        self._strategy = _strategy_named(strategy, estimator, device, chkpt_settings.sharded)
-        self._comm = self._strategy.comm
-        self._compiler = Compiler(device) if compile else None
-        settings = {"precision": precision, "compile": compile, "channels_last": channels_last}
-        setup = TrainerSetup(
+        self._runner = runner = ModelRunner(
             estimator,
-            type(estimator).__name__,  # Taken now, because FSDP renames the class.
-            self._callbacks,
-            self._strategy,
-            self._precision,
-            seed,
-            {**settings, "strategy": strategy},
-            config,
-            ConsoleMeter() if verbose and self.is_main else Meter(),
-            chkpt_settings,
+            device,
+            precision,
+            channels_last,
+            strategy,
+            chkpt_settings.sharded,
+            ConsoleMeter() if verbose else None,
         )
-        self._selector = SessionSelector(setup, *directories)
-        self._stop: StopRequest | None = None  # Set for as long as `train` runs.
-        self._tensorboard: TensorBoard | None = None
-        with self._comm.failing_together():
-            self._place_estimator()
+        described = {"precision": precision, "compile": compile, "channels_last": channels_last}
+        self._settings = TrainerSettings(
+            callbacks, seed, {**described, "strategy": strategy}, config, chkpt_settings
+        )
+        self._sessions = SessionSelector(runner, self._settings, *directories)
+        self._reporters = DefaultReporters(runner.strategy, verbose)
+        self._compiler = Compiler(runner.device) if compile else None
+        self._run: weakref.ref[Run] | None = None
+        with runner.comm.failing_together():
+            runner.place()
 
     def __repr__(self) -> str:
-        parts = [f"{self._selector.setup.estimator_name} on {self.device}"]
+        parts = [f"{self._runner.name} on {self.device}"]
         if self.session.name:
             parts.append(f"session {self.session.name!r} at epoch {self.epoch}, step {self.step}")
         if self._state is not None:
@@ -224,7 +199,8 @@ class Trainer(Generic[I, K]):
         """
         self._refuse_while_training("train")
         parsed = self._parsed(options)
-        self._train(self._call_data(dataset, batch_map, parsed), batch_map, parsed)
+        data = self._call_data(dataset, batch_map, parsed)
+        self._new_run().fit(data, batch_map, parsed, Overrides())
         return self._estimator
 
     def _parsed(self, options: Mapping[str, Any]) -> Options:
@@ -232,77 +208,15 @@ class Trainer(Generic[I, K]):
         return Options.parse(options).with_defaults(own)
 
     def _call_data(self, dataset: Any, batch_map: Any, options: Options) -> CallData:
-        prepare = self._selector.setup.batch_preparer(self._bound(batch_map), options)
+        prepare = self._runner.batch_preparer(bind_trainer(batch_map, self), options)
         align = Aligner(self._estimator, ("loss", "metrics"), prepare.kwargs)
-        return CallData(dataset, options, align, self._comm, self._estimator._measures())
+        return CallData(dataset, options, align, self._runner.comm, self._estimator._measures())
 
-    def _train(self, given: CallData | DataSplits, batch_map: Any, options: Options) -> None:
-        """A rehearsal calls this too, with a small part of the data that is split already."""
-        selector = self._selector
-        prepare = selector.setup.batch_preparer(self._bound(batch_map), options)
-        with self._training() as stop:
-            with self._comm.failing_together():
-                self._place_estimator()  # Again, since the script may have changed it meanwhile.
-                known = selector.provenance_for(options)
-                if isinstance(given, CallData):
-                    given.variants(known)  # This may take long, and a signal must not wait for it.
-            with (
-                stop.listening(),
-                self._comm.failing_together(),
-                selector.select(given, known, batch_map, options) as (session, state, data),
-            ):
-                if state is not None:  # Otherwise the session has done this call already.
-                    self._run_loop(session, state, data, prepare, stop)
-
-    def _run_loop(
-        self,
-        session: TrainingSession,
-        state: TrainState,
-        data: DataSplits,
-        prepare: BatchPreparer,
-        stop: StopRequest,
-    ) -> None:
-        reporters, meter = self._reporters(session, state, prepare), self._selector.setup.meter
-        callbacks = CallbackList(reporters, self._callbacks, self, self._comm)
-        prepare.text_fields = data.train.text_fields()
-        if data.features.columns:
-            prepare.on_first_batch = partial(self._selector.note_changed_fields, data)
-        step = self._build_step(state, data, callbacks, stop)
-        evaluate = EpochEvaluator(
-            data, prepare, self._strategy, self._precision, stop, lambda: self.writer, meter
-        )
-        with session.running(state, data, callbacks, stop), closing(step), closing(evaluate):
-            fit(state, prepare, step, evaluate, callbacks, session.checkpoints, stop)
-
-    def _build_step(
-        self, state: TrainState, data: DataSplits, callbacks: CallbackList, stop: StopRequest
-    ) -> Step:
-        strategy, optimizers, guard = self._strategy, state.optimizers, state.guard
-        caller = EstimatorCaller(self._estimator, self._precision, strategy.run_training_code)
-        reducers = [strategy.reducer(each.parameters, stop, guard.enabled) for each in optimizers]
-        hooks = callbacks.gradient_hooks
-        parts = StepParts(caller, optimizers, reducers, guard, state.loss_scale, strategy, hooks)
-        if optimizers[0].needs_closure:
-            return ClosureStep(parts)
-        if self._compiler is None:
-            return Step(parts)
-        full_size = min(data.train.batch_size, data.sizes()["train"] or 0) // self._comm.world_size
-        return CompiledStep(parts, self._compiler, state.options.accumulate, full_size)
-
-    def _reporters(
-        self, session: TrainingSession, state: TrainState, prepare: BatchPreparer
-    ) -> list[Callback]:
-        reporters: list[Callback] = []
-        writer, self._tensorboard = state.options.summary_writer, None
-        if self.is_main and (writer or self.session.tblog_dir):
-            take_example = None if self._strategy.refusal("tracing") else prepare.take_example
-            purge_step, point = session.first_step_to_log, state.step_log.latest
-            self._tensorboard = TensorBoard(writer, purge_step, point, take_example)
-            reporters.append(self._tensorboard)
-        if self.is_main and self._verbose:
-            compiler, every = self._compiler, state.options.summarize_every
-            reporters.append(console(every, lambda: compiler.seconds if compiler else 0.0))
-        return reporters
+    def _new_run(self) -> Run:
+        callbacks, reporters = self._settings.callbacks, self._reporters
+        run = Run(self, self._runner, self._sessions, callbacks, reporters, self._compiler)
+        self._run = weakref.ref(run)  # A cycle would hold the model's memory for longer.
+        return run
 
     def check(
         self,
@@ -315,7 +229,7 @@ class Trainer(Generic[I, K]):
         It takes `train`'s arguments and changes nothing. An error that `train` would meet is
         raised now. Print the result for a summary of the model and its `problems`.
         """
-        saves, logs = (each is not None for each in self._selector.directories)
+        saves, logs = (each is not None for each in self._sessions.directories)
         return check(self._rehearsal("check", dataset, batch_map, options), logs, saves)
 
     def find_lr(
@@ -352,11 +266,16 @@ class Trainer(Generic[I, K]):
         self, name: str, dataset: Any, batch_map: Any, options: Mapping[str, Any]
     ) -> Rehearsal:
         self._refuse_while_training(name)
-        parsed, selector = self._parsed(options), self._selector
-        data, known = self._call_data(dataset, batch_map, parsed), selector.provenance_for(parsed)
-        originals = [dataset, batch_map, options]
+        parsed = self._parsed(options)
+        data = self._call_data(dataset, batch_map, parsed)
         return Rehearsal(
-            selector.setup, Trainer, lambda: data.splits(known), batch_map, parsed, originals
+            self._runner,
+            self._settings,
+            lambda *arguments, **settings: Trainer(*arguments, **settings)._new_run(),
+            partial(data.splits, self._sessions.provenance_for(parsed)),
+            batch_map,
+            parsed,
+            originals=[dataset, batch_map, options],
         )
 
     @overload
@@ -405,7 +324,7 @@ class Trainer(Generic[I, K]):
 
         The options are `batch_size`, `dataloader_kwargs`, and `ema=True` for the EMA.
         """
-        return self._passes(batch_map).evaluate(data, options)
+        return self._runner.evaluate(data, options, self._pass(batch_map))
 
     @overload
     def predict(
@@ -435,7 +354,7 @@ class Trainer(Generic[I, K]):
 
         It needs only the keys that `forward` names, and takes the options of `evaluate`.
         """
-        return self._passes(batch_map).predict(data, options)
+        return self._runner.predict(data, options, self._pass(batch_map))
 
     def predict_batches(
         self,
@@ -444,20 +363,20 @@ class Trainer(Generic[I, K]):
         **options: Unpack[PassOptions],
     ) -> Iterator[Any]:
         """`predict`, a batch at a time and in order, so that memory does not grow with the data."""
-        return self._passes(batch_map).predict_batches(data, options)
+        return self._runner.predict_batches(data, options, self._pass(batch_map))
 
     def get_batch_outputs(
         self, batch: Any, batch_map: Callable[..., Mapping[str, object]] | None = None
     ) -> Any:
         """The output for one batch (the first, if it is a tuple), in eval mode, on the CPU."""
-        output = self._passes(batch_map).batch_outputs(batch)
+        output = self._runner.batch_outputs(batch, self._pass(batch_map))
         return output[0] if isinstance(output, tuple) else output
 
     def get_batch_metrics(
         self, batch: Any, batch_map: Callable[..., K] | None = None
     ) -> dict[str, float]:
         """What `evaluate` would give for this one batch."""
-        return self._passes(batch_map).batch_metrics(batch)
+        return self._runner.batch_metrics(batch, self._pass(batch_map))
 
     @staticmethod
     def get_dataloaders(
@@ -485,8 +404,8 @@ class Trainer(Generic[I, K]):
         Its weights are never pruned. As with any checkpoint, it can be resumed from only while it
         is one of the newest two.
         """
-        with self._failing_together():
-            return self._selector.save_model()
+        with self._runner.failing_together(self._stop is not None):
+            return self._sessions.save_model()
 
     def load_model(
         self,
@@ -505,12 +424,12 @@ class Trainer(Generic[I, K]):
             ema: Load the EMA's weights.
         """
         name = None if session is None else os.fspath(session)
-        with self._failing_together():
-            self._selector.load_model(epoch, name, monitor, ema)
+        with self._runner.failing_together(self._stop is not None):
+            self._sessions.load_model(epoch, name, monitor, ema)
 
     def checkpoint_path(self, epoch: int | Literal["best", "latest"]) -> str | None:
         """The directory of one of the current session's checkpoints, or None if there is none."""
-        session = self._selector.current
+        session = self._sessions.current
         if session is None:
             return None
         return session.checkpoints.path_of(self.best_epoch if epoch == "best" else epoch)
@@ -526,23 +445,13 @@ class Trainer(Generic[I, K]):
         `batch` is an example. The file takes any batch size, and is checked against the
         estimator before it is put in place. Only the main rank writes.
         """
-        self._strategy.require("export")
-        file = local_path(path, "an export")
-        if self._state is not None:
-            self._state.check_finite()
-            self._state.optimizers.to_evaluation_point()
-        if self.is_main:
-            unmapped = private_copy(batch)
-            kwargs = self._selector.setup.batch_preparer(self._bound(batch_map)).kwargs(batch)
-            features = self._selector.weights.features()
-            changed = features.changed_fields | changed_fields(self._estimator, unmapped, kwargs)
-            columns = {key: names for key, names in features.columns.items() if key not in changed}
-            export(self._estimator, file, kwargs, {"classes": features.classes, "columns": columns})
+        self._runner.strategy.require("export")
+        self._runner.export(local_path(path, "an export"), batch, self._pass(batch_map))
 
     def reset(self) -> None:
         """Make the next `train` start a new session. The weights are kept."""
         self._refuse_while_training("reset")
-        self._selector.reset()
+        self._sessions.reset()
 
     def stop(self) -> None:
         """End `train` after the current step, and save. The next call goes on from there."""
@@ -557,7 +466,7 @@ class Trainer(Generic[I, K]):
     @property
     def config(self) -> dict[str, Any]:
         """A copy of the `config` that was given, as plain JSON data with "***" for each secret."""
-        return copy.deepcopy(self._selector.setup.config)
+        return copy.deepcopy(self._settings.config)
 
     @property
     def ema(self) -> Estimator[K] | None:
@@ -600,13 +509,13 @@ class Trainer(Generic[I, K]):
     @property
     def session(self) -> Session:
         """The current session. Its name is empty until there is one."""
-        current = self._selector.current
+        current = self._sessions.current
         return current.checkpoints.session if current else Session("", None, None)
 
     @property
     def facts(self) -> Mapping[str, Any]:
         """What session.json says of the latest call: options, seed, versions, device and sizes."""
-        return self._selector.current.facts if self._selector.current else {}
+        return self._sessions.current.facts if self._sessions.current else {}
 
     @property
     def optimizers(self) -> tuple[Optimizer, ...]:
@@ -616,75 +525,40 @@ class Trainer(Generic[I, K]):
     @property
     def writer(self) -> SummaryWriter | None:
         """The TensorBoard writer, during `train` and on the main rank."""
-        return self._tensorboard.writer if self._tensorboard else None
+        return self._reporters.writer
 
     @property
     def device(self) -> torch.device:
         """Where this process trains."""
-        return self._strategy.device
+        return self._runner.device
 
     @property
     def is_main(self) -> bool:
         """Whether this is rank 0, the one process that prints and writes."""
-        return self._comm.is_main
+        return self._runner.comm.is_main
 
     @property
     def _state(self) -> TrainState | None:
-        return self._selector.current.state if self._selector.current else None
+        return self._sessions.current.state if self._sessions.current else None
 
-    def _assume_features(self, features: Features) -> None:
-        """Say which columns and classes the weights take, where no checkpoint has brought them."""
-        self._selector.weights.provenance = Provenance(features)
+    @property
+    def _stop(self) -> StopRequest | None:
+        """It is there for as long as `train` runs."""
+        run = self._run and self._run()
+        return run.stop if run else None
 
     def _refuse_while_training(self, name: str) -> None:
         if self._stop is not None:
             raise RuntimeError(f"{name}() cannot be called during train(); call stop() first")
 
-    @contextmanager
-    def _training(self) -> Iterator[StopRequest]:
-        """Set the process up for one call of `train`."""
-        has_step_hooks = any(overrides(each, Callback, "on_step_end") for each in self._callbacks)
-        with ExitStack() as stack:
-            stack.enter_context(as_current(self.device))
-            if self._verbose and self.is_main:
-                stack.enter_context(messages_shown())
-            if self._compiler is not None:
-                stack.enter_context(torch_compat.dynamo_settings())
-            self._stop = StopRequest(self._comm, has_step_hooks)
-            try:
-                yield self._stop
-            finally:
-                self._stop = None
-
-    def _failing_together(self) -> AbstractContextManager[None]:
-        # Within `train`, a callback may catch the error, and the process groups must outlive it.
-        return nullcontext() if self._stop is not None else self._comm.failing_together()
-
-    def _place_estimator(self) -> None:
-        if self._channels_last:
-            weights_to_channels_last(self._estimator)
-        self._strategy.prepare()
-
-    def _bound(self, batch_map: Any) -> Callable[[Any], Any] | None:
-        return None if batch_map is None else bind_trainer(batch_map, self)
-
-    def _passes(self, batch_map: Any) -> Passes:
-        setup, features = self._selector.setup, self._selector.weights.features()
-        return Passes(setup, self._state, features, self._bound(batch_map), self._failing_together)
-
-
-def _strategy_named(
-    name: str, estimator: Estimator[Any], device: torch.device, sharded: bool
-) -> Strategy:
-    """The strategy that suits how the script was launched."""
-    comm = connect(device)
-    if comm.world_size == 1:
-        return Strategy(estimator, device, comm)
-    if name == "fsdp":
-        from trainlib.distributed.fsdp import FSDPStrategy  # Here, because it is slow to import.
-
-        return FSDPStrategy(estimator, device, comm, stays_sharded=sharded)
-    return DDPStrategy(estimator, device, comm)
+    def _pass(self, batch_map: Any) -> Pass:
+        how = Pass(bind_trainer(batch_map, self), is_within_train=self._stop is not None)
+        if (state := self._state) is None:
+            suffixes = partial(loss_suffixes_of, self._estimator)
+            return how._replace(seed=self._settings.seed or 0, loss_suffixes=suffixes)
+        return how._replace(
+            seed=state.settings.seed, weights=state.paused, loss_suffixes=state.loss_suffixes
+        )
 
 
 def _directory(location: Location | None, settings: CheckpointSettings) -> AnyPath | None:

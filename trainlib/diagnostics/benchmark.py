@@ -21,6 +21,7 @@ from trainlib.diagnostics.samples import sample
 from trainlib.errors import first_line
 from trainlib.report import Report
 from trainlib.training.compiler import Compiler
+from trainlib.training.state import Overrides
 
 if TYPE_CHECKING:
     from trainlib.trainer import Trainer
@@ -187,7 +188,7 @@ def _race(rehearsal: Rehearsal, holder: _Trial, rivals: list[_Trial], plain: _Tr
 
 def _eager_settings(rehearsal: Rehearsal) -> list[dict[str, Any]]:
     """The plainest come first."""
-    estimator, device = rehearsal.setup.estimator, rehearsal.setup.strategy.device
+    estimator, device = rehearsal.runner.estimator, rehearsal.runner.device
     precisions = ["fp32", "bf16"] if bf16_support(device) == "native" else ["fp32"]
     if device.type != "cpu":
         precisions.append("fp16")
@@ -202,7 +203,7 @@ def _worker_counts(rehearsal: Rehearsal, current: int) -> list[int]:
     if not isinstance(data, DatasetView):
         return []
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    most = rehearsal.setup.strategy.comm.on_main(lambda: cores or 1)
+    most = rehearsal.runner.comm.on_main(lambda: cores or 1)
     counts = [0] if data._is_plain_gather() else [0, min(2, most), min(8, most)]
     return sorted(set(counts) - {current})
 
@@ -217,19 +218,19 @@ def _measure(rehearsal: Rehearsal, trial: _Trial, may_fail: bool) -> float:
         train = train._replace(dataloader_kwargs={**kept, "num_workers": trial.num_workers})
     data = rehearsal.data._replace(train=train, eval_sets={}, monitors=[])
     try:
-        trainer = rehearsal.trainer(clock, steps_only=True, **trial.settings)
-        trainer._compiler = trial.compiler or trainer._compiler
-        vars(trainer.estimator)["schedulers"] = lambda: ()  # It may go on for longer than they do.
-        rehearsal.train(trainer, data, steps_per_epoch=2**40, max_epochs=1, on_nonfinite="skip")
+        run = rehearsal.new_run(clock, steps_only=True, **trial.settings)
+        run.compiler = trial.compiler or run.compiler
+        endless = Overrides(with_schedulers=False)  # It may go on for longer than they do.
+        rehearsal.fit(run, data, endless, steps_per_epoch=2**40, max_epochs=1, on_nonfinite="skip")
     except Exception as error:
         if not may_fail:
             raise
         trial.error = f"{type(error).__name__}: {first_line(error)}"
         return math.nan
-    is_first, compiler = not trial.losses, trainer._compiler
+    is_first, compiler = not trial.losses, run.compiler
     if compiler is not None and compiler.has_given_up:
         trial.error = "the step cannot be compiled"
-    seconds, losses, compile_seconds = rehearsal.setup.strategy.comm.on_main(
+    seconds, losses, compile_seconds = rehearsal.runner.comm.on_main(
         lambda: (
             statistics.median(clock.windows),
             clock.losses,

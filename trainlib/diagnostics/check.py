@@ -23,12 +23,17 @@ from trainlib.diagnostics.samples import GeneratorBackup, sample
 from trainlib.errors import SessionError, first_line, listed, logger
 from trainlib.estimator import modules_in_eval_mode
 from trainlib.report import Report
+from trainlib.training.batches import bind_trainer
+from trainlib.training.progress import Totals
+from trainlib.training.run import Run
 from trainlib.training.splits import DataSplits
+from trainlib.training.state import Overrides
 
 if TYPE_CHECKING:
     from trainlib.trainer import Trainer
 
 _STEPS_PER_EPOCH, _EVAL_BATCHES = 4, 2
+_TWO_EPOCHS = {"max_epochs": 2, "val_every": 1, "log_every_steps": 2}
 
 
 class CheckReport(Report):
@@ -87,28 +92,28 @@ class _Watcher(Callback):
 
 def check(rehearsal: Rehearsal, writes_logs: bool, saves: bool) -> CheckReport:
     """`writes_logs` and `saves` tell whether the real run has those directories."""
-    report, comm = CheckReport(), rehearsal.setup.strategy.comm
+    report, comm = CheckReport(), rehearsal.runner.comm
     with rehearsal(), ExitStack() as stack:
         scratch = comm.on_main(lambda: stack.enter_context(tempfile.TemporaryDirectory()))
-        data, options = _shortened(rehearsal)
+        data, overrides = _shortened(rehearsal)
         logs = f"{scratch}/tblog" if writes_logs or rehearsal.options.summary_writer else None
-        trainer = rehearsal.trainer(watcher := _Watcher(), tblog_dir=logs)
-        rehearsal.train(trainer, data, **options)
-        report._notes.append(_what_ran(trainer, data))
-        _inspect(report, trainer, watcher, rehearsal, data)
+        run = rehearsal.new_run(watcher := _Watcher(), tblog_dir=logs)
+        rehearsal.fit(run, data, overrides, **_TWO_EPOCHS)
+        report._notes.append(_what_ran(run.trainer, data))
+        _inspect(report, run, watcher, rehearsal, data)
         _check_data(report, rehearsal)
         at_break, at_end = watcher.moments[1], watcher.moments[-1]
-        del trainer, watcher  # The next runs need their memory.
+        del run, watcher  # The next runs need their memory.
         with ExitStack() as tolerance:
             if not saves:
                 tolerance.enter_context(report._checking("a save and a resume"))
             findings = report.problems if saves else report._notes  # No checkpoints, no resume.
             try:
-                moments = _stopped_and_resumed(rehearsal, data, options, scratch, bool(logs))
+                moments = _stopped_and_resumed(rehearsal, data, overrides, scratch, bool(logs))
             except SessionError as error:
                 findings.append(f"A resume would fail ({error}).")
             else:
-                is_exact = rehearsal.setup.strategy.device.type == "cpu"
+                is_exact = rehearsal.runner.device.type == "cpu"
                 runs = Comparison(at_break, at_end, *moments, 0 if is_exact else 1e-4)
                 _compare(report, runs, findings)
     if report.problems:
@@ -117,14 +122,13 @@ def check(rehearsal: Rehearsal, writes_logs: bool, saves: bool) -> CheckReport:
     return report
 
 
-def _shortened(rehearsal: Rehearsal) -> tuple[DataSplits, dict[str, Any]]:
-    """Data and options for two short epochs. Schedulers are built as for the real run."""
+def _shortened(rehearsal: Rehearsal) -> tuple[DataSplits, Overrides]:
+    """Data for two short epochs. Schedulers are built as for the real run."""
     data, (steps, epochs) = rehearsal.data, rehearsal.totals
     train = sample(data.train, _STEPS_PER_EPOCH * rehearsal.options.accumulate)
     eval_sets = {label: sample(each, _EVAL_BATCHES) for label, each in data.eval_sets.items()}
-    totals = steps and max(steps, 2 * _STEPS_PER_EPOCH + 2), epochs and max(epochs, 2)
-    options = {"max_epochs": 2, "val_every": 1, "log_every_steps": 2, "totals": totals}
-    return data._replace(train=train, eval_sets=eval_sets), options
+    totals = Totals(steps and max(steps, 2 * _STEPS_PER_EPOCH + 2), epochs and max(epochs, 2))
+    return data._replace(train=train, eval_sets=eval_sets), Overrides(totals)
 
 
 def _what_ran(trainer: Trainer[Any, Any], data: DataSplits) -> str:
@@ -134,13 +138,13 @@ def _what_ran(trainer: Trainer[Any, Any], data: DataSplits) -> str:
 
 def _inspect(
     report: CheckReport,
-    trainer: Trainer[Any, Any],
+    run: Run,
     watcher: _Watcher,
     rehearsal: Rehearsal,
     data: DataSplits,
 ) -> None:
-    assert trainer._state is not None
-    estimator, optimizers = trainer.estimator, trainer._state.optimizers
+    assert run.state is not None
+    trainer, estimator, optimizers = run.trainer, run.runner.estimator, run.state.optimizers
     labels = {
         each.optimizer: f"{each.name} ({each.kind})" if each.suffix else each.kind
         for each in optimizers
@@ -150,7 +154,7 @@ def _inspect(
         report._notes.append(f"Kept in eval mode, being frozen: {listed(watcher.in_eval_mode, 6)}.")
     _check_parameters(report, trainer, watcher, labels)
     suffixes = [each.suffix for each in optimizers]
-    probes = Probes(estimator, trainer.device, trainer._bound(rehearsal.batch_map), suffixes)
+    probes = Probes(estimator, trainer.device, bind_trainer(rehearsal.batch_map, trainer), suffixes)
     with output_shapes(shown_layers(estimator)) as shapes, report._checking("the layers' shapes"):
         probes.watch_loss(data.train)
     report._layers = layer_rows(estimator, shapes, holders)
@@ -250,7 +254,7 @@ def _distinct(value: float, other: float) -> str:
 
 
 def _stopped_and_resumed(
-    rehearsal: Rehearsal, data: DataSplits, options: dict[str, Any], scratch: str, logs: bool
+    rehearsal: Rehearsal, data: DataSplits, overrides: Overrides, scratch: str, logs: bool
 ) -> tuple[Moment, Moment, Moment]:
     """One copy when it has stopped; another when it has resumed from there, and at its end."""
     directories: dict[str, Any] = {
@@ -258,10 +262,11 @@ def _stopped_and_resumed(
         "tblog_dir": f"{scratch}/resumed" if logs else None,
     }
     first, second = _Watcher(stop_after=1), _Watcher()
-    rehearsal.train(rehearsal.trainer(first, **directories), data, **options)
+    rehearsal.fit(rehearsal.new_run(first, **directories), data, overrides, **_TWO_EPOCHS)
     stopped = first.moments[-1]
     del first
-    rehearsal.train(rehearsal.trainer(second, **directories), data, **options, resume_latest=True)
+    run = rehearsal.new_run(second, **directories)
+    rehearsal.fit(run, data, overrides, **_TWO_EPOCHS, resume_latest=True)
     return stopped, second.moments[0], second.moments[-1]
 
 

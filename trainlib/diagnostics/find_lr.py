@@ -15,10 +15,12 @@ from trainlib.data.dataset import DatasetView
 from trainlib.diagnostics.rehearsal import Rehearsal
 from trainlib.diagnostics.samples import sample
 from trainlib.errors import check_count, check_number
+from trainlib.estimator import Estimator
 from trainlib.plot import finished, new_figure
 from trainlib.report import Report
 from trainlib.training.optimizers import build_optimizers
 from trainlib.training.splits import DataSplits
+from trainlib.training.state import Overrides
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -166,21 +168,28 @@ def _losses_at(
 ) -> list[float]:
     """Train a copy for a step at each rate. Every call gets the same batches."""
     ratios: list[list[float | None]] = []
-    trainer = rehearsal.trainer(sweep := _Sweep(rates, ratios, may_diverge), steps_only=True)
-    ratios += _ratios_to_lr(trainer, rehearsal.options.lr or 1e-3, rehearsal.options.eps)
-    vars(trainer.estimator)["schedulers"] = lambda: ()
+    run = rehearsal.new_run(sweep := _Sweep(rates, ratios, may_diverge), steps_only=True)
+    ratios += _ratios_to_lr(
+        run.runner.estimator, rehearsal.options.lr or 1e-3, rehearsal.options.eps
+    )
     one_epoch = {"steps_per_epoch": len(rates) + 1, "max_epochs": 1}
-    rehearsal.train(
-        trainer, data, **one_epoch, log_every_steps=1, on_nonfinite="skip", ema_decay=None
+    rehearsal.fit(
+        run,
+        data,
+        Overrides(with_schedulers=False),
+        **one_epoch,
+        log_every_steps=1,
+        on_nonfinite="skip",
+        ema_decay=None,
     )
     return sweep.losses
 
 
-def _ratios_to_lr(trainer: Trainer[Any, Any], lr: float, eps: float) -> list[list[float | None]]:
+def _ratios_to_lr(estimator: Estimator[Any], lr: float, eps: float) -> list[list[float | None]]:
     """Groups with a fixed rate keep it, unless all have one: then they follow the first."""
 
     def rates_at(given: float) -> list[list[float]]:
-        built = build_optimizers(trainer.estimator, given, eps).values()
+        built = build_optimizers(estimator, given, eps).values()
         return [[float(group.get("lr") or 0) for group in each.param_groups] for each in built]
 
     rates, halved = rates_at(lr), rates_at(lr / 2)

@@ -8,7 +8,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
@@ -21,15 +21,15 @@ from trainlib.copying import copy_module
 from trainlib.diagnostics.samples import GeneratorBackup
 from trainlib.errors import logger
 from trainlib.estimator import Estimator
+from trainlib.model.runner import ModelRunner
 from trainlib.options import Options
 from trainlib.rng import draw_seed, get_rng_state, reseed, set_rng_state
 from trainlib.training.progress import Limits, Totals, TrainProgress
-from trainlib.training.session import TrainerSetup
+from trainlib.training.run import Run
+from trainlib.training.session import TrainerSettings
 from trainlib.training.splits import DataSplits
+from trainlib.training.state import Overrides
 from trainlib.tree import leaves
-
-if TYPE_CHECKING:
-    from trainlib.trainer import Trainer
 
 _LEFT_OUT = (Profiler, TimeLimit, Tracker)  # They act outside the run.
 _STEP_HOOKS = ("on_train_start", "on_gradients", "on_step_end")
@@ -45,30 +45,33 @@ class Rehearsal:
 
     def __init__(
         self,
-        setup: TrainerSetup,
-        make_trainer: Callable[..., Trainer[Any, Any]],
+        runner: ModelRunner,
+        settings: TrainerSettings,
+        make_run: Callable[..., Run],
         split: Callable[[], DataSplits],
         batch_map: Any,
         options: Options,
         originals: Sequence[object],
     ) -> None:
-        """`originals` are the arguments as they were given, whose generators must not move."""
-        setup.strategy.require("rehearsal")
-        self.setup, self.batch_map = setup, batch_map
+        """`make_run` takes the arguments of `Trainer`.
+
+        `originals` are the arguments of `train` as they were given, whose generators must not move.
+        """
+        runner.strategy.require("rehearsal")
+        self.runner, self.settings, self.batch_map = runner, settings, batch_map
         self.options = options
-        self._make_trainer = make_trainer
+        self._make_run = make_run
         self._split = split
-        self._generators = GeneratorBackup([*originals, *setup.callbacks])
+        self._generators = GeneratorBackup([*originals, *settings.callbacks])
 
     @contextmanager
     def __call__(self) -> Iterator[None]:
         """The block in which it may be used. Afterwards every generator is where it was."""
-        setup = self.setup
-        device, comm = setup.strategy.device, setup.strategy.comm
+        device, comm, seed = self.runner.device, self.runner.comm, self.settings.seed
         before = get_rng_state(device)
         try:
             with _warnings_once():
-                self.seed = comm.all_gather(draw_seed())[0] if setup.seed is None else setup.seed
+                self.seed = comm.all_gather(draw_seed())[0] if seed is None else seed
                 self.data = self._split()
                 if self.data.leak is not None:
                     raise ValueError(self.data.leak)
@@ -80,45 +83,43 @@ class Rehearsal:
 
     def _real_totals(self) -> Totals:
         options = self.options
-        loader = self.data.training_loader(options.accumulate, 0, self.setup.strategy)
+        loader = self.data.training_loader(options.accumulate, 0, self.runner.strategy)
         limits = Limits(options.max_epochs, options.max_steps, options.steps_per_epoch)
         return limits.totals(TrainProgress(), loader.steps_per_pass, loader.steps_left())
 
-    def trainer(
-        self, *watchers: Callback, steps_only: bool = False, **settings: Any
-    ) -> Trainer[Any, Any]:
-        """A quiet trainer of fresh copies, whose last callbacks are the `watchers`.
+    def new_run(self, *watchers: Callback, steps_only: bool = False, **settings: Any) -> Run:
+        """Make a quiet run of fresh copies, whose last callbacks are the `watchers`.
 
         With `steps_only`, the user's callbacks see only the start and the steps.
         """
-        estimator, callbacks = _copies(self.setup.estimator, self.setup.callbacks)
+        estimator, callbacks = _copies(self.runner.estimator, self.settings.callbacks)
         for callback in callbacks if steps_only else []:
             for name in vars(Callback):
                 if name.startswith("on_") and name not in _STEP_HOOKS:
                     setattr(callback, name, getattr(Callback, name).__get__(callback))
-        described = self.setup.described
+        described = self.settings.described
         own = {"precision": described["precision"], "channels_last": described["channels_last"]}
-        return self._make_trainer(
+        return self._make_run(
             estimator,
-            self.setup.strategy.device,
+            self.runner.device,
             **{"chkpt_dir": None, "tblog_dir": None, **own, **settings},
             seed=self.seed,
             callbacks=[*callbacks, *watchers],
             verbose=False,
-            config=self.setup.config,
+            config=self.settings.config,
         )
 
-    def train(self, trainer: Trainer[Any, Any], data: DataSplits, **changes: Any) -> None:
-        """`train` on `data`, with no early stop and with `changes` to the user's options."""
+    def fit(self, run: Run, data: DataSplits, overrides: Overrides, **changes: Any) -> None:
+        """Train on `data`, with no early stop and with `changes` to the user's options."""
         if not changes.get("resume_latest"):
             self._generators.restore()
-            reseed(self.seed, trainer.device)
+            reseed(self.seed, self.runner.device)
         defaults: dict[str, Any] = dict.fromkeys(
             ("max_epochs", "max_steps", "steps_per_epoch", "stop_after_epochs")
         )
         defaults |= {"summary_writer": None, "chkpt_every_steps": None, "chkpt_every": 1}
         defaults |= {"session_name": "rehearsal", "resume_latest": False, "restore_best": "never"}
-        trainer._train(data, self.batch_map, replace(self.options, **defaults | changes))
+        run.fit(data, self.batch_map, replace(self.options, **defaults | changes), overrides)
 
 
 def _copies(

@@ -27,6 +27,7 @@ from trainlib.rng import seeded
 from trainlib.study.folds import Data, Fold, as_scored, training_part
 from trainlib.study.grid import TRAIN_DATA, Member, wants_train_data
 from trainlib.trainer import Trainer
+from trainlib.training.provenance import note_features
 from trainlib.tree import to_cpu
 
 _TRANSFORMS = ("train_transform", "val_transform", "train_batch_transform")
@@ -155,7 +156,7 @@ class Plan(NamedTuple):
         trainer = self._trainer(member, self._training_part(member)[0], callbacks=())
         if outcome.weights is not None:
             trainer.estimator.load_state_dict(outcome.weights)
-            trainer._assume_features(Features.of(self.dataset._view()))
+            note_features(trainer.estimator, Features.of(self.dataset._view()))
         else:
             epoch = "latest" if outcome.result["best_epoch"] is None else "best"
             trainer.load_model(epoch, session=member.name, ema=_scores_ema(outcome.result))

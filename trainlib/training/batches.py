@@ -225,8 +225,12 @@ def _with_corrections(microbatches: list[MicroBatch], device: torch.device) -> l
     ]
 
 
-def bind_trainer(batch_map: Callable[..., Any], trainer: object) -> Callable[[Any], Any]:
+def bind_trainer(
+    batch_map: Callable[..., Any] | None, trainer: object
+) -> Callable[[Any], Any] | None:
     """A batch map of one argument, from one that takes `(batch)` or `(batch, trainer)`."""
+    if batch_map is None:
+        return None
     check_callable("batch_map", batch_map)
     try:
         parameters = list(inspect.signature(batch_map).parameters.values())

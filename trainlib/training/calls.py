@@ -10,7 +10,7 @@ from typing import Any
 
 from trainlib.checkpoint.format import CheckpointName, name_of_epoch
 from trainlib.checkpoint.history import first_rows
-from trainlib.checkpoint.schema import CallState, SettingsState, Snapshot
+from trainlib.checkpoint.schema import CallEnd, CallState, SettingsState, Snapshot
 from trainlib.data.fingerprint import without_objects
 from trainlib.identity import REPLACED
 from trainlib.options import Options
@@ -87,20 +87,66 @@ class ResumedCheckpoint:
         self.snapshot: Snapshot = {**snapshot, "calls": calls}
         self.has_weights = True
 
-    def calls_through(self, arguments: dict[str, Any], start: int) -> list[CallState] | None:
-        """The saved calls up to and with the first one from `start` on that has `arguments`."""
-        saved = self.snapshot["calls"]
-        for index in range(start, len(saved)):
-            if saved[index]["arguments"] == arguments:
-                return saved[: index + 1]
-        return None
-
     def drop_weights(self) -> None:
         """After a call that the session has not seen before, so no later one is replayed."""
         self.snapshot = {**self.snapshot, "calls": []}
         self.snapshot["ranks"] = _ranks_without(self.snapshot, "callbacks")
         del self.snapshot["weights"]
         self.has_weights = False
+
+
+@dataclass(frozen=True)
+class Fresh:
+    """The session has nothing to go on from."""
+
+
+@dataclass(frozen=True)
+class Skip:
+    """The call had ended in an earlier run of the script, and a later call went on. It is replayed.
+
+    Attributes:
+        calls: The saved calls, up to and with this one.
+    """
+
+    calls: Sequence[CallState]
+
+
+@dataclass(frozen=True)
+class Continue:
+    """The call goes on from where the session stands, which may already be at its limits.
+
+    Attributes:
+        calls: Those that the session has seen so far.
+        is_repeated: The last of them is this very call, in an earlier run of the script.
+    """
+
+    calls: Sequence[CallState]
+    is_repeated: bool = False
+
+    @property
+    def earlier_end(self) -> CallEnd | None:
+        """How this very call has ended before, unless it was only stopped."""
+        end = self.calls[-1]["end"] if self.is_repeated else None
+        return end if end is not None and end["reason"] != "stopped" else None
+
+
+def plan(
+    saved: Sequence[CallState] | None, made: Sequence[CallState] | None, arguments: dict[str, Any]
+) -> Fresh | Skip | Continue:
+    """Decide what a call starts from.
+
+    Args:
+        saved: The calls in the checkpoint that a resume has read, if it has read one.
+        made: The calls that this run of the script has made, if the session has a state.
+        arguments: Those that identify the call.
+    """
+    if saved is None:
+        return Fresh() if made is None else Continue(made)
+    for index in range(len(made or ()), len(saved)):
+        if saved[index]["arguments"] == arguments:
+            is_last = index == len(saved) - 1
+            return Continue(saved, is_repeated=True) if is_last else Skip(saved[: index + 1])
+    return Continue(made or ())
 
 
 def starts_over(made: Sequence[CallState], arguments: dict[str, Any]) -> bool:
@@ -127,23 +173,13 @@ def settings_for(
 
 
 def for_call(
-    snapshot: Snapshot,
-    made: Sequence[CallState],
-    is_resumed_call: bool,
-    this_call: CallState,
-    data: DataSplits,
-    options: Options,
+    snapshot: Snapshot, start: Continue, this_call: CallState, data: DataSplits, options: Options
 ) -> Snapshot:
-    """The snapshot that a call starts from, after the calls `made`. A new session's is empty.
-
-    `is_resumed_call` says that the last of those calls is this very one, in an earlier run.
-    """
-    arguments = this_call["arguments"]
-    if not snapshot:
-        return {"calls": [this_call]}
+    """Return the snapshot that a call starts from, given that of where its session stands."""
+    made, arguments, latest = start.calls, this_call["arguments"], snapshot
     last_end = made[-1]["end"] if made else None
     goes_on = bool(made) and (last_end is None or last_end["reason"] == "stopped")
-    is_same_call = is_resumed_call or (goes_on and made[-1]["arguments"] == arguments)
+    is_same_call = start.is_repeated or (goes_on and made[-1]["arguments"] == arguments)
     # A call that ended in an error or a signal is replaced in the log by this one.
     earlier = made[:-1] if is_same_call or last_end is None else made
     if made and len(earlier) < len(made):
@@ -151,7 +187,7 @@ def for_call(
         replaced = replaced if is_same_call else [*replaced, made[-1]["arguments"]]
         this_call = {**this_call, "identity": {**this_call["identity"], REPLACED: replaced}}
     snapshot = {**snapshot, "calls": [*earlier, this_call]}
-    snapshot = _with_whole_fingerprints(snapshot, data)
+    snapshot = _with_own_rate(_with_whole_fingerprints(snapshot, data), latest, options)
     if not is_same_call:
         snapshot = _with_all_parameters_offered(snapshot)
     if snapshot["settings"]["train_fingerprint"] != data.train_fingerprint:
@@ -164,7 +200,7 @@ def for_call(
     return snapshot
 
 
-def with_own_rate(snapshot: Snapshot, latest: Snapshot, options: Options) -> Snapshot:
+def _with_own_rate(snapshot: Snapshot, latest: Snapshot, options: Options) -> Snapshot:
     """A default `lr` that the script has changed in its optimizer replaces the session's."""
     calls = latest.get("calls")
     if not calls or calls[-1]["arguments"]["lr"] is not None or "lr" in options.given:
@@ -233,7 +269,7 @@ def _with_epoch_reopened(snapshot: Snapshot) -> Snapshot:
 
 
 def rewound(
-    snapshot: Snapshot, made: list[CallState], saved: Sequence[CheckpointName], data: DataSplits
+    snapshot: Snapshot, made: Sequence[CallState], saved: Sequence[CheckpointName], data: DataSplits
 ) -> Snapshot:
     """What a script could see of the session after the calls `made`, but for the weights."""
     arguments, end = made[-1]["arguments"], made[-1]["end"]
@@ -244,7 +280,7 @@ def rewound(
             bests[name] = newest  # That best is pruned, and `load_model("best")` must not fail.
     return {
         "settings": snapshot["settings"],
-        "calls": made,
+        "calls": list(made),
         "progress": end["progress"],
         "history": first_rows(snapshot["history"], int(end["last_row"]["epoch"]), end["last_row"]),
         "early_stopping": {

@@ -1,51 +1,193 @@
-"""The training loop."""
+"""The training loop, all of it."""
 
-from trainlib.training.batches import BatchPreparer
+from time import perf_counter
+from typing import NamedTuple
+
+from trainlib.checkpoint.schema import Row
+from trainlib.devices import peak_memory_mib
+from trainlib.distributed.strategy import Strategy
+from trainlib.rng import fold_in, seeded
+from trainlib.torch_compat import profiled
+from trainlib.training.batches import BatchPreparer, MicroBatch
 from trainlib.training.checkpointer import Checkpointer
-from trainlib.training.evaluation import EpochEvaluator
 from trainlib.training.hooks import CallbackList
 from trainlib.training.interrupts import StopRequest
+from trainlib.training.nesting import link_inner
+from trainlib.training.output import StepOutput
 from trainlib.training.progress import Phase
 from trainlib.training.state import TrainState
 from trainlib.training.step import Step
+from trainlib.training.validation import EpochEvaluator
 
 
-def fit(
-    state: TrainState,
-    prepare: BatchPreparer,
-    step: Step,
-    evaluate: EpochEvaluator,
-    callbacks: CallbackList,
-    checkpoints: Checkpointer,
-    stop: StopRequest,
-) -> None:
-    """Train from wherever `state` stands until it is finished or a stop is requested.
+class Loop(NamedTuple):
+    """The parts that one call of `train` has built, and the order in which they act.
 
     The training data is in `state.loader`, since its position is saved with the rest.
-    A new session starts out awaiting the evaluation of epoch 0.
     """
-    progress = state.progress
-    while not state.is_finished() and not stop.poll():
-        if progress.phase is not Phase.AWAITING_EVALUATION:
-            with state.rng.active():
-                for microbatches, total_weight in state.rest_of_epoch(prepare):
-                    output = step(microbatches, total_weight)
-                    state.advance(output)  # Progress, metric sums, schedulers and the EMA.
-                    callbacks.on_step_end(output)
-                    if callbacks.wants_step_log and state.is_step_log_due():
-                        callbacks.on_step_log(state.step_log_point())
-                    is_last = progress.phase is Phase.STEPS_DONE
-                    checkpoints.after_step(state, progress.step, is_last)
-                    if stop.poll_after_step() and not is_last:
+
+    state: TrainState
+    strategy: Strategy
+    prepare: BatchPreparer
+    step: Step
+    evaluate: EpochEvaluator
+    callbacks: CallbackList
+    checkpointer: Checkpointer
+    stop: StopRequest
+
+    def fit(self) -> None:
+        """Train from wherever the state stands until it is finished or a stop is requested.
+
+        A new session starts out awaiting the evaluation of epoch 0.
+        """
+        state, callbacks, progress = self.state, self.callbacks, self.state.progress
+        while not state.is_finished() and not self.stop.poll():
+            if progress.phase is not Phase.AWAITING_EVALUATION:
+                with state.rng.active():
+                    self._take_steps()
+                    if progress.phase is not Phase.STEPS_DONE:  # It was asked to stop.
                         return
-                state.end_epoch()
-        row = evaluate(state)
-        if row is None:  # A signal has cut it short, and the next call evaluates again.
-            return
-        with state.epoch_hooks_rng():
-            if state.is_evaluation_due():
-                callbacks.on_evaluate(row)
-            row = state.record(row)  # History, early stopping and per-epoch schedulers.
-            checkpoints.writer.write_history([row], append=True)
-            callbacks.on_epoch_end(row)
-        checkpoints.after_epoch(state)
+                    self._end_epoch()
+            row = self.evaluate(state)
+            if row is None:  # A signal has cut it short, and the next call evaluates again.
+                return
+            # Hooks between epochs get their own random numbers, and so change nothing learnt.
+            seed = fold_in(state.settings.seed, "hooks", progress.epoch, self.strategy.comm.rank)
+            with seeded(seed, self.strategy.device):
+                if state.is_evaluation_due():
+                    callbacks.on_evaluate(row)
+                row = self._record(row)
+                self.checkpointer.writer.write_history([row], append=True)
+                callbacks.on_epoch_end(row)
+            self.checkpointer.after_epoch(state)
+
+    def _take_steps(self) -> None:
+        """Take the steps that are left of the epoch, unless a stop is requested first."""
+        state, callbacks, progress = self.state, self.callbacks, self.state.progress
+        log_every = state.options.log_every_steps if callbacks.wants_step_log else None
+        state.attributes.finish_loading()
+        link_inner(state.estimator)  # Again, since a hook may have added one.
+        if progress.phase is Phase.TRAINING and progress.step == state.limits.max_steps:
+            self._end_steps(is_complete=False)
+        while progress.phase is not Phase.STEPS_DONE:
+            if (step_input := self._begin_step()) is None:
+                continue
+            output = self.step(*step_input)
+            self._advance(output)
+            callbacks.on_step_end(output)
+            if log_every is not None and progress.step % log_every == 0:
+                point = state.step_log.point(progress.step, state.optimizers, state.check_finite)
+                callbacks.on_step_log(point)
+            self.checkpointer.after_step(state, progress.step, progress.phase is Phase.STEPS_DONE)
+            if self.stop.poll_after_step():
+                return
+
+    def _begin_step(self) -> tuple[list[MicroBatch], float] | None:
+        """Read a step's micro-batches, and their weight over all ranks. None ends a pass."""
+        state, progress = self.state, self.state.progress
+        state.flags.train_unfrozen()
+        state.step_started = perf_counter()
+        if (step_input := self._read()) is None:
+            state.step_started = None
+            if progress.phase is Phase.TRAINING and state.limits.steps_per_epoch is None:
+                self._end_steps(is_complete=True)  # Only now has the data said that it has ended.
+            return None
+        progress.data_seconds += perf_counter() - state.step_started
+        state.optimizers.to_training_point()  # For schedule-free optimizers.
+        if state.ema is not None:
+            state.ema.before_step()
+        if state.guard.may_skip:
+            state.metrics.mark()
+        return step_input
+
+    @profiled("trainlib.data")
+    def _read(self) -> tuple[list[MicroBatch], float] | None:
+        batches = self.state.loader.read_step()
+        return None if batches is None else self.prepare.for_step(batches)
+
+    def _advance(self, output: StepOutput) -> None:
+        """Count a step, and do all that follows from its updates."""
+        state = self.state
+        rates = output.add_to(state.metrics, self.strategy.comm.world_size)
+        if state.schedulers.per_step:
+            for update in output.updates:
+                if update.applied:
+                    state.schedulers.after_update(update.optimizer.optimizer)
+        self.strategy.sync_buffers()
+        if state.ema is not None:
+            state.ema.update(state.progress.step)
+        for each in state.optimizers:  # Only now, because the above may raise.
+            each.has_stepped = False
+        progress, limits = state.progress, state.limits
+        progress.phase = Phase.TRAINING
+        progress.step += 1
+        progress.epoch_steps += 1
+        state.estimator._link.step = progress.step
+        is_complete = state.loader.advance()
+        if limits.steps_per_epoch is not None:
+            is_complete = progress.epoch_steps >= limits.steps_per_epoch
+        if is_complete or progress.step == limits.max_steps:
+            self._end_steps(is_complete)
+        assert state.step_started is not None
+        seconds, state.step_started = perf_counter() - state.step_started, None
+        progress.seconds += seconds
+        state.step_log.add(output.microbatches, rates, seconds)
+
+    def _end_steps(self, is_complete: bool) -> None:
+        self.state.progress.phase = Phase.STEPS_DONE
+        self.state.progress.cut_short = not is_complete and self.state.loader.can_seek
+
+    def _end_epoch(self) -> None:
+        """Make the training columns of the epoch's row, and run the estimator's `epoch_step`."""
+        state = self.state
+        state.check_finite()
+        state.loader.end_epoch()
+        progress, device = state.progress, self.strategy.device
+        state.optimizers.to_evaluation_point(ends_epoch=not progress.cut_short)
+        row: Row = {"epoch": progress.epoch + 1, "step": progress.step}
+        row |= {f"train/{name}": value for name, value in state.metrics.compute().items()}
+        state.early_stopping.declare("train", state.metrics.modes)
+        row |= {"time/epoch": progress.seconds, "time/data": progress.data_seconds}
+        if (peak := peak_memory_mib(device)) is not None:
+            row["memory/peak_mib"] = peak
+        if not progress.cut_short:
+            state.estimator._link.epoch = progress.epoch + 1
+            state.estimator.epoch_step()  # If it raises, the phase stays, and it will run again.
+            state.metrics.clear()
+            state.reserve_metric_names()
+            progress.epoch_steps, progress.seconds, progress.data_seconds = 0, 0.0, 0.0
+        progress.phase = Phase.AWAITING_EVALUATION
+        progress.epoch += 1
+        progress.row = row
+        state.publish_progress()
+        if state.ema is not None:
+            state.ema.after_epoch()
+
+    def _record(self, row: Row) -> Row:
+        """Score an epoch's row and add it to the history. Gives the row as it was recorded."""
+        state, progress = self.state, self.state.progress
+        state.attributes.finish_loading()
+        if state.is_evaluation_due():
+            completed = _as_numbers(state.early_stopping.with_computed_columns(row))
+            # The ranks' hooks may differ, and their decisions must not.
+            row = self.strategy.comm.on_main(lambda: completed)
+            state.schedulers.check_columns(row)
+            patience, stagnation = state.patience(), state.early_stopping.stagnation
+            is_last = state.limits.reached(progress) is not None or stagnation + 1 == patience
+            state.early_stopping.check_has_score(row, state.history.rows, is_last)
+            state.early_stopping.observe(row, progress.cut_short)
+        state.history.append(row)
+        progress.phase = Phase.BETWEEN_EPOCHS
+        if progress.epoch and not progress.cut_short:
+            state.schedulers.after_epoch(row)
+        state.publish_progress()
+        return row
+
+
+def _as_numbers(row: Row) -> Row:
+    for name, value in row.items():
+        if not isinstance(name, str) or not hasattr(value, "__float__"):
+            raise TypeError(f"a row holds numbers by name, not {name!r}: {value!r}")
+    return {
+        name: value if name in ("epoch", "step") else float(value) for name, value in row.items()
+    }

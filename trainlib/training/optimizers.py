@@ -15,7 +15,7 @@ from trainlib.checkpoint.schema import OptimizerState
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import check_number, logger, nearest
 from trainlib.estimator import Estimator
-from trainlib.options import GradNormLimits
+from trainlib.options import GradNormLimits, Options
 from trainlib.torch_compat import AdamTensors, fused_adam_, import_dynamo
 from trainlib.training import fused
 from trainlib.training.adam import adam_tensors
@@ -47,6 +47,11 @@ def build_optimizers(estimator: Estimator[Any], lr: float, eps: float) -> dict[s
             f"optimizers must return an optimizer, or a tuple or mapping of them: {kinds}"
         )
     return {str(name): optimizer for name, optimizer in built.items()}
+
+
+def loss_suffixes_of(estimator: Estimator[Any]) -> Sequence[str]:
+    """Name the losses of an estimator that has not trained yet."""
+    return column_suffixes(list(build_optimizers(estimator, Options.lr, Options.eps)))
 
 
 def column_suffixes(names: Sequence[str]) -> list[str]:

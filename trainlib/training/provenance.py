@@ -65,6 +65,12 @@ def recall(estimator: nn.Module, strategy: Strategy) -> Provenance | None:
     return Provenance(known.features, known.trained_on, not is_whole) if is_known else None
 
 
+def note_features(estimator: nn.Module, features: Features) -> None:
+    """Say which columns and classes some weights take, where no checkpoint has brought them."""
+    for parameter in sample_of(list(estimator.parameters()), _MOST_PARAMETERS):
+        _notes[parameter] = _Note(Provenance(features), None, _layout(estimator))
+
+
 class WeightsWatch:
     """Holds the provenance of one trainer's weights, and leaves it with those that change."""
 

@@ -72,16 +72,26 @@ class Schedulers:
 
     def __init__(
         self,
-        estimator: Estimator[Any],
+        estimator: Estimator[Any] | None,
         optimizers: OptimizerList,
         totals: Totals,
         stopping: EarlyStopping,
         history: Sequence[Mapping[str, float]],
     ) -> None:
+        """With no estimator to ask, there are none."""
         self._optimizers = optimizers
         self._history = history
         self._stopping = stopping
-        torch_optimizers = tuple(each.optimizer for each in optimizers)
+        self._all: list[_Scheduler] = []
+        if estimator is not None:
+            self._build(estimator, totals)
+        self.per_step = [each for each in self._all if each.every_step]
+        self._per_epoch = [each for each in self._all if not each.every_step]
+        scheduled = {each.scheduler.optimizer for each in self._all}
+        self._first_groups = {each: list(map(dict, each.param_groups)) for each in scheduled}
+
+    def _build(self, estimator: Estimator[Any], totals: Totals) -> None:
+        torch_optimizers = tuple(each.optimizer for each in self._optimizers)
         offered = {"optimizers": torch_optimizers, **totals._asdict()}
         arguments = arguments_of(estimator, "schedulers").pick(offered)
         try:
@@ -91,17 +101,12 @@ class Schedulers:
                 error.add_note(f"{unknown[0]} is None; max_steps and steps_per_epoch can fix it")
             raise
         totals_used = [arguments.get(name) for name in Totals._fields]
-        self._all: list[_Scheduler] = []
         for schedule in built if isinstance(built, list | tuple) else [built]:
             _check(schedule, torch_optimizers)
             torch_compat.silence_step_order_warning(schedule.scheduler.optimizer)
-            column = _column_of(schedule, stopping.monitors)
+            column = _column_of(schedule, self._stopping.monitors)
             self._all.append(_Scheduler(schedule, column, totals_used, estimator))
             self._follow_column(self._all[-1], is_measured=False)
-        self.per_step = [each for each in self._all if each.every_step]
-        self._per_epoch = [each for each in self._all if not each.every_step]
-        scheduled = {each.scheduler.optimizer for each in self._all}
-        self._first_groups = {each: list(map(dict, each.param_groups)) for each in scheduled}
 
     def __iter__(self) -> Iterator[Any]:
         return (each.scheduler for each in self._all)

@@ -17,37 +17,35 @@ from trainlib.data.fingerprint import digest, without_objects
 from trainlib.errors import CheckpointError, SessionError
 from trainlib.identity import Definition, Identity, option_parts
 from trainlib.model.loading import Loaded, WeightsReader, features_of, is_path
+from trainlib.model.runner import ModelRunner
 from trainlib.model.weights import ModuleWeights
 from trainlib.options import Options
 from trainlib.training.aligning import changed_fields
 from trainlib.training.call_data import CallData
 from trainlib.training.checkpointer import Checkpointer
-from trainlib.training.provenance import Provenance, WeightsWatch
+from trainlib.training.provenance import Provenance
 from trainlib.training.reruns import matching_session
-from trainlib.training.session import TrainerSetup, TrainingSession
+from trainlib.training.session import TrainerSettings, TrainingSession
 from trainlib.training.splits import DataSplits
-from trainlib.training.state import TrainState
+from trainlib.training.state import Overrides, TrainState
 
 
 class SessionSelector:
-    """Holds a trainer's current session, and starts or finds another when a call needs one.
-
-    Attributes:
-        weights: What is known of the data that the estimator's weights were trained on.
-    """
+    """Holds a trainer's current session, and starts or finds another when a call needs one."""
 
     def __init__(
-        self, setup: TrainerSetup, chkpt_dir: AnyPath | None, tblog_dir: AnyPath | None
+        self,
+        runner: ModelRunner,
+        settings: TrainerSettings,
+        chkpt_dir: AnyPath | None,
+        tblog_dir: AnyPath | None,
     ) -> None:
-        self.setup = setup
         self.current: TrainingSession | None = None
-        self.weights = WeightsWatch(setup.estimator, setup.strategy)
-        self._chkpt_dir = chkpt_dir
         self.directories = chkpt_dir, tblog_dir
-        self._comm = setup.strategy.comm
-        self._reader = WeightsReader(
-            setup.strategy, chkpt_dir, setup.chkpt_settings.storage_options
-        )
+        self._runner, self._settings, self._comm = runner, settings, runner.comm
+        self._weights, self._chkpt_dir = runner.provenance, chkpt_dir
+        storage_options = settings.chkpt_settings.storage_options
+        self._reader = WeightsReader(runner.strategy, chkpt_dir, storage_options)
         self._left: frozenset[str] = frozenset()  # Sessions that `resume_latest` passes over.
         self._loaded: AnyPath | None = None  # What `load_model` has read since the last call.
 
@@ -60,11 +58,16 @@ class SessionSelector:
     def provenance_for(self, options: Options) -> Provenance:
         current = self.current
         continues = current is not None and options.session_name in (None, current.name)
-        return self.weights.for_call(continues)
+        return self._weights.for_call(continues)
 
     @contextmanager
     def select(
-        self, given: CallData | DataSplits, known: Provenance, batch_map: Any, options: Options
+        self,
+        given: CallData | DataSplits,
+        known: Provenance,
+        batch_map: Any,
+        options: Options,
+        overrides: Overrides,
     ) -> Iterator[tuple[TrainingSession, TrainState | None, DataSplits]]:
         """Begin a call of `train`. Its session is current and locked for the length of the block.
 
@@ -81,9 +84,9 @@ class SessionSelector:
         variants = [given] if isinstance(given, DataSplits) else given.variants(known)
         inputs = variants[0].train, *variants[0].eval_sets.values()
         functions = [each for data in inputs for each in data.functions()]
-        definition = Definition(self.setup.estimator, [batch_map, *functions])
+        definition = Definition(self._runner.estimator, [batch_map, *functions])
         session = self._session_for(options, variants, definition)
-        with session.checkpoints.opened(), definition.kept(), self.weights.changing():
+        with session.checkpoints.opened(), definition.kept(), self._weights.changing():
             try:
                 if session is not previous:
                     self.reset()
@@ -93,16 +96,15 @@ class SessionSelector:
                         self._refuse_other_start(session)
                 data = self._data_in(session, given, known, variants)
                 with self._recognised_by(session, data), self._identity_kept(data):
-                    state = session.begin_call(
-                        data, options, self._identity(data, options, definition)
-                    )
-                    earlier, self._loaded = self.weights.provenance, None
+                    identity = self._identity(data, options, definition)
+                    state = session.begin_call(data, options, identity, overrides)
+                    earlier, self._loaded = self._weights.provenance, None
                     self._note_provenance(data)
                     try:
                         yield session, state, data
                     finally:
                         if state is not None and state.progress.step == 0:
-                            self.weights.provenance = earlier
+                            self._weights.provenance = earlier
             finally:
                 has_trained = session.state is not None and session.state.progress.step > 0
                 if session is not previous and not has_trained:
@@ -115,7 +117,7 @@ class SessionSelector:
     ) -> None:
         """Learn from a training batch which columns the weights do not take as they are."""
         assert self.current is not None
-        changed = changed_fields(self.setup.estimator, unmapped, kwargs)
+        changed = changed_fields(self._runner.estimator, unmapped, kwargs)
         self.current.checkpoints.about[CHANGED_FIELDS] = [
             key for key in data.features.columns if key in changed or data.train.has_transforms()
         ]
@@ -125,16 +127,16 @@ class SessionSelector:
         assert self.current is not None
         changed = frozenset(self.current.checkpoints.about.get(CHANGED_FIELDS, ()))
         features = replace(data.features, changed_fields=changed)
-        self.weights.provenance = Provenance(features, data.trained_on)
+        self._weights.provenance = Provenance(features, data.trained_on)
 
     def _identity(self, data: DataSplits, options: Options, definition: Definition) -> Identity:
-        setup, own = self.setup, data.requested
+        own, precision = data.requested, self._runner.precision.name
         return self._comm.on_main(
             lambda: {
                 **definition.identity(),
                 "the training data": digest([own.train_fingerprint, own.train_checksum]),
                 "the validation data": digest([own.val_fingerprint, own.val_checksum]),
-                **option_parts(options, data.train.batch_size, setup.seed, setup.precision.name),
+                **option_parts(options, data.train.batch_size, self._settings.seed, precision),
             }
         )
 
@@ -181,8 +183,8 @@ class SessionSelector:
 
     def _outline(self, data: DataSplits) -> str:
         """Return a hash of the shapes and a sample of the data, which narrows down the sessions."""
-        shapes = [() if is_lazy(p) else tuple(p.shape) for p in self.setup.estimator.parameters()]
-        return digest([self.setup.estimator_name, repr(shapes), *data.requested[:2]])
+        shapes = [() if is_lazy(p) else tuple(p.shape) for p in self._runner.estimator.parameters()]
+        return digest([self._runner.name, repr(shapes), *data.requested[:2]])
 
     @contextmanager
     def _recognised_by(self, session: TrainingSession, data: DataSplits) -> Iterator[None]:
@@ -217,7 +219,7 @@ class SessionSelector:
             own = {
                 self._outline(each): self._identity(each, options, definition) for each in variants
             }
-            config = self.setup.config
+            config = self._settings.config
             name = self._comm.on_main(
                 lambda: matching_session(root, own, config, options, self._left)
             )
@@ -229,17 +231,17 @@ class SessionSelector:
         chosen = name or self._comm.on_main(new_session_name)
         roots = self.directories
         session = Session(chosen, *(None if root is None else root / chosen for root in roots))
-        setup = self.setup
+        runner, own = self._runner, self._settings
         checkpoints = Checkpointer(
-            session, setup.config, setup.chkpt_settings, setup.strategy, setup.meter, may_exist
+            session, own.config, own.chkpt_settings, runner.strategy, runner.meter, may_exist
         )
-        return TrainingSession(self.setup, checkpoints)
+        return TrainingSession(runner, own, checkpoints)
 
     def _publish_progress(self) -> None:
         if self.current is not None and self.current.state is not None:
             self.current.state.publish_progress()
         else:
-            link = self.setup.estimator._link
+            link = self._runner.estimator._link
             link.step = link.epoch = 0
 
     def save_model(self) -> str:
@@ -266,15 +268,15 @@ class SessionSelector:
                 "that checkpoint holds no average of the weights (EMA); "
                 "it was saved without ema_decay"
             )
-        setup = self.setup
-        weights = current.weights if current else ModuleWeights(setup.estimator, setup.strategy)
-        with self.weights.changing():
+        runner = self._runner
+        weights = current.weights if current else ModuleWeights(runner.estimator, runner.strategy)
+        with self._weights.changing():
             weights.load_state_dict(files[file])
-            self.weights.provenance = self._provenance_of(epoch, source)
+            self._weights.provenance = self._provenance_of(epoch, source)
 
     def _provenance_of(self, epoch: Any, source: AnyPath | None) -> Provenance:
         """Return that of weights that were just loaded. This trainer knows its own sessions'."""
-        own = self.weights.provenance or Provenance()
+        own = self._weights.provenance or Provenance()
         if source is None:  # The current session has read them.
             return Provenance() if epoch == 0 else replace(own)
         features = self._comm.on_main(lambda: features_of(source))

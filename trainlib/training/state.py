@@ -1,30 +1,26 @@
-"""Everything that a checkpoint holds, and the ways in which the loop changes it."""
+"""Everything that a checkpoint holds, listed once, with its snapshot and its restoring."""
 
 from collections.abc import Collection, Iterator, Sequence
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import replace
-from time import perf_counter
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch import Tensor
 
-from trainlib.arguments import overrides
+from trainlib import arguments
 from trainlib.callback import Callback
 from trainlib.checkpoint.history import HistoryRecorder
 from trainlib.checkpoint.policy import SavePoint
-from trainlib.checkpoint.schema import RankState, Row, Snapshot
-from trainlib.devices import peak_memory_mib
+from trainlib.checkpoint.schema import RankState, Snapshot
 from trainlib.distributed.comm import Communicator
-from trainlib.distributed.strategy import Strategy
 from trainlib.estimator import Estimator, is_metric_object
+from trainlib.model.runner import ModelRunner, weights_as_they_are
 from trainlib.model.weights import ModuleWeights
 from trainlib.options import Options
 from trainlib.plain import to_plain
-from trainlib.rng import TrainingRNG, fold_in, seeded
-from trainlib.torch_compat import profiled
+from trainlib.rng import TrainingRNG, fold_in
 from trainlib.training.attributes.changes import ChangedAttributes
-from trainlib.training.batches import BatchPreparer, MicroBatch
 from trainlib.training.calls import CallLog, SessionSettings
 from trainlib.training.early_stopping import EarlyStopping
 from trainlib.training.ema import EMA
@@ -32,11 +28,10 @@ from trainlib.training.flags import ModuleFlags
 from trainlib.training.full_precision import metric_updates_widened
 from trainlib.training.hooks import CallbackStates
 from trainlib.training.metrics import MetricAccumulator, merged
-from trainlib.training.nesting import link_inner, linked_for_training
+from trainlib.training.nesting import linked_for_training
 from trainlib.training.nonfinite import NonFiniteGuard
 from trainlib.training.optimizers import OptimizerList
-from trainlib.training.output import StepOutput
-from trainlib.training.precision import LossScale, Precision
+from trainlib.training.precision import LossScale
 from trainlib.training.progress import Limits, Phase, Totals, TrainProgress
 from trainlib.training.rates import lr_in_force
 from trainlib.training.schedulers import Schedulers
@@ -61,6 +56,17 @@ _RANK_PARTS = ("rng", "loader", "metrics", "step_log", "callbacks")  # Each rank
 _OPTIMIZATION_PARTS = ("optimizers", "schedulers", "ema")  # Built from the restored model.
 
 
+class Overrides(NamedTuple):
+    """How a trial run differs from the real one in what no option of `train` can say.
+
+    Attributes:
+        totals: What the schedulers are told of the run's length.
+    """
+
+    totals: Totals | None = None
+    with_schedulers: bool = True
+
+
 class TrainState:
     """The state of a session during and after one call of `train`.
 
@@ -79,14 +85,15 @@ class TrainState:
         self,
         snapshot: Snapshot,
         session_name: str,
-        estimator: Estimator[Any],
+        runner: ModelRunner,
         weights: ModuleWeights,
         callbacks: Sequence[Callback],
         data: DataSplits,
         options: Options,
-        strategy: Strategy,
-        precision: Precision,
+        overrides: Overrides,
     ) -> None:
+        estimator, strategy, precision = runner.estimator, runner.strategy, runner.precision
+        self._overrides = overrides
         self.estimator = estimator
         self.options = options
         self.limits = Limits(options.max_epochs, options.max_steps, options.steps_per_epoch)
@@ -107,7 +114,7 @@ class TrainState:
         self.rng = TrainingRNG(fold_in(seed, "model", self._comm.rank, first_step), strategy.device)
         self.loader = data.training_loader(options.accumulate, seed, strategy)
         self.metrics = MetricAccumulator(estimator, self._comm)
-        has_weight = overrides(estimator, Estimator, "batch_weight")
+        has_weight = arguments.overrides(estimator, Estimator, "batch_weight")
         self.step_log = StepLog(self.metrics, self._comm, has_weight)
         self.callbacks = CallbackStates(callbacks)
         roots = {"estimator": estimator, **self.callbacks.without_state}
@@ -186,10 +193,13 @@ class TrainState:
             self.lr_in_force = lr_in_force(estimator, self.optimizers, self.settings, options)
         self.optimizers.refuse_unsupported(self.loss_scale.enabled)
         self.totals = self.limits.totals(self.progress, loader.steps_per_pass, loader.steps_left())
-        if options.totals is not None:
-            self.totals = Totals(*options.totals)
+        self.totals = self._overrides.totals or self.totals
         self.schedulers = Schedulers(
-            estimator, self.optimizers, self.totals, self.early_stopping, self.history.rows
+            estimator if self._overrides.with_schedulers else None,
+            self.optimizers,
+            self.totals,
+            self.early_stopping,
+            self.history.rows,
         )
         if "stop_after_epochs" not in options.given and (self.schedulers or options.max_steps):
             # Either plans the whole run, and its best epochs may come after a long stagnation.
@@ -197,7 +207,7 @@ class TrainState:
         self.ema = None
         if options.ema_decay is not None:
             self.ema = EMA(estimator, options.ema_decay, self._strategy)
-        self._reserve_metric_names()
+        self.reserve_metric_names()
 
     def weights_snapshot(self) -> Snapshot:
         self.optimizers.to_evaluation_point()
@@ -237,7 +247,7 @@ class TrainState:
         """Raise for a non-finite step that the host has not looked at yet."""
         self.guard.check()
 
-    # What the loop does, in its order.
+    # Lending the user's objects to a call, and to a pass.
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -257,127 +267,23 @@ class TrainState:
             finally:
                 self.optimizers.to_evaluation_point()
 
-    def rest_of_epoch(self, prepare: BatchPreparer) -> Iterator[tuple[list[MicroBatch], float]]:
-        """For each step that is left: its micro-batches, and their weight over all ranks."""
-        progress = self.progress
-        self.attributes.finish_loading()
-        link_inner(self.estimator)  # Again, since a hook may have added one.
-        if progress.phase is Phase.TRAINING and progress.step == self.limits.max_steps:
-            self._end_steps(is_complete=False)
-        while progress.phase is not Phase.STEPS_DONE:
-            self.flags.train_unfrozen()
-            self.step_started = perf_counter()
-            step_input = self._read(prepare)
-            if step_input is not None:
-                progress.data_seconds += perf_counter() - self.step_started
-                self.optimizers.to_training_point()  # For schedule-free optimizers.
-                if self.ema is not None:
-                    self.ema.before_step()
-                if self.guard.may_skip:
-                    self.metrics.mark()
-                yield step_input
-                continue
-            self.step_started = None
-            if progress.phase is Phase.TRAINING and self.limits.steps_per_epoch is None:
-                self._end_steps(is_complete=True)  # Only now has the data said that it has ended.
-
-    @profiled("trainlib.data")
-    def _read(self, prepare: BatchPreparer) -> tuple[list[MicroBatch], float] | None:
-        batches = self.loader.read_step()
-        return None if batches is None else prepare.for_step(batches)
-
-    def advance(self, output: StepOutput) -> None:
-        """Count a step, and do all that follows from its updates."""
-        rates = output.add_to(self.metrics, self._comm.world_size)
-        if self.schedulers.per_step:
-            for update in output.updates:
-                if update.applied:
-                    self.schedulers.after_update(update.optimizer.optimizer)
-        self._strategy.sync_buffers()
-        if self.ema is not None:
-            self.ema.update(self.progress.step)
-        for each in self.optimizers:  # Only now, because the above may raise.
-            each.has_stepped = False
-        progress, limits = self.progress, self.limits
-        progress.phase = Phase.TRAINING
-        progress.step += 1
-        progress.epoch_steps += 1
-        self.estimator._link.step = progress.step
-        is_complete = self.loader.advance()
-        if limits.steps_per_epoch is not None:
-            is_complete = progress.epoch_steps >= limits.steps_per_epoch
-        if is_complete or progress.step == limits.max_steps:
-            self._end_steps(is_complete)
-        assert self.step_started is not None
-        seconds, self.step_started = perf_counter() - self.step_started, None
-        progress.seconds += seconds
-        self.step_log.add(output.microbatches, rates, seconds)
-
-    def is_step_log_due(self) -> bool:
-        every = self.options.log_every_steps
-        return every is not None and self.progress.step % every == 0
-
-    def step_log_point(self) -> Row:
-        return self.step_log.point(self.progress.step, self.optimizers, self.check_finite)
-
-    def _end_steps(self, is_complete: bool) -> None:
-        self.progress.phase = Phase.STEPS_DONE
-        self.progress.cut_short = not is_complete and self.loader.can_seek
-
-    def end_epoch(self) -> None:
-        """Make the training columns of the epoch's row, and run the estimator's `epoch_step`."""
+    @contextmanager
+    def paused(self, ema: bool) -> Iterator[None]:
+        """The block of a pass that the user asks for, on the estimator's weights or the EMA's."""
         self.check_finite()
-        self.loader.end_epoch()
-        progress, device = self.progress, self._strategy.device
-        self.optimizers.to_evaluation_point(ends_epoch=not progress.cut_short)
-        row: Row = {"epoch": progress.epoch + 1, "step": progress.step}
-        row |= {f"train/{name}": value for name, value in self.metrics.compute().items()}
-        self.early_stopping.declare("train", self.metrics.modes)
-        row |= {"time/epoch": progress.seconds, "time/data": progress.data_seconds}
-        if (peak := peak_memory_mib(device)) is not None:
-            row["memory/peak_mib"] = peak
-        if not progress.cut_short:
-            self.estimator._link.epoch = progress.epoch + 1
-            self.estimator.epoch_step()  # If it raises, the phase stays, and it will run again.
-            self.metrics.clear()
-            self._reserve_metric_names()
-            progress.epoch_steps, progress.seconds, progress.data_seconds = 0, 0.0, 0.0
-        progress.phase = Phase.AWAITING_EVALUATION
-        progress.epoch += 1
-        progress.row = row
-        self.publish_progress()
-        if self.ema is not None:
-            self.ema.after_epoch()
+        self.optimizers.to_evaluation_point()
+        weights = self.ema.swapped_in() if ema and self.ema else weights_as_they_are(ema)
+        with self.metrics.paused(), weights:  # An epoch under way may use the same metric objects.
+            yield
+
+    def loss_suffixes(self) -> list[str]:
+        return [each.suffix for each in self.optimizers]
+
+    # What follows from the state.
 
     def is_evaluation_due(self) -> bool:
         is_last = self.limits.reached(self.progress) is not None
         return is_last or self.progress.epoch % self.options.val_every == 0
-
-    def epoch_hooks_rng(self) -> AbstractContextManager[None]:
-        """Hooks between epochs get their own random numbers, and so change nothing learnt."""
-        seed = fold_in(self.settings.seed, "hooks", self.progress.epoch, self._comm.rank)
-        return seeded(seed, self._strategy.device)
-
-    def record(self, row: Row) -> Row:
-        """Score an epoch's row and add it to the history. Gives the row as it was recorded."""
-        progress = self.progress
-        self.attributes.finish_loading()
-        if self.is_evaluation_due():
-            completed = _as_numbers(self.early_stopping.with_computed_columns(row))
-            row = self._comm.on_main(lambda: completed)  # Hooks may differ; decisions must not.
-            self.schedulers.check_columns(row)
-            patience, stagnation = self.patience(), self.early_stopping.stagnation
-            is_last = self.limits.reached(progress) is not None or stagnation + 1 == patience
-            self.early_stopping.check_has_score(row, self.history.rows, is_last)
-            self.early_stopping.observe(row, progress.cut_short)
-        self.history.append(row)
-        progress.phase = Phase.BETWEEN_EPOCHS
-        if progress.epoch and not progress.cut_short:
-            self.schedulers.after_epoch(row)
-        self.publish_progress()
-        return row
-
-    # When to stop.
 
     def is_finished(self) -> bool:
         if self.limits.are_exceeded(self.progress):
@@ -407,7 +313,7 @@ class TrainState:
         link.step, link.epoch = self.progress.step, self.progress.epoch
         self.history.rows.best_epoch = self.early_stopping.best_epoch
 
-    def _reserve_metric_names(self) -> None:
+    def reserve_metric_names(self) -> None:
         self.metrics.reserve("loss", "loss")
         for each in self.optimizers:
             self.metrics.reserve(each.lr_name, "trainer")
@@ -430,12 +336,3 @@ def _own_rank_state(snapshot: Snapshot, comm: Communicator) -> RankState:
     sums = [each["metrics"] for each in ranks.values() if "metrics" in each and comm.is_main]
     own["metrics"] = merged(sums)
     return own
-
-
-def _as_numbers(row: Row) -> Row:
-    for name, value in row.items():
-        if not isinstance(name, str) or not hasattr(value, "__float__"):
-            raise TypeError(f"a row holds numbers by name, not {name!r}: {value!r}")
-    return {
-        name: value if name in ("epoch", "step") else float(value) for name, value in row.items()
-    }
