@@ -78,7 +78,7 @@ class DrawnLoader(Loader):
         self._sampling, self._is_same_data = sampling, is_same_data
         self._accumulate, self._seed = accumulate, seed
         self._comm, self._with_dummies = comm, with_dummies
-        self._draws = _Draws(sampling, seed, accumulate * comm.world_size)
+        self._draws = _Draws(sampling, seed, accumulate * comm.data_size)
         self._reader = BatchReader(sampling.view, sampling.options)
         self._batches: Drawn | None = None  # Of the pass under way.
         self._starts: list[int] = []  # For each of those, the items before it.
@@ -88,7 +88,7 @@ class DrawnLoader(Loader):
         lengths = comm.all_gather(sampling.length())
         self._length = None if None in lengths else max(each or 0 for each in lengths)
         takes_turns = sampling.gives_ready_batches and not sampling.has_distributed_sampler
-        self._turns = comm.world_size if takes_turns and is_same_data else 1
+        self._turns = comm.data_size if takes_turns and is_same_data else 1
         self.steps_per_pass = self._steps_after(0)
 
     def _steps_after(self, batches: int) -> int | None:
@@ -149,7 +149,7 @@ class DrawnLoader(Loader):
             batches = comm.on_main(lambda: batches)  # Each rank had its own order of all items.
         if self._is_shared and self._sampling.gives_ready_batches:
             self._is_shared = False
-            return batches[comm.rank :: comm.world_size]
+            return batches[comm.data_rank :: comm.data_size]
         return batches
 
     def _plan(self, batches: Drawn) -> None:
@@ -178,7 +178,7 @@ class DrawnLoader(Loader):
         if is_idle and not self._with_dummies:
             return None
         keys: Any = (own or self._batches)[0][:2] if is_idle else own[0][low:high]
-        reader = 0 if self._is_shared else self._comm.rank
+        reader = 0 if self._is_shared else self._comm.data_rank
         context = BatchContext(self._starts[min(number, len(self._batches))] + low, None)
         return BatchRequest(keys, context, fold_in(self._seed, self.passes, reader)), is_idle
 

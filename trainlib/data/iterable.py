@@ -41,7 +41,7 @@ class IterableLoader(Loader):
         # A subclass of list may have an order of its own.
         self.can_seek = all(comm.all_gather(type(source) in (list, tuple)))
         if self.can_seek and is_same_data and comm.world_size > 1:
-            source = source[comm.rank :: comm.world_size]
+            source = source[comm.data_rank :: comm.data_size]
         self._source, self._seed = source, seed
         self._has_state = hasattr(source, "state_dict") and hasattr(source, "load_state_dict")
         self._shield = WorkerShield(source)
@@ -132,7 +132,7 @@ class IterableLoader(Loader):
         with self._seeded_for_all_ranks(taken), self._shield.starting():
             pairs = with_item_counts(self._source, taken * self._turns)
             pairs, is_same = peek_on_all_ranks(pairs, self._comm, most)
-        self._turns = self._comm.world_size if is_same else 1
+        self._turns = self._comm.data_size if is_same else 1
         return self._in_turns(pairs, taken) if is_same else pairs
 
     def _seeded_for_all_ranks(self, number: int) -> Any:

@@ -242,7 +242,7 @@ class EvalLoader:
             return
         numbers = range(*comm.own_range(len(batches)))
         if in_turns:
-            numbers = range(comm.rank, len(batches), comm.world_size)
+            numbers = range(comm.data_rank, len(batches), comm.data_size)
         if isinstance(data, Sampling):
             self._reader = BatchReader(data.view, given.dataloader_kwargs)
             self._requests = [BatchRequest(batches[n], BatchContext(n, None), 0) for n in numbers]
@@ -309,10 +309,10 @@ class _RequestsInOrder:
         self, size: int, batch_size: int, comm: Communicator, in_turns: bool = False
     ) -> None:
         self.are_adjacent = not in_turns
-        self._size = ceil_div(batch_size, comm.world_size)
+        self._size = ceil_div(batch_size, comm.data_size)
         self.starts = range(*comm.own_range(size), self._size)
         if in_turns:
-            self.starts = range(comm.rank * self._size, size, comm.world_size * self._size)
+            self.starts = range(comm.data_rank * self._size, size, comm.data_size * self._size)
 
     def __len__(self) -> int:
         return len(self.starts)

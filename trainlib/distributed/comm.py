@@ -44,6 +44,16 @@ class Communicator:
     def is_main(self) -> bool:
         return self.rank == 0
 
+    @property
+    def data_size(self) -> int:
+        """Into how many parts the data is divided. Ranks that split a model would share one."""
+        return self.world_size
+
+    @property
+    def data_rank(self) -> int:
+        """Which of those parts this rank reads."""
+        return self.rank
+
     def own_range(self, count: int) -> tuple[int, int]:
         """The start and stop of this rank's part of `count` items."""
         return 0, count

@@ -10,11 +10,11 @@ from trainlib import torch_compat
 from trainlib.training.batches import MicroBatch
 from trainlib.training.optimizers import NamedOptimizer
 from trainlib.training.output import StepOutput
-from trainlib.training.step import Step
+from trainlib.training.step import EagerStep
 from trainlib.tree import private_copy
 
 
-class ClosureStep(Step):
+class ClosureStep(EagerStep):
     """An evaluation is an eager step short of `optimizer.step`. The first one is reported."""
 
     def _run(self, microbatches: Sequence[MicroBatch], total_weight: float) -> StepOutput:

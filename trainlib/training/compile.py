@@ -27,11 +27,11 @@ from trainlib.training.losses import LossGenerator
 from trainlib.training.mean_probe import on_trial
 from trainlib.training.optimizers import NamedOptimizer
 from trainlib.training.output import StepOutput
-from trainlib.training.step import Step, StepParts
+from trainlib.training.step import EagerStep, StepParts
 from trainlib.watch import TargetError
 
 
-class CompiledStep(Step):
+class CompiledStep(EagerStep):
     """A step whose forward and backward passes, and if possible its updates, are one graph.
 
     It falls back to the eager step for whatever the graph does not cover.
@@ -127,7 +127,7 @@ class CompiledStep(Step):
     def _forward_backward(
         self, microbatch: MicroBatch, is_last: bool, output: StepOutput
     ) -> LossGenerator | None:
-        """With `_adams` the graph also updates, and `_update` then finds no gradients."""
+        """Run forward and backward as one graph. For plain Adam, the graph also updates."""
         if self._is_eager or not self._suits_graph(microbatch):
             return super()._forward_backward(microbatch, is_last, output)
         trainable = [[p for p in each.parameters() if p.requires_grad] for each in self._optimizers]

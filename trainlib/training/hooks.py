@@ -36,6 +36,7 @@ class CallbackList:
         self._train_start = bound("on_train_start", in_order)
         self._gradients = bound("on_gradients", in_order)
         self._step_end = bound("on_step_end", in_order)
+        self.has_step_hooks = bool(self._step_end or self._gradients)
         self._step_log = bound("on_step_log", in_order)
         self.wants_step_log = any(comm.all_gather(bool(self._step_log)))  # All ranks make a point.
         self._evaluate = bound("on_evaluate", in_order)

@@ -1,5 +1,6 @@
 """The training loop, all of it."""
 
+import sys
 from time import perf_counter
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ from trainlib.devices import peak_memory_mib
 from trainlib.distributed.strategy import Strategy
 from trainlib.rng import fold_in, seeded
 from trainlib.torch_compat import profiled
-from trainlib.training.batches import BatchPreparer, MicroBatch
+from trainlib.training.batches import BatchPreparer
 from trainlib.training.checkpointer import Checkpointer
 from trainlib.training.hooks import CallbackList
 from trainlib.training.interrupts import StopRequest
@@ -16,8 +17,10 @@ from trainlib.training.nesting import link_inner
 from trainlib.training.output import StepOutput
 from trainlib.training.progress import Phase
 from trainlib.training.state import TrainState
-from trainlib.training.step import Step
+from trainlib.training.step_protocol import Step, StepInput
 from trainlib.training.validation import EpochEvaluator
+
+_STEPS_DONE: Phase = Phase.STEPS_DONE
 
 
 class Loop(NamedTuple):
@@ -69,22 +72,35 @@ class Loop(NamedTuple):
         link_inner(state.estimator)  # Again, since a hook may have added one.
         if progress.phase is Phase.TRAINING and progress.step == state.limits.max_steps:
             self._end_steps(is_complete=False)
-        while progress.phase is not Phase.STEPS_DONE:
-            if (step_input := self._begin_step()) is None:
-                continue
-            output = self.step(*step_input)
-            self._advance(output)
-            callbacks.on_step_end(output)
-            if log_every is not None and progress.step % log_every == 0:
-                point = state.step_log.point(progress.step, state.optimizers, state.check_finite)
-                callbacks.on_step_log(point)
-            self.checkpointer.after_step(state, progress.step, progress.phase is Phase.STEPS_DONE)
-            if self.stop.poll_after_step():
-                return
+        while progress.phase is not _STEPS_DONE:
+            for output in self.step.run(self._begin_step, self._steps_until_due(log_every)):
+                self._advance(output)
+                callbacks.on_step_end(output)
+                if log_every is not None and progress.step % log_every == 0:
+                    step_log, check = state.step_log, state.check_finite
+                    callbacks.on_step_log(step_log.point(progress.step, state.optimizers, check))
+                self.checkpointer.after_step(state, progress.step, progress.phase is _STEPS_DONE)
+                if self.stop.poll_after_step():
+                    return
 
-    def _begin_step(self) -> tuple[list[MicroBatch], float] | None:
-        """Read a step's micro-batches, and their weight over all ranks. None ends a pass."""
+    def _steps_until_due(self, log_every: int | None) -> int:
+        """Count the steps up to the next hook, log point, save or limit."""
+        state, step, limits = self.state, self.state.progress.step, self.state.limits
+        if self.callbacks.has_step_hooks:
+            return 1
+        periods = filter(None, (log_every, state.options.chkpt_every_steps))
+        counts = [every - step % every for every in periods]
+        if limits.max_steps is not None:
+            counts.append(limits.max_steps - step)
+        if limits.steps_per_epoch is not None:
+            counts.append(limits.steps_per_epoch - state.progress.epoch_steps)
+        return max(1, min(counts, default=sys.maxsize))
+
+    def _begin_step(self) -> StepInput | None:
+        """Read the next step's data. None at the end of the epoch's steps, or of a pass."""
         state, progress = self.state, self.state.progress
+        if progress.phase is _STEPS_DONE:
+            return None
         state.flags.train_unfrozen()
         state.step_started = perf_counter()
         if (step_input := self._read()) is None:
@@ -101,7 +117,7 @@ class Loop(NamedTuple):
         return step_input
 
     @profiled("trainlib.data")
-    def _read(self) -> tuple[list[MicroBatch], float] | None:
+    def _read(self) -> StepInput | None:
         batches = self.state.loader.read_step()
         return None if batches is None else self.prepare.for_step(batches)
 

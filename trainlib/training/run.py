@@ -31,7 +31,8 @@ from trainlib.training.selector import SessionSelector
 from trainlib.training.session import TrainingSession
 from trainlib.training.splits import DataSplits
 from trainlib.training.state import Overrides, TrainState
-from trainlib.training.step import Step, StepParts
+from trainlib.training.step import EagerStep, StepParts
+from trainlib.training.step_protocol import Step
 from trainlib.training.validation import EpochEvaluator
 
 
@@ -144,9 +145,9 @@ class Run:
         if optimizers[0].needs_closure:
             return ClosureStep(parts)
         if self.compiler is None:
-            return Step(parts)
+            return EagerStep(parts)
         full_size = (
-            min(data.train.batch_size, data.sizes()["train"] or 0) // strategy.comm.world_size
+            min(data.train.batch_size, data.sizes()["train"] or 0) // strategy.comm.data_size
         )
         return CompiledStep(parts, self.compiler, state.options.accumulate, full_size)
 

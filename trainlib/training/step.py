@@ -1,6 +1,6 @@
 """One step: forward and backward on each micro-batch, then one update for each optimizer."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from trainlib.training.nonfinite import NonFiniteGuard
 from trainlib.training.optimizers import NamedOptimizer, OptimizerList
 from trainlib.training.output import Recorded, StepOutput, Update
 from trainlib.training.precision import LossScale
+from trainlib.training.step_protocol import StepInput
 
 
 class StepParts(NamedTuple):
@@ -37,13 +38,12 @@ class Suspended(NamedTuple):
     recorded: Recorded
 
 
-class Step:
-    """Takes a step's micro-batches, updates the parameters, and gives a `StepOutput`.
+class EagerStep:
+    """Takes one step at a time, in plain torch.
 
     In this file a *weight* is a batch weight: what a loss is a mean over, such as items or tokens.
     Each loss is scaled by its fraction of the step's weight, so accumulating gradients gives what
     one large batch would. A loss that is a sum over the items is not scaled.
-    This class is the eager step.
     """
 
     def __init__(self, parts: StepParts) -> None:
@@ -58,7 +58,13 @@ class Step:
         self._is_sum = parts.caller.estimator._sums_loss()
         self._may_share_parameters = len(parts.optimizers) > 1
 
-    def __call__(self, microbatches: Sequence[MicroBatch], total_weight: float) -> StepOutput:
+    def run(self, read: Callable[[], StepInput | None], max_steps: int) -> Iterator[StepOutput]:
+        for _ in range(max_steps):
+            if (step_input := read()) is None:
+                return
+            yield self._take(*step_input)
+
+    def _take(self, microbatches: Sequence[MicroBatch], total_weight: float) -> StepOutput:
         """`total_weight` is that of the step's micro-batches over all ranks."""
         self._guard.begin_step()
         try:

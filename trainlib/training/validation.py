@@ -90,7 +90,7 @@ class EpochEvaluator:
         """No evaluation measures a monitored "train/" column, so a training batch must show it."""
         batch, self._prepare.first = self._prepare.first, None
         monitored = {each.name for each in state.early_stopping.monitors} & row.keys()
-        parts = state.options.accumulate * self._strategy.comm.world_size
+        parts = state.options.accumulate * self._strategy.comm.data_size
         is_one_batch = state.loader.steps_per_pass == 1 and parts == 1
         if state.progress.step and monitored - {"train/loss"} and not is_one_batch:
             evaluator = self._evaluator(state)
