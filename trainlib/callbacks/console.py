@@ -5,21 +5,19 @@ from __future__ import annotations
 import logging
 import math
 import os
-import shutil
 import sys
 import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, ExitStack, suppress
-from functools import cache, partial
 from pathlib import Path
-from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any, TextIO
 
 from trainlib.callback import Callback
 from trainlib.callbacks.columns import select, split
 from trainlib.callbacks.matrices import separate
 from trainlib.callbacks.streams import write
+from trainlib.callbacks.terminal import ProgressBar, clear_bars, columns, is_interactive, say
 from trainlib.callbacks.text import clock, printable, wrapped
 from trainlib.checkpoint.history import brief
 from trainlib.errors import is_pruning, logger, warn_unwritten
@@ -32,7 +30,6 @@ if TYPE_CHECKING:
 
 _REDRAW_SECONDS = 0.1
 _MOST_VALUES = 16
-_bars: list[Any] = []
 
 
 def console(summarize_every: int, compile_seconds: Callable[[], float]) -> Callback:
@@ -40,42 +37,10 @@ def console(summarize_every: int, compile_seconds: Callable[[], float]) -> Callb
     return (Bar if is_interactive() else Lines)(summarize_every, compile_seconds)
 
 
-def is_interactive() -> bool:
-    return _in_terminal() or _in_notebook()
-
-
-def _in_terminal() -> bool:
-    with suppress(AttributeError, OSError, ValueError):  # There is no stdout, or it is closed.
-        return sys.stdout.isatty() and os.environ.get("TERM") != "dumb"
-    return False
-
-
-def _in_notebook() -> bool:
-    return type(sys.stdout).__module__.startswith(("ipykernel", "google.colab"))
-
-
-def columns() -> int:
-    with suppress(AttributeError, OSError, ValueError):
-        return os.get_terminal_size(sys.stdout.fileno()).columns or 80
-    return shutil.get_terminal_size((100, 24)).columns
-
-
 def _from_here(path: str) -> str:
     with suppress(OSError, ValueError):
         return str(Path(path).relative_to(Path.cwd()))
     return path
-
-
-def clear_bars(record: object = None) -> bool:
-    """A cleared bar comes back at its next redraw, below whatever was written meanwhile."""
-    for bar in tuple(_bars):  # Another thread may be adding or removing its own.
-        bar.clear()
-    return True
-
-
-def say(text: str, stream: TextIO | None = None) -> None:
-    clear_bars()
-    write(text + "\n", stream or sys.stdout)
 
 
 class Lines(Callback):
@@ -207,22 +172,12 @@ class Lines(Callback):
         return [f"{clock(pace * (1 - share))} left"]
 
 
-@cache
-def bar_type() -> Any:
-    from tqdm import tqdm
-
-    # tqdm's defaults would start a thread, and fix multiprocessing's start method for the user.
-    kind: Any = type("QuietBar", (tqdm,), {"monitor_interval": 0})
-    kind.set_lock(threading.RLock())
-    return kind
-
-
 class Bar(Lines):
     """The same lines, above one bar for the whole run."""
 
     def __init__(self, summarize_every: int, compile_seconds: Callable[[], float]) -> None:
         super().__init__(summarize_every, compile_seconds)
-        self._bar: Any = None
+        self._bar = ProgressBar(lambda text: self._write(sys.stdout, text))
         self._due = 0.0
         self._losses: list[str] = []
 
@@ -239,32 +194,17 @@ class Bar(Lines):
             self._draw(trainer, trainer.epoch)
 
     def on_train_end(self, trainer: Trainer[Any, Any], error: BaseException | None) -> None:
-        if self._bar is not None:
-            _bars.remove(self._bar)
-            self._bar.close()
-            self._bar = None
+        self._bar.close()
         super().on_train_end(trainer, error)
 
     def _say(self, parts: list[str]) -> None:
         self._print(wrapped(parts, columns() - 1))
 
     def _draw(self, trainer: Trainer[Any, Any], epoch: int) -> None:
-        if self._bar is None:
-            file = SimpleNamespace(
-                write=partial(self._write, sys.stdout),
-                encoding=getattr(sys.stdout, "encoding", None),
-            )
-            self._bar = bar_type()(total=1.0, file=file, leave=False, bar_format=" ")
-            _bars.append(self._bar)
-        width, share = columns() - 1, self._share_done(trainer)
         # Most wanted first: a narrow terminal loses them from the end.
         parts = [self._epoch(epoch), *self._losses[:1], *self._time_left(trainer)]
         parts += [*self._stagnation(trainer), *self._losses[1:], f"step {trainer.step}"]
-        text = wrapped(parts, width).partition("\n")[0]
-        has_room = share is not None and width - len(text) >= 12
-        self._bar.bar_format = "{percentage:3.0f}%|{bar}| {desc}" if has_room else "{desc}"
-        self._bar.ncols, self._bar.n, self._bar.desc = width, share or 0.0, text
-        self._bar.refresh()
+        self._bar.draw(wrapped(parts, columns() - 1).partition("\n")[0], self._share_done(trainer))
 
 
 class _Messages(logging.Handler):

@@ -1,12 +1,10 @@
 """The console's line for an evaluation, a prediction or a save that takes a while."""
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
 
-from trainlib.callbacks.console import clear_bars, columns, is_interactive, say
-from trainlib.callbacks.streams import write
+from trainlib.callbacks.terminal import ProgressBar, is_interactive, say
 from trainlib.callbacks.text import clock, printable
 from trainlib.meter import Meter
 
@@ -24,7 +22,7 @@ class ConsoleMeter(Meter):
         try:
             yield line.advance
         finally:
-            line.erase()
+            line.bar.close()
 
 
 class _Line:
@@ -37,7 +35,7 @@ class _Line:
         self._started = monotonic()
         self._due = self._started + delay
         self._done = 0
-        self._width_drawn = 0
+        self.bar = ProgressBar()
 
     def advance(self, amount: int) -> None:
         self._done += amount
@@ -46,10 +44,7 @@ class _Line:
         self._due = now + self._pause
         text = self._text(now - self._started)
         if self._redraws:
-            clear_bars()
-            text = text[: columns() - 1].ljust(self._width_drawn)
-            write(f"\r{text}", sys.stdout)
-            self._width_drawn = len(text)
+            self.bar.draw(text, None)
         else:
             say(text)
 
@@ -60,7 +55,3 @@ class _Line:
             return f"{self._label}  {done // size:,} {unit}"
         left = clock(seconds * (total - done) / done)
         return f"{self._label}  {done // size:,}/{total // size:,} {unit}  {left} left"
-
-    def erase(self) -> None:
-        if self._width_drawn:
-            write(f"\r{' ' * self._width_drawn}\r", sys.stdout)

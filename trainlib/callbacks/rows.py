@@ -1,10 +1,9 @@
 """Rows of results that print as a table."""
 
-import html
 import math
 from typing import Any
 
-from trainlib.callbacks.text import printable, table
+from trainlib.callbacks.text import html_table, table
 from trainlib.checkpoint.history import brief
 
 
@@ -21,11 +20,7 @@ class Rows(list[dict[str, Any]]):
         return table(self._cells()) if self else "[]"
 
     def _repr_html_(self) -> str:
-        lines = [
-            "".join(f"<{tag}>{html.escape(printable(cell))}</{tag}>" for cell in cells)
-            for tag, cells in zip(["th", *["td"] * len(self)], self._cells(), strict=True)
-        ]
-        return f"<table><tr>{'</tr><tr>'.join(lines)}</tr></table>"
+        return html_table(self._cells())
 
 
 def _cell(row: dict[str, Any], name: str) -> str:

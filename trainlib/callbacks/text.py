@@ -1,5 +1,6 @@
-"""Text for people: safe in a terminal, and laid out to fit."""
+"""Text for people: safe in a terminal or a page, and laid out to fit."""
 
+import html
 from collections.abc import Iterable, Sequence
 
 from trainlib.redaction import redacted_text
@@ -31,3 +32,17 @@ def table(rows: Sequence[Sequence[object]]) -> str:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def html_table(rows: Sequence[Sequence[object]], bold: int | None = None) -> str:
+    """The first row has the headings. `bold` is the position of a row that stands out."""
+    lines = []
+    for number, row in enumerate(rows):
+        cells = "".join(html_element("td" if number else "th", cell) for cell in row)
+        style = ' style="font-weight: bold"' if number == bold else ""
+        lines.append(f"<tr{style}>{cells}</tr>")
+    return f"<table>{''.join(lines)}</table>"
+
+
+def html_element(tag: str, text: object) -> str:
+    return f"<{tag}>{html.escape(printable(text))}</{tag}>"

@@ -32,6 +32,7 @@ from trainlib.checkpoint.session import Session
 from trainlib.checkpoint.storage import Storage
 from trainlib.checkpoint.writer import is_taken_over
 from trainlib.errors import is_pruning, logger
+from trainlib.queue import BackgroundQueue
 
 if TYPE_CHECKING:
     from trainlib.trainer import Trainer
@@ -90,7 +91,7 @@ class Tracker(Callback, ABC):
 
     def __init__(self) -> None:
         self._delivery = _Delivery(None)
-        self._sender: sender.Sender | None = None
+        self._sender: BackgroundQueue | None = None
         self._queued_step = -1
         self._is_open = False
         self._is_in_call = False
@@ -125,7 +126,7 @@ class Tracker(Callback, ABC):
         last_step = int(trainer.history[-1]["step"]) if len(trainer.history) else -1
         self._delivery.read_receipt(trainer.session, last_step)
         self._queued_step, self._is_open, self._is_in_call = self._delivery.sent_step, False, True
-        self._sender = queue = sender.Sender(type(self).__name__, after=self._sender)
+        self._sender = queue = sender.start(type(self).__name__, after=self._sender)
         queue.put(partial(self._begin, self._delivery, settings(trainer.facts), trainer.step))
         queue.put(partial(self._send_points, self._delivery))
         self._queue_rows(trainer)
@@ -134,7 +135,8 @@ class Tracker(Callback, ABC):
     def on_step_log(self, trainer: Trainer[Any, Any], point: Mapping[str, float]) -> None:
         if self._is_in_call and self._sender is not None:
             self._delivery.points.append(point)
-            self._sender.put(partial(self._send_points, self._delivery))  # Or a later one will.
+            # If the queue is full, a later job will send it.
+            self._sender.put(partial(self._send_points, self._delivery), sender.CAPACITY)
 
     def on_epoch_end(self, trainer: Trainer[Any, Any], row: Mapping[str, float]) -> None:
         if self._is_in_call:
@@ -171,7 +173,7 @@ class Tracker(Callback, ABC):
         """Those that do not fit in the queue stay in the history until there is room."""
         assert self._sender is not None
         for row in _rows_after(trainer, self._queued_step):
-            if not self._sender.put(partial(self._send, self._delivery, row)):
+            if not self._sender.put(partial(self._send, self._delivery, row), sender.CAPACITY):
                 return
             self._queued_step = int(row["step"])
 

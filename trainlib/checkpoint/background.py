@@ -1,6 +1,5 @@
-"""What a save in the background needs: host memory for the copy, and a thread."""
+"""What a save in the background needs: host memory for the copy, and a write that can be ended."""
 
-import queue
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Sequence
@@ -11,6 +10,8 @@ from pathlib import Path
 import numpy as np
 import torch
 from torch import Tensor
+
+from trainlib.queue import BackgroundQueue
 
 _SMALL_COPY = 64 * 2**20
 _SMALLEST_BUFFER = 2**16  # The allocator itself reuses smaller ones.
@@ -85,36 +86,12 @@ def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
     return free
 
 
-class WriterThread:
-    """Runs jobs in turn until it is closed. Starting a thread takes a fifth of a small save.
-
-    A `ThreadPoolExecutor` would refuse a trainer whose thread outlives the main one.
-    """
-
-    def __init__(self) -> None:
-        self._jobs: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
-        self._thread = threading.Thread(target=self._serve, name="trainlib checkpoint", daemon=True)
-        self._thread.start()
-
-    def _serve(self) -> None:
-        while job := self._jobs.get():
-            job()
-            del job  # It holds a checkpoint's copy.
-
-    def submit(self, job: Callable[[], None]) -> None:
-        self._jobs.put(job)
-
-    def close(self) -> None:
-        self._jobs.put(None)
-        self._thread.join()
-
-
 class _Cancelled(KeyboardInterrupt):
     """Ends a write in the thread as a second Ctrl-C ends one in the foreground."""
 
 
 class BackgroundWrite:
-    """One write in the `WriterThread`.
+    """One write in the background.
 
     `write` is given a function to call with each amount written.
 
@@ -124,7 +101,7 @@ class BackgroundWrite:
 
     def __init__(
         self,
-        thread: WriterThread,
+        queue: BackgroundQueue,
         write: Callable[[Callable[[int], None]], None],
         on_failure: Callable[[], None],
     ) -> None:
@@ -132,7 +109,7 @@ class BackgroundWrite:
         self._written = 0
         self._is_cancelled = False
         self._done = threading.Event()
-        thread.submit(partial(self._run, write, on_failure))
+        queue.put(partial(self._run, write, on_failure))
 
     @property
     def is_done(self) -> bool:

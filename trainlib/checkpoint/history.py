@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import math
 import textwrap
 from array import array
@@ -12,6 +11,7 @@ from typing import Any, overload
 import numpy as np
 import torch
 
+from trainlib.callbacks.text import html_table
 from trainlib.checkpoint.schema import HistoryState
 from trainlib.errors import nearest
 
@@ -76,18 +76,16 @@ class History(Sequence[dict[str, float]]):
         return f"<History of {len(self)} rows: {names}>"
 
     def _repr_html_(self) -> str:
-        names = self.names
-        head = "".join(f"<th>{html.escape(name)}</th>" for name in names)
-        lines = [f"<tr>{head}</tr>"]
+        names, bold = self.names, None
+        rows: list[Sequence[str]] = [names]
         for index in range(len(self)):
             if len(self) <= 40 or not 10 <= index < len(self) - 10 or index == self.best_epoch:
                 row = self[index]
-                cells = "".join(f"<td>{brief(row[n]) if n in row else ''}</td>" for n in names)
-                style = ' style="font-weight: bold"' if index == self.best_epoch else ""
-                lines.append(f"<tr{style}>{cells}</tr>")
-            elif "…" not in lines[-1]:
-                lines.append("<tr><td>…</td></tr>")
-        return f"<table>{''.join(lines)}</table>"
+                bold = len(rows) if index == self.best_epoch else bold
+                rows.append([brief(row[name]) if name in row else "" for name in names])
+            elif rows[-1] != ["…"]:
+                rows.append(["…"])
+        return html_table(rows, bold)
 
     def _append(self, row: Mapping[str, float]) -> None:
         layout, values = tuple(row), array("d", row.values())

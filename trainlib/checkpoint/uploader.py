@@ -3,8 +3,9 @@
 import threading
 from collections.abc import Callable
 
-from trainlib.checkpoint.paths import RemoteError, RemotePath
+from trainlib.checkpoint.paths import RemotePath
 from trainlib.errors import warn_unwritten
+from trainlib.queue import BackgroundQueue
 
 PAUSE_SECONDS = 2.0
 SECONDS_TO_END = 30.0
@@ -21,36 +22,26 @@ class Uploader:
         self._waiting: dict[RemotePath, Callable[[], bytes]] = {}
         self._guard = threading.Lock()
         self._is_closing = threading.Event()
-        self._thread: threading.Thread | None = None
-        self._error: RemoteError | None = None
+        self._queue: BackgroundQueue | None = None
 
     def put(self, file: RemotePath, content: Callable[[], bytes]) -> None:
         """`content` is called in the thread."""
         with self._guard:
             self._waiting[file] = content
-        if self._thread is None:
-            self._thread = threading.Thread(target=self._run, name="trainlib upload", daemon=True)
-            self._thread.start()
+        self._queue = self._queue or BackgroundQueue("trainlib upload", longest_pause=PAUSE_SECONDS)
+        self._queue.put(self._send, capacity=2)  # One is under way, and the other sends the rest.
 
     def close(self) -> None:
         """Send what is left, within a deadline."""
+        if (queue := self._queue) is None:
+            return
         self._is_closing.set()
-        if self._thread is not None:
-            self._thread.join(SECONDS_TO_END)
+        queue.finish(self._send)
+        queue.join(SECONDS_TO_END)
         with self._guard:
             left, self._waiting = list(self._waiting), {}
         for file in left:
-            warn_unwritten(file, self._error or "the upload is too slow")
-
-    def _run(self) -> None:
-        is_last = False
-        while not is_last:
-            is_last = self._is_closing.is_set()
-            try:
-                self._send()
-            except RemoteError as error:
-                self._error = error
-            self._is_closing.wait(PAUSE_SECONDS)
+            warn_unwritten(file, queue.error or "the upload is too slow")
 
     def _send(self) -> None:
         with self._guard:
@@ -62,3 +53,4 @@ class Uploader:
             with self._guard:
                 if self._waiting.get(file) is content:
                     del self._waiting[file]
+        self._is_closing.wait(PAUSE_SECONDS)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from trainlib.checkpoint.background import BackgroundWrite, HostBuffers, WriterThread
+from trainlib.checkpoint.background import BackgroundWrite, HostBuffers
 from trainlib.checkpoint.files import Serialised
 from trainlib.checkpoint.format import STATE, CheckpointName, is_shard_file
 from trainlib.checkpoint.loading import with_omitted
@@ -25,6 +25,7 @@ from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError, SessionError, logger
 from trainlib.meter import Meter
 from trainlib.plain import from_plain, is_ordinary
+from trainlib.queue import BackgroundQueue
 from trainlib.tree import to_cpu
 
 SECONDS_TO_APPEAR = 30.0  # A network file system may show a new file late.
@@ -77,7 +78,7 @@ class Saver:
         self._size = 0  # Of the latest checkpoint, in bytes.
         self._outstanding: _Save | None = None
         self._held: tuple[dict[str, Any], Mapping[str, Any], SavePoint] | None = None
-        self._thread: WriterThread | None = None
+        self._thread: BackgroundQueue | None = None  # Starting one takes a fifth of a small save.
         self._write: BackgroundWrite | None = None
         self._has_told_of_failure = False
 
@@ -132,7 +133,7 @@ class Saver:
         self._outstanding, self._write, self._has_told_of_failure = save, None, False
         if self._comm.is_main or self._in_shards:
             write = self._commit if self._comm.is_main else self._write_own_shards
-            self._thread = self._thread or WriterThread()
+            self._thread = self._thread or BackgroundQueue("trainlib checkpoint")
             self._write = BackgroundWrite(self._thread, partial(write, save), self.on_failure)
         return name
 
@@ -301,7 +302,8 @@ class Saver:
         finally:
             thread, self._thread = self._thread, None
             if thread is not None:
-                thread.close()
+                thread.finish()
+                thread.join()
             self._buffers.release()
             self._size = 0  # The script may change the model before the next call.
         error = self._write and self._write.error

@@ -1,12 +1,11 @@
 """One bar for a whole study, or a line for each member where a bar cannot be drawn."""
 
-import sys
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from typing import Any
+from contextlib import contextmanager
+from time import monotonic
 
-from trainlib.callbacks.console import bar_type, is_interactive, say
-from trainlib.callbacks.text import printable
+from trainlib.callbacks.terminal import ProgressBar, clear_bars, is_interactive, say
+from trainlib.callbacks.text import clock, printable
 from trainlib.checkpoint.history import brief
 from trainlib.errors import logger
 from trainlib.study.grid import Member
@@ -19,7 +18,8 @@ class Progress:
     def __init__(self, name: str, total: int, done: int, verbose: bool) -> None:
         self._name, self._total, self._done, self._verbose = printable(name), total, done, verbose
         self._said: set[str] = set()
-        self._bar: Any = None
+        self._bar: ProgressBar | None = None
+        self._started, self._done_before = monotonic(), done
 
     @contextmanager
     def shown(self) -> Iterator[None]:
@@ -27,15 +27,8 @@ class Progress:
             earlier = f"  {self._done} finished earlier" if self._done else ""
             say(f"Study {self._name}  {self._total} members{earlier}")
         if self._verbose and is_interactive() and self._done < self._total:
-            self._bar = bar_type()(
-                total=self._total,
-                initial=self._done,
-                unit="member",
-                file=sys.stdout,
-                dynamic_ncols=True,
-                mininterval=0,
-                smoothing=0,
-            )
+            self._bar = ProgressBar()
+            self._draw(self._bar)
         try:
             yield
         finally:
@@ -48,15 +41,21 @@ class Progress:
         self._said.update(messages)
         if outcome.error is not None and not outcome.is_paused:
             messages.append(f"member {member.name} has failed: {outcome.error}")
-        if messages and self._bar is not None:
-            self._bar.clear()
+        if messages:
+            clear_bars()
         for message in messages:
             logger.warning("%s", message)
         if self._bar is not None:
-            with suppress(OSError):  # The terminal has gone, and the study goes on.
-                self._bar.update()
+            self._draw(self._bar)
         elif self._verbose:
             say(printable(f"{self._done}/{self._total}  {member.name}  {_score(outcome)}".rstrip()))
+
+    def _draw(self, bar: ProgressBar) -> None:
+        text, done_now = f"{self._done}/{self._total} members", self._done - self._done_before
+        if done_now and self._done < self._total:
+            pace = (monotonic() - self._started) / done_now
+            text += f"  {clock(pace * (self._total - self._done))} left"
+        bar.draw(text, self._done / self._total)
 
 
 def _score(outcome: Outcome) -> str:
