@@ -7,10 +7,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from trainlib.callbacks.columns import scalars, select
-from trainlib.callbacks.console import say
 from trainlib.callbacks.facts import settings
 from trainlib.callbacks.matrices import Matrix, cell_text, separate
 from trainlib.callbacks.rows import Rows
+from trainlib.callbacks.terminal import say
 from trainlib.callbacks.text import printable, table
 from trainlib.checkpoint.finding import find_session, sessions_in
 from trainlib.checkpoint.format import to_json

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from itertools import combinations
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -27,6 +27,7 @@ from trainlib.estimator import (
 )
 from trainlib.loss_functions import is_elementwise, is_mean_over_classes, mean_denominator, setting
 from trainlib.rng import CPU, seeded
+from trainlib.training.metric_functions import FunctionResult
 from trainlib.tree import widened
 from trainlib.watch import (
     FIELD,
@@ -45,17 +46,6 @@ class SupervisedBatch(EstimatorKwargs):
     # Read-only, so that checkers tell it from a user's type with the same keys, which needs a map.
     inputs: ReadOnly[Any]
     labels: ReadOnly[Any]
-
-
-class FunctionResult(NamedTuple):
-    """What a metric function has made of one batch. The evaluation may call it on other items.
-
-    Attributes:
-        value: Its result, or the exception that it has raised.
-    """
-
-    arguments: tuple[Any, Any]
-    value: Any
 
 
 class Supervised(Estimator[SupervisedBatch]):

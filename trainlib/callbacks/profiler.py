@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from trainlib.callback import Callback
-from trainlib.callbacks.console import clear_bars
+from trainlib.callbacks.terminal import clear_bars
 from trainlib.callbacks.text import table
 from trainlib.checkpoint.paths import FILE_ERRORS, to_path, written_locally
 from trainlib.checkpoint.writer import is_taken_over

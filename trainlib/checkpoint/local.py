@@ -117,7 +117,7 @@ class LocalStorage(Storage):
             opened.write(text)
         return True
 
-    def _draft(self, name: CheckpointName) -> Path:
+    def draft(self, name: CheckpointName) -> Path:
         draft = self.directory / f"{_DRAFT}{name}"
         draft.mkdir(exist_ok=True)  # Another rank may have made it, or an earlier save kept it.
         return draft

@@ -102,7 +102,7 @@ class RemoteStorage(Storage):
     def append_text(self, file: str, text: str) -> bool:
         return False
 
-    def _draft(self, name: CheckpointName) -> RemotePath:
+    def draft(self, name: CheckpointName) -> RemotePath:
         return self.path(name)
 
     def commit(

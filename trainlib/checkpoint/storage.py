@@ -4,7 +4,6 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from trainlib.checkpoint.files import write_file
 from trainlib.checkpoint.format import CheckpointName
 from trainlib.checkpoint.lock import taken_over
 from trainlib.checkpoint.paths import AnyPath
@@ -80,16 +79,9 @@ class Storage(ABC):
 
     # Checkpoints.
 
-    def write(
-        self, name: CheckpointName, files: Mapping[str, Any], on_written: Callable[[int], None]
-    ) -> Checksums:
-        """Write files of a checkpoint that does not exist yet. Several ranks may, side by side."""
-        draft = self._draft(name)
-        return {file: write_file(draft / file, value, on_written) for file, value in files.items()}
-
     @abstractmethod
-    def _draft(self, name: CheckpointName) -> AnyPath:
-        """The directory in which a checkpoint is written, ready for its files."""
+    def draft(self, name: CheckpointName) -> AnyPath:
+        """The directory in which a checkpoint is written, ready for any rank's files."""
 
     @abstractmethod
     def commit(

@@ -24,8 +24,8 @@ from trainlib.errors import SessionError, first_line, listed, logger
 from trainlib.estimator import modules_in_eval_mode
 from trainlib.report import Report
 from trainlib.training.batches import bind_trainer
-from trainlib.training.progress import Totals
 from trainlib.training.run import Run
+from trainlib.training.schedulers import Totals
 from trainlib.training.splits import DataSplits
 from trainlib.training.state import Overrides
 

@@ -24,8 +24,9 @@ from trainlib.estimator import Estimator
 from trainlib.model.runner import ModelRunner
 from trainlib.options import Options
 from trainlib.rng import draw_seed, get_rng_state, reseed, set_rng_state
-from trainlib.training.progress import Limits, Totals, TrainProgress
+from trainlib.training.progress import Limits, TrainProgress
 from trainlib.training.run import Run
+from trainlib.training.schedulers import Totals
 from trainlib.training.session import TrainerSettings
 from trainlib.training.splits import DataSplits
 from trainlib.training.state import Overrides

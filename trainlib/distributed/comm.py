@@ -132,12 +132,12 @@ class GroupCommunicator(Communicator):
 
     def own_range(self, count: int) -> tuple[int, int]:
         # BatchNorm cannot train on a single item, so a rank takes at least two, or none.
-        busy = max(1, min(self.world_size, count // 2))
+        busy = max(1, min(self.data_size, count // 2))
 
         def start_of(rank: int) -> int:
             return (count * min(rank, busy) + busy - 1) // busy  # Rounded up.
 
-        return start_of(self.rank), start_of(self.rank + 1)
+        return start_of(self.data_rank), start_of(self.data_rank + 1)
 
     def all_reduce(self, values: Sequence[float]) -> Sequence[float]:
         return self.start_all_reduce(values)()

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from trainlib.checkpoint.background import BackgroundWrite, HostBuffers
-from trainlib.checkpoint.files import Serialised
+from trainlib.checkpoint.files import Serialised, write_file
 from trainlib.checkpoint.format import STATE, CheckpointName, is_shard_file
 from trainlib.checkpoint.loading import with_omitted
 from trainlib.checkpoint.policy import SavePoint
@@ -198,7 +198,7 @@ class Saver:
     def _write_all(self, save: _Save, on_written: Callable[[int], None]) -> Checksums:
         others = range(1, self._comm.world_size) if self._in_shards else ()
         try:
-            sums = self._storage.write(save.name, save.files, on_written)
+            sums = self._write_files(save.name, save.files, on_written)
         finally:  # Even after an error, since the draft is about to be removed.
             check = partial(on_written, 0)
             reports = [save.mailbox.collect(rank, save.token, check) for rank in others]
@@ -209,12 +209,18 @@ class Saver:
         self._size = sum(each["bytes"] for each in sums.values())
         return sums
 
+    def _write_files(
+        self, name: CheckpointName, files: Mapping[str, Any], on_written: Callable[[int], None]
+    ) -> Checksums:
+        draft = self._storage.draft(name)
+        return {file: write_file(draft / file, value, on_written) for file, value in files.items()}
+
     def _write_own_shards(self, save: _Save, on_written: Callable[[int], None]) -> None:
         """On any other rank. The main rank raises its error for all."""
         shards = {file: value for file, value in save.files.items() if is_shard_file(file)}
         report: Checksums | str = "the write was interrupted"
         try:
-            report = self._storage.write(save.name, shards, on_written)
+            report = self._write_files(save.name, shards, on_written)
         except Exception as error:
             report = str(getattr(error, "strerror", None) or error)
         finally:

@@ -18,39 +18,6 @@ from trainlib.training.progress import Phase, TrainProgress
 from trainlib.training.splits import DataSplits
 
 
-@dataclass
-class SessionSettings:
-    """What a call inherits from the session, and the fingerprints of its own data."""
-
-    seed: int
-    lr: float
-    eps: float
-    train_fingerprint: str
-    val_fingerprint: str
-
-    def state_dict(self) -> SettingsState:
-        return {
-            "seed": self.seed,
-            "lr": self.lr,
-            "eps": self.eps,
-            "train_fingerprint": self.train_fingerprint,
-            "val_fingerprint": self.val_fingerprint,
-        }
-
-    def load_state_dict(self, state: SettingsState) -> None:
-        vars(self).update(state)
-
-
-class CallLog(list[CallState]):
-    """The calls that the script has made in this session, up to and with the current one."""
-
-    def state_dict(self) -> list[CallState]:
-        return [call.copy() for call in self]
-
-    def load_state_dict(self, state: Sequence[CallState]) -> None:
-        self[:] = [call.copy() for call in state]
-
-
 def identifying_arguments(data: DataSplits, options: Options) -> dict[str, Any]:
     """What makes two calls the same call: their data, their rate and what decides their end.
 

@@ -13,19 +13,17 @@ from trainlib.distributed.comm import Communicator
 from trainlib.distributed.strategy import Strategy
 from trainlib.estimator import Estimator, is_metric_object, modes_kept
 from trainlib.rng import fold_in, seeded
-from trainlib.supervised import FunctionResult
 from trainlib.torch_compat import holds_batches, was_computed
 from trainlib.training.attributes.backup import ObjectBackup, writes_to_files
 from trainlib.training.batches import BatchPreparer, MicroBatch
 from trainlib.training.full_precision import metric_updates_widened
-from trainlib.training.losses import EstimatorCaller, IndexedLoss
+from trainlib.training.losses import EstimatorCaller, IndexedLoss, Recorded
 from trainlib.training.mean_probe import MeanProbe, on_trial, rounding_of
 from trainlib.training.mean_test import MeanTest, Samples, numbers_in
-from trainlib.training.metric_functions import MetricFunction
+from trainlib.training.metric_functions import FunctionResult, MetricFunction
 from trainlib.training.metric_objects import metric_objects_in
 from trainlib.training.metrics import MetricAccumulator, unnested
 from trainlib.training.nesting import in_use, linked_for_evaluation
-from trainlib.training.output import Recorded
 from trainlib.training.precision import Precision
 from trainlib.tree import private_copy
 

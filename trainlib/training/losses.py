@@ -19,6 +19,7 @@ from trainlib.training.precision import Precision
 from trainlib.tree import leaves
 from trainlib.watch import Watch
 
+Recorded: TypeAlias = list[tuple[str, Any]]
 IndexedLoss: TypeAlias = tuple[int | None, Tensor | None]
 """The index of an optimizer, or None for all of them, and its loss."""
 

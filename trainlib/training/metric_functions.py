@@ -3,14 +3,13 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from trainlib.distributed.comm import Communicator
 from trainlib.estimator import Pooled
-from trainlib.supervised import FunctionResult
 from trainlib.training.attributes.backup import ObjectBackup
 from trainlib.training.items import NotComparable, selected
 from trainlib.training.mean_test import (
@@ -26,6 +25,17 @@ from trainlib.training.metrics import MetricAccumulator, unnested
 from trainlib.tree import leaves, map_tensors, private_copy, to_cpu
 
 _MOST_BYTES_IN_DOUBT = 2**30
+
+
+class FunctionResult(NamedTuple):
+    """What a metric function has made of one batch. The evaluation may call it on other items.
+
+    Attributes:
+        value: Its result, or the exception that it has raised.
+    """
+
+    arguments: tuple[Any, Any]
+    value: Any
 
 
 class MetricFunction:

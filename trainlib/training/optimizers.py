@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from itertools import chain
-from typing import Any
+from typing import Any, Protocol
 
 from torch import Tensor, nn
 from torch.optim import Optimizer
@@ -19,7 +19,6 @@ from trainlib.options import GradNormLimits, Options
 from trainlib.torch_compat import AdamTensors, fused_adam_, import_dynamo
 from trainlib.training import fused
 from trainlib.training.adam import adam_tensors
-from trainlib.training.calls import SessionSettings
 from trainlib.training.carrying import (
     allow_adding_again,
     carry_groups,
@@ -57,6 +56,13 @@ def loss_suffixes_of(estimator: Estimator[Any]) -> Sequence[str]:
 def column_suffixes(names: Sequence[str]) -> list[str]:
     """What tells the optimizers' columns apart, as in "loss_critic". A lone one needs none."""
     return [f"_{name}" for name in names] if len(names) > 1 else [""]
+
+
+class Rates(Protocol):
+    """What `Estimator.optimizers` is given."""
+
+    lr: float
+    eps: float
 
 
 class NamedOptimizer:
@@ -198,7 +204,7 @@ class OptimizerList(list[NamedOptimizer]):
         self,
         estimator: Estimator[Any],
         strategy: Strategy,
-        settings: SessionSettings,
+        settings: Rates,
         max_grad_norm: GradNormLimits,
         keeps_masters: bool,
     ) -> None:

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping, Sequence
 from numbers import Real
-from typing import Any, TypeAlias
 
 import numpy as np
 import torch
@@ -10,11 +9,11 @@ from torch import Tensor
 
 from trainlib.devices import together
 from trainlib.training.batches import MicroBatch
+from trainlib.training.losses import Recorded
 from trainlib.training.metrics import MetricAccumulator, Scalars, Term, element_names, unnested
 from trainlib.training.nesting import column_names
 from trainlib.training.optimizers import NamedOptimizer
 
-Recorded: TypeAlias = list[tuple[str, Any]]
 """The names and values that one call of `loss` has passed to `Estimator.record`."""
 
 

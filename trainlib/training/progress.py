@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass, field
 from enum import Enum
-from typing import NamedTuple
 
 from trainlib.checkpoint.schema import ProgressState, Row
 from trainlib.data.order import ceil_div
+from trainlib.training.schedulers import Totals
 
 
 class Phase(Enum):
@@ -59,13 +59,6 @@ class TrainProgress:
 
     def load_state_dict(self, state: ProgressState) -> None:
         vars(self).update(state, phase=Phase(state["phase"]))
-
-
-class Totals(NamedTuple):
-    """The steps and epochs that a session will have at its limits; None if that is unknown."""
-
-    total_steps: int | None
-    total_epochs: int | None
 
 
 @dataclass(frozen=True)

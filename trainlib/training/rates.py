@@ -11,16 +11,15 @@ from trainlib.backup import leaving_no_mark
 from trainlib.estimator import Estimator
 from trainlib.options import Options
 from trainlib.rng import CPU, seeded
-from trainlib.training.calls import SessionSettings
 from trainlib.training.carrying import group_settings
-from trainlib.training.optimizers import OptimizerList, build_optimizers
+from trainlib.training.optimizers import OptimizerList, Rates, build_optimizers
 from trainlib.tree import leaves
 
 
 def lr_in_force(
     estimator: Estimator[Any],
     optimizers: OptimizerList,
-    settings: SessionSettings,
+    settings: Rates,
     options: Options,
 ) -> float | None:
     """The session's `lr` if it is used, else the first rate that the estimator chose.
@@ -40,9 +39,7 @@ def lr_in_force(
     return next(iter(_settings_named("lr", built)), None) if unused else settings.lr
 
 
-def _is_used(
-    name: str, estimator: Estimator[Any], built: list[Optimizer], settings: SessionSettings
-) -> bool:
+def _is_used(name: str, estimator: Estimator[Any], built: list[Optimizer], settings: Rates) -> bool:
     values = {"lr": settings.lr, "eps": settings.eps}
     if values[name] in _settings_named(name, built):
         return True

@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor, nn
@@ -20,10 +20,16 @@ from trainlib.rng import CPU
 from trainlib.training.attributes.changes import ChangedAttributes
 from trainlib.training.early_stopping import EarlyStopping, check_measured
 from trainlib.training.optimizers import OptimizerList
-from trainlib.training.progress import Totals
 from trainlib.tree import map_leaves
 
 _LEFT_OUT = object()
+
+
+class Totals(NamedTuple):
+    """The steps and epochs that a session will have at its limits; None if that is unknown."""
+
+    total_steps: int | None
+    total_epochs: int | None
 
 
 class _Scheduler:

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -12,7 +12,7 @@ from trainlib import arguments
 from trainlib.callback import Callback
 from trainlib.checkpoint.history import HistoryRecorder
 from trainlib.checkpoint.policy import SavePoint
-from trainlib.checkpoint.schema import RankState, Snapshot
+from trainlib.checkpoint.schema import CallState, RankState, SettingsState, Snapshot
 from trainlib.distributed.comm import Communicator
 from trainlib.estimator import Estimator, is_metric_object
 from trainlib.model.runner import ModelRunner, weights_as_they_are
@@ -21,7 +21,6 @@ from trainlib.options import Options
 from trainlib.plain import to_plain
 from trainlib.rng import TrainingRNG, fold_in
 from trainlib.training.attributes.changes import ChangedAttributes
-from trainlib.training.calls import CallLog, SessionSettings
 from trainlib.training.early_stopping import EarlyStopping
 from trainlib.training.ema import EMA
 from trainlib.training.flags import ModuleFlags
@@ -32,9 +31,9 @@ from trainlib.training.nesting import linked_for_training
 from trainlib.training.nonfinite import NonFiniteGuard
 from trainlib.training.optimizers import OptimizerList
 from trainlib.training.precision import LossScale
-from trainlib.training.progress import Limits, Phase, Totals, TrainProgress
+from trainlib.training.progress import Limits, Phase, TrainProgress
 from trainlib.training.rates import lr_in_force
-from trainlib.training.schedulers import Schedulers
+from trainlib.training.schedulers import Schedulers, Totals
 from trainlib.training.splits import DataSplits
 from trainlib.training.step_log import StepLog
 from trainlib.tree import leaves
@@ -54,6 +53,39 @@ _SHARED_PARTS = (
 )
 _RANK_PARTS = ("rng", "loader", "metrics", "step_log", "callbacks")  # Each rank has its own.
 _OPTIMIZATION_PARTS = ("optimizers", "schedulers", "ema")  # Built from the restored model.
+
+
+@dataclass
+class SessionSettings:
+    """What a call inherits from the session, and the fingerprints of its own data."""
+
+    seed: int
+    lr: float
+    eps: float
+    train_fingerprint: str
+    val_fingerprint: str
+
+    def state_dict(self) -> SettingsState:
+        return {
+            "seed": self.seed,
+            "lr": self.lr,
+            "eps": self.eps,
+            "train_fingerprint": self.train_fingerprint,
+            "val_fingerprint": self.val_fingerprint,
+        }
+
+    def load_state_dict(self, state: SettingsState) -> None:
+        vars(self).update(state)
+
+
+class CallLog(list[CallState]):
+    """The calls that the script has made in this session, up to and with the current one."""
+
+    def state_dict(self) -> list[CallState]:
+        return [call.copy() for call in self]
+
+    def load_state_dict(self, state: Sequence[CallState]) -> None:
+        self[:] = [call.copy() for call in state]
 
 
 class Overrides(NamedTuple):

@@ -10,10 +10,10 @@ from torch.optim import Optimizer
 from trainlib.distributed.strategy import GradientReducer, Strategy
 from trainlib.torch_compat import profiled
 from trainlib.training.batches import MicroBatch
-from trainlib.training.losses import EstimatorCaller, IndexedLoss, LossGenerator
+from trainlib.training.losses import EstimatorCaller, IndexedLoss, LossGenerator, Recorded
 from trainlib.training.nonfinite import NonFiniteGuard
 from trainlib.training.optimizers import NamedOptimizer, OptimizerList
-from trainlib.training.output import Recorded, StepOutput, Update
+from trainlib.training.output import StepOutput, Update
 from trainlib.training.precision import LossScale
 from trainlib.training.step_protocol import StepInput
 
