@@ -9,7 +9,7 @@ from torch.nn.utils.rnn import pack_sequence, pad_packed_sequence, pad_sequence
 from torch.utils.data import BatchSampler, DataLoader, IterableDataset, SubsetRandomSampler
 from toys import One, hooks, quiet, variant
 
-from trainlib.training.device import to_device
+from trainlib.model.placement import to_device
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Sparse .*:UserWarning"),

@@ -16,9 +16,10 @@ from torch.nn.utils import prune
 from torch.optim.lr_scheduler import OneCycleLR
 from toys import Classifier, Two, assert_same_weights, hooks, labelled, quiet, values, variant
 
-from trainlib import NonFiniteError, Trainer, per_step, torch_compat
+from trainlib import NonFiniteError, Trainer, per_step
 from trainlib.callbacks import console
-from trainlib.training import compiler
+from trainlib.step import compiler
+from trainlib.utils import torch_compat
 
 pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.devices("cpu", "cuda")]
 

@@ -24,8 +24,9 @@ from toys import (
     variant,
 )
 
-from trainlib import ArrayDataset, Callback, NonFiniteError, Supervised, Trainer, devices
-from trainlib.tree import leaves
+from trainlib import ArrayDataset, Callback, NonFiniteError, Supervised, Trainer
+from trainlib.utils import devices
+from trainlib.utils.tree import leaves
 
 pytestmark = [pytest.mark.usefixtures("device"), pytest.mark.devices("pretend", "cuda")]
 

@@ -19,7 +19,8 @@ from toys import (
 )
 
 from trainlib import NonFiniteError, Trainer
-from trainlib.training import metrics, nonfinite
+from trainlib.metrics import accumulator as metrics
+from trainlib.step import nonfinite
 
 pytestmark = pytest.mark.usefixtures("device")
 

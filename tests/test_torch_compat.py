@@ -22,7 +22,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
 from torchmetrics.wrappers import Running
 
-from trainlib import torch_compat
+from trainlib.utils import torch_compat
 
 SOURCES = {
     path: ast.parse(path.read_text("utf-8"))

@@ -13,7 +13,7 @@ from trainlib.data.dataset import BatchedDataset
 from trainlib.data.sequence import SequenceDataset
 from trainlib.data.sharded import ShardedDataset
 from trainlib.data.transforms import Transform
-from trainlib.data.windows import WindowDataset
+from trainlib.data.windows.dataset import WindowDataset
 from trainlib.errors import CheckpointError, NonFiniteError, SessionError, TrainlibError
 from trainlib.estimator import (
     BatchMean,
@@ -27,7 +27,7 @@ from trainlib.estimator import (
     per_step,
 )
 from trainlib.options import Monitor, TrainOptions
-from trainlib.plot import plot_history
+from trainlib.reporting.plot import plot_history
 from trainlib.study.study import Study
 from trainlib.supervised import Supervised, SupervisedBatch
 from trainlib.trainer import Trainer
@@ -73,3 +73,8 @@ __all__ = [
     "per_step",
     "plot_history",
 ]
+
+# Reprs, errors and new pickles then name a class as users import it, wherever it is defined.
+for _name in __all__:
+    if isinstance(_public := globals()[_name], type):
+        _public.__module__ = __name__

@@ -6,22 +6,22 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from trainlib.callbacks.columns import scalars, select
-from trainlib.callbacks.facts import settings
-from trainlib.callbacks.matrices import Matrix, cell_text, separate
-from trainlib.callbacks.rows import Rows
-from trainlib.callbacks.terminal import say
-from trainlib.callbacks.text import printable, table
 from trainlib.checkpoint.finding import find_session, sessions_in
-from trainlib.checkpoint.format import to_json
 from trainlib.checkpoint.history import History, brief
-from trainlib.checkpoint.inspection import SessionReport
-from trainlib.checkpoint.joining import join
-from trainlib.checkpoint.paths import local_path, to_path
-from trainlib.checkpoint.studies import is_study, read_study, studies_in
+from trainlib.checkpoint.whole_weights import join
 from trainlib.errors import SessionError, TrainlibError
-from trainlib.plot import plot_history
-from trainlib.redaction import redacted, redacted_text
+from trainlib.reporting.columns import scalars, select
+from trainlib.reporting.facts import settings
+from trainlib.reporting.matrices import Matrix, cell_text, separate
+from trainlib.reporting.plot import plot_history
+from trainlib.reporting.rows import Rows
+from trainlib.reporting.session_report import SessionReport
+from trainlib.reporting.study_record import is_study, read_study, studies_in
+from trainlib.reporting.terminal import say
+from trainlib.storage.layout import to_json
+from trainlib.storage.paths import local_path, to_path
+from trainlib.utils.redaction import redacted, redacted_text
+from trainlib.utils.text import printable, table
 from trainlib.version import VERSION
 
 _WIDTH = 100

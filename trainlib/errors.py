@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from numbers import Integral, Real
 from typing import Any
 
-from trainlib.redaction import redacted_text
+from trainlib.utils.redaction import redacted_text
 
 
 def _redact_record(record: logging.LogRecord) -> bool:

@@ -25,9 +25,9 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
 from typing_extensions import TypedDict, TypeVar, Unpack
 
-from trainlib.arguments import Arguments, overrides
 from trainlib.errors import check_callable
-from trainlib.tree import map_tensors
+from trainlib.utils.arguments import Arguments, overrides
+from trainlib.utils.tree import map_tensors
 
 
 class EstimatorKwargs(TypedDict):

@@ -11,9 +11,9 @@ from torch.utils.data import Dataset
 from typing_extensions import TypedDict
 
 from trainlib.checkpoint.finding import check_session_name
-from trainlib.data.split import Key
-from trainlib.directions import mode_by_name
+from trainlib.data.splitting.split import Key
 from trainlib.errors import check_callable, check_choice, check_count, check_names, check_number
+from trainlib.utils.directions import mode_by_name
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter

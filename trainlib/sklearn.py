@@ -23,14 +23,14 @@ from torch import Tensor, nn
 
 from trainlib.callback import Callback
 from trainlib.data.arrays import ArrayDataset
-from trainlib.data.frames import factorize
-from trainlib.data.values import check_float_cast, check_spellings
+from trainlib.data.tables.frames import factorize
+from trainlib.data.tables.values import check_float_cast, check_spellings
 from trainlib.errors import NonFiniteError, listed, nearest
 from trainlib.model.runner import ModelRunner, Pass
 from trainlib.options import Monitor
-from trainlib.rng import seeded
 from trainlib.supervised import Supervised
 from trainlib.trainer import Location, Trainer
+from trainlib.utils.rng import seeded
 
 __all__ = ["TrainlibClassifier", "TrainlibRegressor"]
 

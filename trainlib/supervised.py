@@ -14,8 +14,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from typing_extensions import ReadOnly, Unpack
 
-from trainlib.arguments import overrides
-from trainlib.backup import leaving_no_mark
+from trainlib.attributes.preserve import preserve_module_state
 from trainlib.errors import check_callable, nearest
 from trainlib.estimator import (
     Estimator,
@@ -25,11 +24,14 @@ from trainlib.estimator import (
     Value,
     is_metric_object,
 )
-from trainlib.loss_functions import is_elementwise, is_mean_over_classes, mean_denominator, setting
-from trainlib.rng import CPU, seeded
-from trainlib.training.metric_functions import FunctionResult
-from trainlib.tree import widened
-from trainlib.watch import (
+from trainlib.metrics.functions import FunctionResult
+from trainlib.metrics.loss_functions import (
+    is_elementwise,
+    is_mean_over_classes,
+    mean_denominator,
+    setting,
+)
+from trainlib.metrics.watch import (
     FIELD,
     OUTPUT,
     TargetError,
@@ -38,6 +40,9 @@ from trainlib.watch import (
     pairs_all_items,
     unwatched,
 )
+from trainlib.utils.arguments import overrides
+from trainlib.utils.rng import CPU, seeded
+from trainlib.utils.tree import widened
 
 
 class SupervisedBatch(EstimatorKwargs):
@@ -247,7 +252,7 @@ def _on_trial(function: Any, device: torch.device) -> Iterator[Callable[..., Any
         if hasattr(function, "compute"):
             function = copy.deepcopy(function).update
         elif isinstance(function, nn.Module):
-            stack.enter_context(leaving_no_mark(function))
+            stack.enter_context(preserve_module_state(function))
         yield function
 
 

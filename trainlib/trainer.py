@@ -15,15 +15,13 @@ from torch.utils.data import DataLoader
 from typing_extensions import Unpack
 
 from trainlib.callback import Callback
-from trainlib.callbacks.console_meter import ConsoleMeter
+from trainlib.callbacks.console_progress import ConsoleProgress
 from trainlib.callbacks.defaults import DefaultReporters
 from trainlib.checkpoint.history import History, brief
-from trainlib.checkpoint.paths import AnyPath, absolute, local_path, to_path
 from trainlib.checkpoint.session import Session
 from trainlib.checkpoint.settings import CheckpointKwargs, CheckpointSettings
-from trainlib.config import plain_config
 from trainlib.data.dataset import BatchedDataset, I
-from trainlib.data.loader import plain_dataloaders
+from trainlib.data.loading.loader import plain_dataloaders
 from trainlib.data.sequence import ExternalData, NamedData, PairDataset, TorchDataset
 from trainlib.diagnostics.benchmark import Timings, benchmark
 from trainlib.diagnostics.check import CheckReport, check
@@ -31,22 +29,24 @@ from trainlib.diagnostics.find_lr import RangeTest, find_lr
 from trainlib.diagnostics.rehearsal import Rehearsal
 from trainlib.errors import check_choice, check_count, check_names
 from trainlib.estimator import Estimator, K
+from trainlib.model.aligning import Aligner
+from trainlib.model.batches import bind_trainer
+from trainlib.model.foreign_names import refuse_foreign_names
 from trainlib.model.runner import ModelRunner, Pass
+from trainlib.optim.optimizers import loss_suffixes_of
 from trainlib.options import DataOptions, Options, PassOptions, TrainOptions
-from trainlib.rng import draw_seed
+from trainlib.step.compiler import Compiler
+from trainlib.storage.paths import AnyPath, absolute, local_path, to_path
 from trainlib.supervised import SupervisedBatch
-from trainlib.training.aligning import Aligner
-from trainlib.training.batches import bind_trainer
 from trainlib.training.call_data import CallData
-from trainlib.training.compiler import Compiler
-from trainlib.training.foreign_names import refuse_foreign_names
-from trainlib.training.interrupts import StopRequest
-from trainlib.training.optimizers import loss_suffixes_of
+from trainlib.training.resume.live_session import TrainerSettings
+from trainlib.training.resume.selector import SessionSelector
 from trainlib.training.run import Run
-from trainlib.training.selector import SessionSelector
-from trainlib.training.session import TrainerSettings
+from trainlib.training.signals import StopRequest
 from trainlib.training.splits import as_inputs, completed, divided
 from trainlib.training.state import Overrides, TrainState
+from trainlib.utils.config import plain_config
+from trainlib.utils.rng import draw_seed
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -122,7 +122,7 @@ class Trainer(Generic[I, K]):
             channels_last,
             strategy,
             chkpt_settings.sharded,
-            ConsoleMeter() if verbose else None,
+            ConsoleProgress() if verbose else None,
         )
         described = {"precision": precision, "compile": compile, "channels_last": channels_last}
         self._settings = TrainerSettings(

@@ -20,8 +20,8 @@ from trainlib import (
     WindowDataset,
     ZippedDataset,
 )
-from trainlib.data import rows as row_reads
-from trainlib.tree import leaves, map_tensors
+from trainlib.data.collation import rows as row_reads
+from trainlib.utils.tree import leaves, map_tensors
 
 N = 30
 

@@ -34,7 +34,7 @@ from trainlib import (
     WindowDataset,
     ZippedDataset,
 )
-from trainlib.tree import map_tensors
+from trainlib.utils.tree import map_tensors
 
 
 class Witness(Estimator[Any]):

@@ -10,8 +10,8 @@ import torch
 from torch.utils.data import ConcatDataset, Subset
 
 from trainlib import ArrayDataset, ShardedDataset, WindowDataset, ZippedDataset
-from trainlib.data.features import Features
 from trainlib.data.sequence import as_view
+from trainlib.data.tables.features import Features
 
 FRAME = pd.DataFrame(
     {"age": np.arange(9.0), "kg": np.arange(9.0) + 100, "cm": 7.0, "pet": np.repeat([*"abc"], 3)}

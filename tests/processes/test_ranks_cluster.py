@@ -16,9 +16,9 @@ from rank_models import Net, items, trainer_of
 from ranks import launch, rank
 from torch import nn
 
-from trainlib import devices
 from trainlib.distributed import comm, ddp
-from trainlib.training.device import resolve_device
+from trainlib.model.placement import resolve_device
+from trainlib.utils import devices
 
 SCRIPT = """
 import os, time, torch

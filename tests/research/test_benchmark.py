@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader
 
 from trainlib import ArrayDataset, Estimator, Trainer
 from trainlib.diagnostics import benchmark
-from trainlib.training import compiler
+from trainlib.step import compiler
 
 
 class Clock:

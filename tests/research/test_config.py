@@ -206,7 +206,7 @@ def test_long_evaluations_predictions_and_saves_show_their_progress(capsys, monk
     trainer = train(make(verbose=True), max_epochs=1)
     trainer.predict(data())
     assert "left" not in capsys.readouterr().out.partition("epoch 1")[2]
-    monkeypatch.setattr("trainlib.callbacks.console_meter._LOG_PAUSES", (0, 0))
+    monkeypatch.setattr("trainlib.callbacks.console_progress._LOG_PAUSES", (0, 0))
     train(trainer, max_epochs=2)
     torch.testing.assert_close(trainer.predict(data(), batch_size=20), trainer.predict(data()))
     printed = capsys.readouterr().out

@@ -30,7 +30,7 @@ from session_kit import (
 from torch import nn
 
 from trainlib import Callback, CheckpointError
-from trainlib.checkpoint import background
+from trainlib.distributed import background_save as background
 from trainlib.distributed import saver
 
 pytestmark = pytest.mark.usefixtures("device")

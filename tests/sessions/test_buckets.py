@@ -34,8 +34,8 @@ from session_kit import (
 from trainlib import CheckpointError, Profiler, Session, SessionError, Trainer, plot_history
 from trainlib.callbacks import event_files
 from trainlib.callbacks.tracker import Tracker
-from trainlib.checkpoint import lease, paths, uploader
 from trainlib.cli import main
+from trainlib.storage import lease, paths, uploader
 
 
 @pytest.fixture(scope="module")

@@ -37,7 +37,7 @@ from session_kit import (
 )
 
 from trainlib import CheckpointError, SessionError
-from trainlib.checkpoint import local
+from trainlib.storage import local
 
 
 @cache

@@ -35,8 +35,8 @@ from trainlib import (
     plot_history,
 )
 from trainlib.cli import main
-from trainlib.data.inputs import data_input
-from trainlib.data.item_keys import ItemKeys
+from trainlib.data.loading.inputs import data_input
+from trainlib.data.loading.item_keys import ItemKeys
 from trainlib.study import jobs
 
 

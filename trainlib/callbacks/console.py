@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, TextIO
 
 from trainlib.callback import Callback
-from trainlib.callbacks.columns import select, split
-from trainlib.callbacks.matrices import separate
-from trainlib.callbacks.streams import write
-from trainlib.callbacks.terminal import ProgressBar, clear_bars, columns, is_interactive, say
-from trainlib.callbacks.text import clock, printable, wrapped
 from trainlib.checkpoint.history import brief
 from trainlib.errors import is_pruning, logger, warn_unwritten
 from trainlib.estimator import modules_in_eval_mode
+from trainlib.reporting.columns import select, split
+from trainlib.reporting.matrices import separate
+from trainlib.reporting.streams import write
+from trainlib.reporting.terminal import ProgressBar, clear_bars, columns, is_interactive, say
+from trainlib.utils.text import clock, printable, wrapped
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -7,9 +7,9 @@ from trainlib.callback import Callback
 from trainlib.callbacks.console import console, messages_shown
 from trainlib.callbacks.tensorboard import TensorBoard
 from trainlib.distributed.strategy import Strategy
-from trainlib.training.batches import BatchPreparer
-from trainlib.training.compiler import Compiler
-from trainlib.training.session import TrainingSession
+from trainlib.model.batches import BatchPreparer
+from trainlib.step.compiler import Compiler
+from trainlib.training.resume.live_session import LiveSession
 from trainlib.training.state import TrainState
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class DefaultReporters:
 
     def for_call(
         self,
-        session: TrainingSession,
+        session: LiveSession,
         state: TrainState,
         prepare: BatchPreparer,
         compiler: Compiler | None,

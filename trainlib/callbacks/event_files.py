@@ -11,8 +11,8 @@ from functools import partial, wraps
 from pathlib import Path
 from typing import Any
 
-from trainlib.checkpoint.paths import AnyPath, RemoteError, RemotePath
-from trainlib.checkpoint.uploader import Uploader
+from trainlib.storage.paths import AnyPath, RemoteError, RemotePath
+from trainlib.storage.uploader import Uploader
 
 _EVENTS = "events.out.tfevents"
 _LARGEST_UPLOAD = 2**20

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from trainlib.callback import Callback
 from trainlib.errors import check_count
-from trainlib.torch_compat import uncompiled_name
+from trainlib.utils.torch_compat import uncompiled_name
 
 if TYPE_CHECKING:
     from torch.optim import Optimizer

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from trainlib.callback import Callback
-from trainlib.callbacks.terminal import clear_bars
-from trainlib.callbacks.text import table
-from trainlib.checkpoint.paths import FILE_ERRORS, to_path, written_locally
 from trainlib.checkpoint.writer import is_taken_over
 from trainlib.errors import check_count, logger, warn_unwritten
+from trainlib.reporting.terminal import clear_bars
+from trainlib.storage.paths import FILE_ERRORS, to_path, written_locally
+from trainlib.utils.text import table
 
 if TYPE_CHECKING:
     from torch import Tensor

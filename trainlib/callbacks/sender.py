@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from trainlib.data.workers import STOP_SIGNALS
+from trainlib.data.loading.workers import STOP_SIGNALS
 from trainlib.errors import logger
-from trainlib.queue import BackgroundQueue
+from trainlib.utils.background import BackgroundQueue
 
 CAPACITY = 1000
 _POLL_SECONDS = 0.01

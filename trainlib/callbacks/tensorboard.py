@@ -14,20 +14,20 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor, nn
 
-from trainlib import torch_compat
-from trainlib.arguments import arguments_of
-from trainlib.backup import leaving_no_mark
+from trainlib.attributes.preserve import preserve_module_state
 from trainlib.callback import Callback
-from trainlib.callbacks.columns import scalars
 from trainlib.callbacks.event_files import disk_errors_reported, event_files, retried
-from trainlib.callbacks.facts import settings
-from trainlib.callbacks.heatmap import heatmap
-from trainlib.callbacks.matrices import separate
 from trainlib.checkpoint.writer import is_taken_over
 from trainlib.errors import first_line, logger, warn_unwritten
 from trainlib.estimator import modes_kept
-from trainlib.rng import seeded
-from trainlib.tree import leaves, map_tensors
+from trainlib.reporting.columns import scalars
+from trainlib.reporting.facts import settings
+from trainlib.reporting.heatmap import heatmap
+from trainlib.reporting.matrices import separate
+from trainlib.utils import torch_compat
+from trainlib.utils.arguments import arguments_of
+from trainlib.utils.rng import seeded
+from trainlib.utils.tree import leaves, map_tensors
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -164,7 +164,7 @@ def _add_graph(
 ) -> None:
     try:
         with (
-            leaving_no_mark(estimator),
+            preserve_module_state(estimator),
             modes_kept(estimator),
             seeded(0, device),
             torch.no_grad(),

@@ -9,8 +9,8 @@ from time import monotonic
 from typing import TYPE_CHECKING, Any
 
 from trainlib.callback import Callback
-from trainlib.callbacks.text import clock
 from trainlib.errors import check_number, logger
+from trainlib.utils.text import clock
 
 if TYPE_CHECKING:
     from torch import Tensor

@@ -15,11 +15,15 @@ from typing import TYPE_CHECKING, Any
 
 from trainlib.callback import Callback
 from trainlib.callbacks import sender
-from trainlib.callbacks.columns import scalars
-from trainlib.callbacks.facts import settings
-from trainlib.callbacks.matrices import separate
 from trainlib.checkpoint.finding import storage_at
-from trainlib.checkpoint.format import (
+from trainlib.checkpoint.session import Session
+from trainlib.checkpoint.writer import is_taken_over
+from trainlib.errors import is_pruning, logger
+from trainlib.reporting.columns import scalars
+from trainlib.reporting.facts import settings
+from trainlib.reporting.matrices import separate
+from trainlib.storage.base import Storage
+from trainlib.storage.layout import (
     EMA_WEIGHTS,
     MANIFEST,
     WEIGHTS,
@@ -27,12 +31,8 @@ from trainlib.checkpoint.format import (
     is_state_file,
     name_of_epoch,
 )
-from trainlib.checkpoint.paths import FILE_ERRORS, AnyPath, local_copy
-from trainlib.checkpoint.session import Session
-from trainlib.checkpoint.storage import Storage
-from trainlib.checkpoint.writer import is_taken_over
-from trainlib.errors import is_pruning, logger
-from trainlib.queue import BackgroundQueue
+from trainlib.storage.paths import FILE_ERRORS, AnyPath, local_copy
+from trainlib.utils.background import BackgroundQueue
 
 if TYPE_CHECKING:
     from trainlib.trainer import Trainer

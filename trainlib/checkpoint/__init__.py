@@ -1,1 +1,1 @@
-"""What a session leaves on disk: its directories, checkpoints and history."""
+"""One session's files: reading, writing, their schema and their migrations."""

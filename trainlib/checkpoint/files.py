@@ -11,7 +11,9 @@ from typing import Any, BinaryIO
 import torch
 from torch import Tensor
 
-from trainlib.checkpoint.format import (
+from trainlib.checkpoint.migrations import current_manifest, current_state
+from trainlib.errors import CheckpointError, listed
+from trainlib.storage.layout import (
     LARGEST_MANIFEST,
     MANIFEST,
     STATE,
@@ -19,10 +21,8 @@ from trainlib.checkpoint.format import (
     is_shard_file,
     parse_manifest,
 )
-from trainlib.checkpoint.migrations import current_manifest, current_state
-from trainlib.checkpoint.paths import AnyPath, local_copy, read_range, written_locally
-from trainlib.errors import CheckpointError, listed
-from trainlib.plain import from_plain, raw_bytes
+from trainlib.storage.paths import AnyPath, local_copy, read_range, written_locally
+from trainlib.utils.plain import from_plain, raw_bytes
 
 _PIECE = 2**18  # Bytes that are still in the processor's cache when their checksum is done.
 

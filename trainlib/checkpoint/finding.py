@@ -7,12 +7,12 @@ from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
 
-from trainlib.checkpoint.format import RECORD, CheckpointName
-from trainlib.checkpoint.local import LocalStorage
-from trainlib.checkpoint.paths import AnyPath
-from trainlib.checkpoint.remote import RemoteStorage
-from trainlib.checkpoint.storage import Storage
 from trainlib.errors import SessionError, listed, nearest
+from trainlib.storage.base import Storage
+from trainlib.storage.layout import RECORD, CheckpointName
+from trainlib.storage.local import LocalStorage
+from trainlib.storage.paths import AnyPath
+from trainlib.storage.remote import RemoteStorage
 
 
 def storage_at(directory: AnyPath) -> Storage:

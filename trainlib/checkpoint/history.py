@@ -11,9 +11,9 @@ from typing import Any, overload
 import numpy as np
 import torch
 
-from trainlib.callbacks.text import html_table
 from trainlib.checkpoint.schema import HistoryState
 from trainlib.errors import nearest
+from trainlib.utils.text import html_table
 
 _COUNTERS = ("epoch", "step")
 

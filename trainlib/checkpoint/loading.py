@@ -8,7 +8,9 @@ import torch
 
 from trainlib.checkpoint.files import load_file, read_files, read_manifest, verified, verify_file
 from trainlib.checkpoint.finding import is_session
-from trainlib.checkpoint.format import (
+from trainlib.checkpoint.shards import read_shards
+from trainlib.errors import CheckpointError, logger, optional_import
+from trainlib.storage.layout import (
     EMA_WEIGHTS,
     FROZEN,
     MANIFEST,
@@ -18,11 +20,9 @@ from trainlib.checkpoint.format import (
     DamagedError,
     shard_files,
 )
-from trainlib.checkpoint.paths import AnyPath, local_copy
-from trainlib.checkpoint.shards import read_shards
-from trainlib.errors import CheckpointError, logger, optional_import
-from trainlib.plain import Shards
-from trainlib.tree import leaves, map_leaves
+from trainlib.storage.paths import AnyPath, local_copy
+from trainlib.utils.plain import Shards
+from trainlib.utils.tree import leaves, map_leaves
 
 
 class Omitted:

@@ -8,18 +8,18 @@ import zlib
 from collections.abc import Mapping
 from typing import Any
 
-from trainlib.checkpoint.format import STATE
 from trainlib.checkpoint.schema import (
     STATE_VERSION,
+    BestScores,
     LoaderState,
     MetricsState,
     PhaseName,
     ProgressState,
     Snapshot,
-    Standing,
 )
 from trainlib.errors import CheckpointError
-from trainlib.redaction import redacted
+from trainlib.storage.layout import STATE
+from trainlib.utils.redaction import redacted
 
 _LIMITS = ("max_epochs", "max_steps")
 
@@ -165,7 +165,7 @@ def _progress_from_version_1(counters: Mapping[str, Any], rows: int) -> Progress
     }
 
 
-def _standing_from_version_1(board: Mapping[str, Any]) -> Standing:
+def _standing_from_version_1(board: Mapping[str, Any]) -> BestScores:
     return {"bests": board["bests"], "stagnation": board["stale"]}
 
 

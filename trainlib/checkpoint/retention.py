@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from trainlib.checkpoint.format import CheckpointName, name_of_epoch
+from trainlib.storage.layout import CheckpointName, name_of_epoch
 
 _KEPT_WITH_STATE = 2  # One to resume from, and one to fall back to.
 

@@ -10,8 +10,8 @@ from typing import Any, Literal, NotRequired, TypeAlias, cast
 from torch import Tensor
 from typing_extensions import TypedDict
 
-from trainlib.checkpoint.format import EMA_WEIGHTS, STATE, WEIGHTS
-from trainlib.plain import InMemory
+from trainlib.storage.layout import EMA_WEIGHTS, STATE, WEIGHTS
+from trainlib.utils.plain import InMemory
 
 STATE_VERSION = 2
 
@@ -60,7 +60,7 @@ class Best(TypedDict):
     value: float
 
 
-class Standing(TypedDict):
+class BestScores(TypedDict):
     """Each monitor's best, and the evaluations since the first monitor last improved."""
 
     bests: dict[str, Best]
@@ -75,8 +75,8 @@ class EarlyStoppingState(TypedDict):
     declared: NotRequired[dict[str, str]]  # The modes that metric objects have given.
     declares_all: NotRequired[bool]  # They are of every column, and not only of the monitors.
     val_fingerprint: str
-    standing: Standing
-    before_cut: Standing | None
+    standing: BestScores
+    before_cut: BestScores | None
 
 
 class ModuleFlagsState(TypedDict):
@@ -196,7 +196,7 @@ class CallEnd(TypedDict):
 
     reason: str
     progress: ProgressState
-    standing: Standing
+    standing: BestScores
     last_row: Row
     rates: list[list[float | None]]  # For each optimizer, the learning rate of each group.
     weights: WeightsFile | None  # None if the call changed no weight.

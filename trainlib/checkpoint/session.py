@@ -13,7 +13,11 @@ from typing import Any, Literal
 
 from trainlib.checkpoint.files import read_manifest
 from trainlib.checkpoint.finding import session_at, storage_at
-from trainlib.checkpoint.format import (
+from trainlib.checkpoint.history import History
+from trainlib.checkpoint.migrations import current_record
+from trainlib.errors import CheckpointError, SessionError, listed, nearest
+from trainlib.storage.base import Storage
+from trainlib.storage.layout import (
     HISTORY,
     RECORD,
     STATE,
@@ -21,12 +25,8 @@ from trainlib.checkpoint.format import (
     are_valid_bests,
     name_of_epoch,
 )
-from trainlib.checkpoint.history import History
-from trainlib.checkpoint.migrations import current_record
-from trainlib.checkpoint.paths import AnyPath, RemoteError, to_path
-from trainlib.checkpoint.storage import Storage
-from trainlib.errors import CheckpointError, SessionError, listed, nearest
-from trainlib.redaction import redacted_text
+from trainlib.storage.paths import AnyPath, RemoteError, to_path
+from trainlib.utils.redaction import redacted_text
 
 
 class Session:

@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from trainlib.checkpoint.format import DamagedError
-from trainlib.checkpoint.paths import AnyPath, read_range
-from trainlib.plain import Shards
+from trainlib.storage.layout import DamagedError
+from trainlib.storage.paths import AnyPath, read_range
+from trainlib.utils.plain import Shards
 
 
 def own_chunk(tensor: Tensor) -> Any:

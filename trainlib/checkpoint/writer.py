@@ -8,14 +8,14 @@ from contextlib import suppress
 from typing import Any
 
 from trainlib.checkpoint.finding import storage_at
-from trainlib.checkpoint.format import HISTORY, RECORD, STATE, CheckpointName, timestamp, to_json
-from trainlib.checkpoint.lock import taken_over
-from trainlib.checkpoint.paths import FILE_ERRORS, AnyPath, RemoteError
 from trainlib.checkpoint.policy import SavePoint
 from trainlib.checkpoint.retention import Retention
 from trainlib.checkpoint.session import Session
-from trainlib.checkpoint.storage import Checksums, Storage
 from trainlib.errors import SessionError, logger, warn_unwritten
+from trainlib.storage.base import Checksums, Storage
+from trainlib.storage.layout import HISTORY, RECORD, STATE, CheckpointName, timestamp, to_json
+from trainlib.storage.lock import taken_over
+from trainlib.storage.paths import FILE_ERRORS, AnyPath, RemoteError
 
 _RECORD_FORMAT = 1
 

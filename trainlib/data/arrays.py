@@ -17,20 +17,25 @@ import torch
 from numpy.typing import ArrayLike, NDArray
 from torch import Tensor
 
-from trainlib.arguments import overrides
-from trainlib.data.collate import as_tensor
+from trainlib.data.collation.collate import as_tensor
+from trainlib.data.collation.rows import StoredRows
 from trainlib.data.contents import spread
 from trainlib.data.dataset import BatchedDataset, I
-from trainlib.data.features import Features, column_order, places_by_name, spell_other_numbers
 from trainlib.data.fingerprint import digest, sample_positions
-from trainlib.data.frames import as_array, frame_field, has_own_order, is_frame, series_field
 from trainlib.data.lazy import LazyArray, is_lazy_array, lazy_or_labels
-from trainlib.data.rows import StoredRows
 from trainlib.data.source import BatchContext, Positions
-from trainlib.data.split import field_of
-from trainlib.data.values import as_number, check_float_cast, check_mask
-from trainlib.devices import moved
+from trainlib.data.splitting.split import field_of
+from trainlib.data.tables.features import (
+    Features,
+    column_order,
+    places_by_name,
+    spell_other_numbers,
+)
+from trainlib.data.tables.frames import as_array, frame_field, has_own_order, is_frame, series_field
+from trainlib.data.tables.values import as_number, check_float_cast, check_mask
 from trainlib.errors import check_names, listed
+from trainlib.utils.arguments import overrides
+from trainlib.utils.devices import moved
 
 M = TypeVar("M", bound=Mapping[str, object])
 Field: TypeAlias = Tensor | ArrayLike

@@ -14,13 +14,13 @@ from torch.utils.data import Dataset
 from typing_extensions import TypeVar
 
 from trainlib.data.dataset import BatchedDataset, DatasetView
-from trainlib.data.features import Features
 from trainlib.data.fingerprint import digest
 from trainlib.data.order import epoch_order
 from trainlib.data.sequence import as_view
 from trainlib.data.source import BatchContext, Positions, Roots, ShardLayout
+from trainlib.data.tables.features import Features
 from trainlib.errors import check_count
-from trainlib.rng import fold_in
+from trainlib.utils.rng import fold_in
 
 T = TypeVar("T")
 U = TypeVar("U")

@@ -12,9 +12,8 @@ import numpy as np
 from torch.utils.data import Dataset
 from typing_extensions import TypeVar
 
-from trainlib.data.features import Features
+from trainlib.data.collation.rows import StoredRows
 from trainlib.data.fingerprint import digest_positions
-from trainlib.data.rows import StoredRows
 from trainlib.data.source import (
     BatchContext,
     ConcatSource,
@@ -24,11 +23,12 @@ from trainlib.data.source import (
     Roots,
     ShardLayout,
 )
-from trainlib.data.split import Key, Splitter, balanced_positions, field_of, scan_items
+from trainlib.data.splitting.split import Key, Splitter, balanced_positions, field_of, scan_items
+from trainlib.data.tables.features import Features
 from trainlib.data.transforms import Transform, TransformChain, read_transformed, with_empty_caches
 from trainlib.errors import check_callable
-from trainlib.rng import fold_in, seeded
-from trainlib.tree import map_tensors, private_copy
+from trainlib.utils.rng import fold_in, seeded
+from trainlib.utils.tree import map_tensors, private_copy
 
 I = TypeVar("I", default=Any)
 B = TypeVar("B", default=I)

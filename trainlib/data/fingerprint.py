@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from trainlib.data.contents import contents, spread
-from trainlib.tree import leaves
+from trainlib.utils.tree import leaves
 
 _OBJECTS_PART = re.compile(r"<objects:[0-9a-f]{16}>")
 

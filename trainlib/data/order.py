@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainlib.data.source import DataSource, Positions, ShardLayout
-from trainlib.rng import fold_in
+from trainlib.utils.rng import fold_in
 
 
 def ceil_div(a: int, b: int) -> int:

@@ -10,7 +10,7 @@ from torch.utils.data import ConcatDataset, Dataset, IterableDataset, Subset, Te
 from trainlib.data.arrays import ArrayDataset
 from trainlib.data.dataset import BatchedDataset, DatasetView, I
 from trainlib.data.source import ConcatSource, Positions
-from trainlib.data.values import check_mask
+from trainlib.data.tables.values import check_mask
 
 T_co = TypeVar("T_co", covariant=True)
 

@@ -10,13 +10,13 @@ import numpy as np
 
 from trainlib.data.arrays import ArrayDataset
 from trainlib.data.dataset import BatchedDataset, I
-from trainlib.data.features import Features
 from trainlib.data.fingerprint import digest
-from trainlib.data.frames import is_frame
 from trainlib.data.sequence import as_view, is_map_style
 from trainlib.data.source import DataSource, MultipartSource, Positions, ShardLayout
+from trainlib.data.tables.features import Features
+from trainlib.data.tables.frames import is_frame
 from trainlib.errors import check_callable, check_count
-from trainlib.rng import seeded
+from trainlib.utils.rng import seeded
 
 S = TypeVar("S")
 

@@ -16,13 +16,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trainlib.data.collate import collate
-from trainlib.data.features import Features
+from trainlib.data.collation.collate import collate
+from trainlib.data.collation.rows import StoredRows, can_stack, stack_rows
 from trainlib.data.fingerprint import digest, sample_positions
-from trainlib.data.frames import column_values
-from trainlib.data.rows import StoredRows, can_stack, stack_rows
-from trainlib.rng import seeded
-from trainlib.tree import join, map_tensors
+from trainlib.data.tables.features import Features
+from trainlib.data.tables.frames import column_values
+from trainlib.utils.rng import seeded
+from trainlib.utils.tree import join, map_tensors
 
 T = TypeVar("T")
 

@@ -6,8 +6,8 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 import numpy as np
 
 from trainlib.data.source import BatchContext, DataSource, Positions
-from trainlib.rng import fold_in, reseed, seeded
-from trainlib.tree import private_copy
+from trainlib.utils.rng import fold_in, reseed, seeded
+from trainlib.utils.tree import private_copy
 
 T = TypeVar("T")
 

@@ -15,13 +15,13 @@ from torch import Tensor
 
 from trainlib.callback import Callback
 from trainlib.data.dataset import DatasetView
-from trainlib.devices import bf16_support, has_streams
 from trainlib.diagnostics.rehearsal import Rehearsal
 from trainlib.diagnostics.samples import sample
 from trainlib.errors import first_line
-from trainlib.report import Report
-from trainlib.training.compiler import Compiler
+from trainlib.reporting.report import Report
+from trainlib.step.compiler import Compiler
 from trainlib.training.state import Overrides
+from trainlib.utils.devices import bf16_support, has_streams
 
 if TYPE_CHECKING:
     from trainlib.trainer import Trainer

@@ -22,10 +22,10 @@ from trainlib.diagnostics.rehearsal import Rehearsal
 from trainlib.diagnostics.samples import GeneratorBackup, sample
 from trainlib.errors import SessionError, first_line, listed, logger
 from trainlib.estimator import modules_in_eval_mode
-from trainlib.report import Report
-from trainlib.training.batches import bind_trainer
+from trainlib.model.batches import bind_trainer
+from trainlib.optim.schedulers import Totals
+from trainlib.reporting.report import Report
 from trainlib.training.run import Run
-from trainlib.training.schedulers import Totals
 from trainlib.training.splits import DataSplits
 from trainlib.training.state import Overrides
 

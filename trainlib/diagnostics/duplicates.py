@@ -10,8 +10,8 @@ from torch import Tensor
 
 from trainlib.checkpoint.files import bytes_of
 from trainlib.data.dataset import DatasetView
-from trainlib.plain import is_ordinary
-from trainlib.tree import leaves
+from trainlib.utils.plain import is_ordinary
+from trainlib.utils.tree import leaves
 
 _MOST_BYTES = 2**28  # Of each side, so that lazy data is not read in full.
 _MOST_ITEMS = 50_000

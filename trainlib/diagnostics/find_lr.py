@@ -16,9 +16,9 @@ from trainlib.diagnostics.rehearsal import Rehearsal
 from trainlib.diagnostics.samples import sample
 from trainlib.errors import check_count, check_number
 from trainlib.estimator import Estimator
-from trainlib.plot import finished, new_figure
-from trainlib.report import Report
-from trainlib.training.optimizers import build_optimizers
+from trainlib.optim.optimizers import build_optimizers
+from trainlib.reporting.plot import finished, new_figure
+from trainlib.reporting.report import Report
 from trainlib.training.splits import DataSplits
 from trainlib.training.state import Overrides
 

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from trainlib.estimator import is_metric_object
-from trainlib.tree import leaves
+from trainlib.utils.tree import leaves
 
 _MOST_ROWS = 40
 

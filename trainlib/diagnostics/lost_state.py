@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from trainlib.tree import leaves
+from trainlib.utils.tree import leaves
 
 if TYPE_CHECKING:
     from trainlib.trainer import Trainer

@@ -10,22 +10,22 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from trainlib.backup import ModuleBackup, leaving_no_mark
+from trainlib.attributes.preserve import ModuleBackup, preserve_module_state
 from trainlib.data.dataset import BatchRequest, DatasetView
-from trainlib.data.inputs import DataInput
-from trainlib.data.loader import Batch, EvalLoader
+from trainlib.data.loading.inputs import DataInput
+from trainlib.data.loading.loader import Batch, EvalLoader
 from trainlib.data.source import BatchContext
 from trainlib.distributed.comm import Communicator
 from trainlib.distributed.strategy import Strategy
 from trainlib.estimator import Estimator, modes_kept
-from trainlib.rng import seeded
-from trainlib.training.batches import BatchPreparer
-from trainlib.training.evaluation import Evaluator, evaluating
-from trainlib.training.items import NotComparable, selected
-from trainlib.training.losses import EstimatorCaller
-from trainlib.training.mean_probe import rounding_of
-from trainlib.training.precision import Precision
-from trainlib.tree import leaves, private_copy
+from trainlib.metrics.items import NotComparable, selected
+from trainlib.metrics.mean_probe import rounding_of
+from trainlib.model.batches import BatchPreparer
+from trainlib.model.evaluate import Evaluator, evaluating
+from trainlib.model.losses import EstimatorCaller
+from trainlib.model.precision import Precision
+from trainlib.utils.rng import seeded
+from trainlib.utils.tree import leaves, private_copy
 
 _FEW = 7  # A number of items that is seldom the width of a layer.
 _MOST_SCORED = 49
@@ -57,7 +57,7 @@ class Probes:
         if few_items and items and items > _FEW:
             kwargs, items = _selected(kwargs, list(range(_FEW)), items), _FEW
         estimator, watch = self._estimator, LossWatch(items)
-        with leaving_no_mark(estimator), modes_kept(estimator), torch.enable_grad(), watch:
+        with preserve_module_state(estimator), modes_kept(estimator), torch.enable_grad(), watch:
             estimator.train()
             _, generator = self._caller.losses(kwargs, lambda: len(self._suffixes))
             if generator is not None:
@@ -99,7 +99,7 @@ class Probes:
         )
 
     def _outputs(self, kwargs: Mapping[str, Any], items: int) -> list[Tensor]:
-        with leaving_no_mark(self._estimator), evaluating(self._estimator, self._strategy, 0):
+        with preserve_module_state(self._estimator), evaluating(self._estimator, self._strategy, 0):
             output = self._caller.call("forward", private_copy(dict(kwargs)))
         return [
             each.detach().cpu().double()

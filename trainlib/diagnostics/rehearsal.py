@@ -13,24 +13,24 @@ from typing import Any
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
+from trainlib.attributes.copying import copy_module
 from trainlib.callback import Callback
 from trainlib.callbacks.profiler import Profiler
 from trainlib.callbacks.time_limit import TimeLimit
 from trainlib.callbacks.tracker import Tracker
-from trainlib.copying import copy_module
 from trainlib.diagnostics.samples import GeneratorBackup
 from trainlib.errors import logger
 from trainlib.estimator import Estimator
 from trainlib.model.runner import ModelRunner
+from trainlib.optim.schedulers import Totals
 from trainlib.options import Options
-from trainlib.rng import draw_seed, get_rng_state, reseed, set_rng_state
 from trainlib.training.progress import Limits, TrainProgress
+from trainlib.training.resume.live_session import TrainerSettings
 from trainlib.training.run import Run
-from trainlib.training.schedulers import Totals
-from trainlib.training.session import TrainerSettings
 from trainlib.training.splits import DataSplits
 from trainlib.training.state import Overrides
-from trainlib.tree import leaves
+from trainlib.utils.rng import draw_seed, get_rng_state, reseed, set_rng_state
+from trainlib.utils.tree import leaves
 
 _LEFT_OUT = (Profiler, TimeLimit, Tracker)  # They act outside the run.
 _STEP_HOOKS = ("on_train_start", "on_gradients", "on_step_end")

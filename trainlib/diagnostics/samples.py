@@ -14,11 +14,11 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from trainlib import torch_compat
 from trainlib.data.dataset import DatasetView
-from trainlib.data.inputs import DataInput
-from trainlib.data.sampled import KeptBatches, with_item_counts
-from trainlib.tree import leaves
+from trainlib.data.loading.inputs import DataInput
+from trainlib.data.loading.sampled import KeptBatches, with_item_counts
+from trainlib.utils import torch_compat
+from trainlib.utils.tree import leaves
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _MOST_OBJECTS_SEARCHED = 5000

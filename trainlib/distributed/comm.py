@@ -21,11 +21,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainlib import torch_compat
 from trainlib.distributed.guard import CollectiveGuard
 from trainlib.distributed.mailbox import CLOSED, Mailbox, StoreMailbox
 from trainlib.errors import logger
-from trainlib.plain import raw_bytes
+from trainlib.utils import torch_compat
+from trainlib.utils.plain import raw_bytes
 
 T = TypeVar("T")
 

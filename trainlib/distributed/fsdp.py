@@ -33,7 +33,7 @@ from trainlib.distributed.strategy import (
     scaled_backward,
     with_nan_gradient_if_non_finite,
 )
-from trainlib.tree import leaves, map_tensors
+from trainlib.utils.tree import leaves, map_tensors
 
 T = TypeVar("T")
 
@@ -208,7 +208,7 @@ class FSDPStrategy(DataParallelStrategy):
             raise
 
     @contextmanager
-    def running_apart(self) -> Iterator[None]:
+    def without_collectives(self) -> Iterator[None]:
         if self._runs_apart:
             yield
             return
@@ -218,7 +218,7 @@ class FSDPStrategy(DataParallelStrategy):
         self._runs_apart = True
         try:
             blocks = self._blocks_served() if self._stays_sharded else self._blocks_gathered()
-            with super().running_apart(), blocks:
+            with super().without_collectives(), blocks:
                 yield
         finally:
             self._runs_apart = False

@@ -18,7 +18,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from trainlib.tree import leaves
+from trainlib.utils.tree import leaves
 
 # Methods of a process group, under the names of each version of torch. The first argument of these
 # has the same shapes on all ranks, and that of the others need not.

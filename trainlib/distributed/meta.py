@@ -9,9 +9,9 @@ from torch import Tensor, nn
 
 from trainlib.distributed.comm import Communicator
 from trainlib.errors import listed
-from trainlib.plain import raw_bytes
-from trainlib.rng import draw_seed, fold_in, seeded
-from trainlib.torch_compat import reset_method
+from trainlib.utils.plain import raw_bytes
+from trainlib.utils.rng import draw_seed, fold_in, seeded
+from trainlib.utils.torch_compat import reset_method
 
 _UNSET = 0x7F  # Every byte of a tensor that nothing has set. As a float32 it is 3e38.
 

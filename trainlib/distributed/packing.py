@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainlib.checkpoint.format import FROZEN, STATE, shard_file
 from trainlib.checkpoint.shards import own_chunk
 from trainlib.distributed.comm import Communicator
 from trainlib.distributed.strategy import Strategy
-from trainlib.plain import HostCopies, Shards, to_plain
-from trainlib.tree import leaves
+from trainlib.storage.layout import FROZEN, STATE, shard_file
+from trainlib.utils.plain import HostCopies, Shards, to_plain
+from trainlib.utils.tree import leaves
 
 
 def packed(

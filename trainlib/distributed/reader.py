@@ -10,13 +10,13 @@ from torch import Tensor
 
 from trainlib.checkpoint import loading
 from trainlib.checkpoint.files import read_files, verify_file
-from trainlib.checkpoint.format import STATE
-from trainlib.checkpoint.paths import AnyPath
 from trainlib.checkpoint.session import Session
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError
-from trainlib.plain import is_ordinary
-from trainlib.tree import leaves
+from trainlib.storage.layout import STATE
+from trainlib.storage.paths import AnyPath
+from trainlib.utils.plain import is_ordinary
+from trainlib.utils.tree import leaves
 
 _SMALLEST_SENT_ALONE = 4096  # Bytes. Smaller tensors travel in the pickle.
 

@@ -11,22 +11,22 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from trainlib.checkpoint.background import BackgroundWrite, HostBuffers
 from trainlib.checkpoint.files import Serialised, write_file
-from trainlib.checkpoint.format import STATE, CheckpointName, is_shard_file
 from trainlib.checkpoint.loading import with_omitted
 from trainlib.checkpoint.policy import SavePoint
 from trainlib.checkpoint.settings import CheckpointSettings
-from trainlib.checkpoint.storage import Checksums, Storage
 from trainlib.checkpoint.writer import SessionWriter
+from trainlib.distributed.background_save import BackgroundWrite, HostBuffers
 from trainlib.distributed.mailbox import Mailbox
 from trainlib.distributed.packing import packed, size_of
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError, SessionError, logger
-from trainlib.meter import Meter
-from trainlib.plain import from_plain, is_ordinary
-from trainlib.queue import BackgroundQueue
-from trainlib.tree import to_cpu
+from trainlib.reporting.task_progress import TaskProgress
+from trainlib.storage.base import Checksums, Storage
+from trainlib.storage.layout import STATE, CheckpointName, is_shard_file
+from trainlib.utils.background import BackgroundQueue
+from trainlib.utils.plain import from_plain, is_ordinary
+from trainlib.utils.tree import to_cpu
 
 SECONDS_TO_APPEAR = 30.0  # A network file system may show a new file late.
 _SMALL_CHECKPOINT = 2**19
@@ -64,7 +64,7 @@ class Saver:
         storage: Storage,
         settings: CheckpointSettings,
         strategy: Strategy,
-        meter: Meter,
+        meter: TaskProgress,
     ) -> None:
         """Only the main rank uses `writer`. The others write their shards to `storage`."""
         self.latest: CheckpointName | None = None

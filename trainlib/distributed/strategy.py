@@ -8,9 +8,9 @@ from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 import torch
 from torch import Tensor, nn
 
-from trainlib import torch_compat
 from trainlib.distributed.comm import Communicator, GroupCommunicator
 from trainlib.distributed.meta import is_on_meta, materialise
+from trainlib.utils import torch_compat
 
 T = TypeVar("T")
 
@@ -89,7 +89,7 @@ class Strategy:
         """Give every rank the main rank's buffers."""
 
     @contextmanager
-    def running_apart(self) -> Iterator[None]:
+    def without_collectives(self) -> Iterator[None]:
         """A block in which each rank may run the estimator as often as it likes."""
         yield
 
@@ -139,7 +139,7 @@ class DataParallelStrategy(Strategy):
     comm: GroupCommunicator
 
     @contextmanager
-    def running_apart(self) -> Iterator[None]:
+    def without_collectives(self) -> Iterator[None]:
         with self.comm.guard.alert():
             yield
 

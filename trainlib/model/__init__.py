@@ -1,1 +1,1 @@
-"""An estimator on a device, and its weights on their way in and out."""
+"""An estimator on a device: its batches, its losses, and passes that train nothing."""

@@ -9,26 +9,26 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from trainlib.data.inputs import DataInput, data_input
-from trainlib.data.loader import Batch, EvalLoader
+from trainlib.data.loading.inputs import DataInput, data_input
+from trainlib.data.loading.loader import Batch, EvalLoader
 from trainlib.distributed.comm import Communicator, connect
 from trainlib.distributed.ddp import DDPStrategy
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import check_names
 from trainlib.estimator import Estimator
-from trainlib.export import export
-from trainlib.meter import Meter
+from trainlib.model.aligning import Aligner, changed_fields
+from trainlib.model.batches import BatchPreparer
+from trainlib.model.counting import ItemCounter
+from trainlib.model.evaluate import Evaluator, evaluating
+from trainlib.model.export.exporter import export
+from trainlib.model.losses import EstimatorCaller
+from trainlib.model.placement import resolve_device, weights_to_channels_last
+from trainlib.model.precision import Precision
+from trainlib.model.predict.predictor import Predictor
+from trainlib.model.provenance import ProvenanceTracker
 from trainlib.options import Options, PassOptions
-from trainlib.training.aligning import Aligner, changed_fields
-from trainlib.training.batches import BatchPreparer
-from trainlib.training.counting import ItemCounter
-from trainlib.training.device import resolve_device, weights_to_channels_last
-from trainlib.training.evaluation import Evaluator, evaluating
-from trainlib.training.losses import EstimatorCaller
-from trainlib.training.precision import Precision
-from trainlib.training.prediction import Predictor
-from trainlib.training.provenance import WeightsWatch
-from trainlib.tree import private_copy
+from trainlib.reporting.task_progress import TaskProgress
+from trainlib.utils.tree import private_copy
 
 BatchMap: TypeAlias = Callable[[Any], Any] | None
 
@@ -72,7 +72,7 @@ class ModelRunner:
         channels_last: bool = False,
         strategy: str = "auto",
         stays_sharded: bool = False,
-        meter: Meter | None = None,
+        meter: TaskProgress | None = None,
     ) -> None:
         """Call `place` before the first pass."""
         self.estimator, self.name = estimator, type(estimator).__name__
@@ -81,8 +81,8 @@ class ModelRunner:
         self.channels_last = channels_last
         self.strategy = _strategy_named(strategy, estimator, self.device, stays_sharded)
         self.comm = self.strategy.comm
-        self.provenance = WeightsWatch(estimator, self.strategy)
-        self.meter = meter if meter is not None and self.comm.is_main else Meter()
+        self.provenance = ProvenanceTracker(estimator, self.strategy)
+        self.meter = meter if meter is not None and self.comm.is_main else TaskProgress()
 
     def place(self) -> None:
         """Move the estimator to its device and ranks. Repeat it after the script has changed it."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from trainlib.tree import leaves, map_leaves
+from trainlib.utils.tree import leaves, map_leaves
 
 
 def mean_by_item(outputs: Iterable[tuple[Any, Tensor]], size: int) -> Any:

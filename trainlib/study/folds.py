@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 
 from trainlib.data.dataset import BatchedDataset, DatasetView
-from trainlib.data.item_keys import ItemKeys
+from trainlib.data.loading.item_keys import ItemKeys
+from trainlib.data.loading.trained_on import count_shared
 from trainlib.data.source import Indices, Positions
-from trainlib.data.split import Key, encode_key, key_for_subset
-from trainlib.data.trained_on import count_shared
+from trainlib.data.splitting.split import Key, encode_key, key_for_subset
 from trainlib.errors import listed
 from trainlib.options import Options
 

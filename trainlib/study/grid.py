@@ -7,11 +7,11 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from trainlib.checkpoint.studies import NOT_SCORES, point_key
-from trainlib.config import plain_value
 from trainlib.errors import check_callable, check_count, nearest
 from trainlib.options import TrainOptions
-from trainlib.redaction import redacted
+from trainlib.reporting.study_record import NOT_SCORES, point_key
+from trainlib.utils.config import plain_value
+from trainlib.utils.redaction import redacted
 
 Grid: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 

@@ -21,11 +21,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trainlib.checkpoint.lock import Lock
 from trainlib.errors import SessionError
-from trainlib.plain import is_ordinary, raw_bytes
+from trainlib.storage.lock import Lock
 from trainlib.study.grid import Member
 from trainlib.study.member import Outcome, Plan
+from trainlib.utils.plain import is_ordinary, raw_bytes
 
 _SMALLEST_SHARED = 2**20  # joblib maps arrays of more bytes than this into its workers.
 
@@ -49,7 +49,7 @@ def outcomes(plan: Plan, members: Sequence[Member], n_jobs: int) -> Iterator[tup
     """Each member's index and outcome, as they finish."""
     import joblib  # Here, because it is slow to import.
 
-    parcel, origin = Parcel(plan), _Origin(socket.gethostname(), os.getpid(), uuid.uuid4().hex)
+    parcel, origin = SharedPlan(plan), _Origin(socket.gethostname(), os.getpid(), uuid.uuid4().hex)
     # joblib itself limits each worker's threads to its share of the cores.
     parallel = joblib.Parallel(n_jobs, return_as="generator_unordered", batch_size=1, mmap_mode="c")
     try:
@@ -60,7 +60,7 @@ def outcomes(plan: Plan, members: Sequence[Member], n_jobs: int) -> Iterator[tup
         shutil.rmtree(origin.slots, ignore_errors=True)
 
 
-def _run(parcel: "Parcel", origin: _Origin, index: int, member: Member) -> tuple[int, Outcome]:
+def _run(parcel: "SharedPlan", origin: _Origin, index: int, member: Member) -> tuple[int, Outcome]:
     is_here = socket.gethostname() == origin.host
     if is_here and os.getppid() == origin.pid:
         _end_with_parent()
@@ -108,7 +108,7 @@ def own_slot(directory: Path) -> Iterator[int]:
         lock.release()
 
 
-class Parcel:
+class SharedPlan:
     """A plan that is pickled once, with its large tensors and arrays beside it as NumPy arrays.
 
     joblib shares such arrays with its workers, where it would copy a tensor for each member.
@@ -155,7 +155,7 @@ def _shareable(value: Any) -> NDArray[Any] | None:
     return None
 
 
-def _unpacked(content: NDArray[np.uint8], arrays: list[NDArray[Any]]) -> Parcel:
+def _unpacked(content: NDArray[np.uint8], arrays: list[NDArray[Any]]) -> SharedPlan:
     @cache
     def restored(index: int, *like: Any) -> Any:
         array = np.asarray(arrays[index])
@@ -170,4 +170,4 @@ def _unpacked(content: NDArray[np.uint8], arrays: list[NDArray[Any]]) -> Parcel:
         def persistent_load(self, reference: tuple[Any, ...]) -> Any:
             return restored(*reference)
 
-    return Parcel(Unpickler(io.BytesIO(content.tobytes())).load())
+    return SharedPlan(Unpickler(io.BytesIO(content.tobytes())).load())

@@ -15,20 +15,20 @@ from torch import Tensor
 from trainlib.callbacks.time_limit import TimeLimit
 from trainlib.checkpoint.finding import storage_at
 from trainlib.checkpoint.history import History
-from trainlib.checkpoint.paths import AnyPath, to_path
-from trainlib.checkpoint.studies import RESULT
-from trainlib.config import plain_value
-from trainlib.data.features import Features
-from trainlib.data.inputs import data_input
+from trainlib.data.loading.inputs import data_input
+from trainlib.data.tables.features import Features
 from trainlib.errors import SessionError, TrainlibError, logger
 from trainlib.estimator import Estimator
-from trainlib.identity import Definition, Identity, brief, differences
-from trainlib.rng import seeded
+from trainlib.model.provenance import note_features
+from trainlib.reporting.study_record import RESULT
+from trainlib.storage.paths import AnyPath, to_path
 from trainlib.study.folds import Data, Fold, as_scored, training_part
 from trainlib.study.grid import TRAIN_DATA, Member, wants_train_data
 from trainlib.trainer import Trainer
-from trainlib.training.provenance import note_features
-from trainlib.tree import to_cpu
+from trainlib.training.resume.identity import Definition, Identity, brief, differences
+from trainlib.utils.config import plain_value
+from trainlib.utils.rng import seeded
+from trainlib.utils.tree import to_cpu
 
 _TRANSFORMS = ("train_transform", "val_transform", "train_batch_transform")
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from time import monotonic
 
-from trainlib.callbacks.terminal import ProgressBar, clear_bars, is_interactive, say
-from trainlib.callbacks.text import clock, printable
 from trainlib.checkpoint.history import brief
 from trainlib.errors import logger
+from trainlib.reporting.terminal import ProgressBar, clear_bars, is_interactive, say
 from trainlib.study.grid import Member
 from trainlib.study.member import Outcome
+from trainlib.utils.text import clock, printable
 
 
 class Progress:

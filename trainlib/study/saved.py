@@ -8,18 +8,18 @@ from typing import Any
 import numpy as np
 
 from trainlib.checkpoint.finding import is_session, storage_at
-from trainlib.checkpoint.paths import FILE_ERRORS, AnyPath
-from trainlib.checkpoint.studies import PLAN, STUDY_FORMAT, is_study, read_plan
-from trainlib.config import differences, plain_value
 from trainlib.data.fingerprint import digest, digest_positions, without_objects
-from trainlib.data.inputs import DataInput, data_input
-from trainlib.data.item_keys import ItemKeys
+from trainlib.data.loading.inputs import DataInput, data_input
+from trainlib.data.loading.item_keys import ItemKeys
 from trainlib.data.sequence import as_view
 from trainlib.errors import SessionError
 from trainlib.options import Options
+from trainlib.reporting.study_record import PLAN, STUDY_FORMAT, is_study, read_plan
+from trainlib.storage.paths import FILE_ERRORS, AnyPath
 from trainlib.study.folds import Folds, folds_of, training_part
 from trainlib.study.grid import Member
 from trainlib.study.member import Plan
+from trainlib.utils.config import differences, plain_value
 
 # These change no result, so people may change them to get a study going again.
 _FREE_OPTIONS = (

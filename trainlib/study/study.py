@@ -15,19 +15,18 @@ from torch import Tensor
 from typing_extensions import TypedDict, Unpack
 
 from trainlib.callback import Callback
-from trainlib.callbacks.rows import Rows
 from trainlib.checkpoint.finding import check_session_name, new_session_name
 from trainlib.checkpoint.history import History
-from trainlib.checkpoint.paths import absolute, to_path
 from trainlib.checkpoint.session import Session
 from trainlib.checkpoint.settings import CheckpointKwargs
-from trainlib.checkpoint.studies import MemberRecord, StudyRecord, read_result
-from trainlib.config import plain_config
 from trainlib.data.dataset import BatchedDataset, DatasetView, I
 from trainlib.data.sequence import ExternalData, PairDataset, TorchDataset, as_view, is_map_style
 from trainlib.errors import TrainlibError, check_names
 from trainlib.estimator import Estimator, K
 from trainlib.options import Options, PassOptions, TrainOptions
+from trainlib.reporting.rows import Rows
+from trainlib.reporting.study_record import MemberRecord, StudyRecord, read_result
+from trainlib.storage.paths import absolute, to_path
 from trainlib.study.averaging import mean_by_item, rows_in
 from trainlib.study.folds import Folds, folds_of
 from trainlib.study.grid import Grid, Member, Point, points_of, seeds_of
@@ -37,7 +36,8 @@ from trainlib.study.progress import Progress
 from trainlib.study.saved import has_older_folds, record_plan
 from trainlib.supervised import SupervisedBatch
 from trainlib.trainer import Location, Trainer
-from trainlib.tree import map_tensors
+from trainlib.utils.config import plain_config
+from trainlib.utils.tree import map_tensors
 
 B = TypeVar("B")
 

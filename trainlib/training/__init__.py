@@ -1,1 +1,1 @@
-"""The training loop and its parts. Start reading at `loop`."""
+"""One call of `train`: its state, its loop, and when it is saved."""

@@ -9,20 +9,20 @@ from typing import Any
 
 import numpy as np
 
+from trainlib.attributes.description import Description
 from trainlib.data.dataset import DatasetView
-from trainlib.data.features import Features
 from trainlib.data.fingerprint import digest
-from trainlib.data.inputs import DataInput
-from trainlib.data.item_keys import ItemKeys
-from trainlib.data.loader import is_same_on_all_ranks
-from trainlib.data.split import encode_key
-from trainlib.data.trained_on import TrainedOn, is_same_items, leak_between
-from trainlib.description import Description
+from trainlib.data.loading.inputs import DataInput
+from trainlib.data.loading.item_keys import ItemKeys
+from trainlib.data.loading.loader import is_same_on_all_ranks
+from trainlib.data.loading.trained_on import TrainedOn, is_same_items, leak_between
+from trainlib.data.splitting.split import encode_key
+from trainlib.data.tables.features import Features
 from trainlib.distributed.comm import Communicator
 from trainlib.errors import logger
+from trainlib.model.aligning import Aligner
+from trainlib.model.provenance import Provenance
 from trainlib.options import Monitor, Options
-from trainlib.training.aligning import Aligner
-from trainlib.training.provenance import Provenance
 from trainlib.training.splits import (
     DataIdentity,
     DataSplits,

@@ -8,7 +8,19 @@ from typing import Any, Protocol
 from torch import Tensor
 
 from trainlib.checkpoint.files import read_manifest
-from trainlib.checkpoint.format import (
+from trainlib.checkpoint.policy import SavePoint, SavePolicy
+from trainlib.checkpoint.retention import Retention
+from trainlib.checkpoint.schema import Snapshot, from_files, to_files
+from trainlib.checkpoint.session import Session
+from trainlib.checkpoint.settings import CheckpointSettings
+from trainlib.checkpoint.writer import SessionWriter
+from trainlib.distributed.reader import CheckpointReader
+from trainlib.distributed.saver import Saver
+from trainlib.distributed.strategy import Strategy
+from trainlib.errors import CheckpointError, logger
+from trainlib.model.weights.frozen import FrozenWeights
+from trainlib.reporting.task_progress import TaskProgress
+from trainlib.storage.layout import (
     CHANGED_FIELDS,
     EMA_WEIGHTS,
     FEATURES,
@@ -18,20 +30,8 @@ from trainlib.checkpoint.format import (
     name_of_epoch,
     timestamp,
 )
-from trainlib.checkpoint.policy import SavePoint, SavePolicy
-from trainlib.checkpoint.retention import Retention
-from trainlib.checkpoint.schema import Snapshot, from_files, to_files
-from trainlib.checkpoint.session import Session
-from trainlib.checkpoint.settings import CheckpointSettings
-from trainlib.checkpoint.writer import SessionWriter
-from trainlib.config import Config, differences
-from trainlib.distributed.reader import CheckpointReader
-from trainlib.distributed.saver import Saver
-from trainlib.distributed.strategy import Strategy
-from trainlib.errors import CheckpointError, logger
-from trainlib.meter import Meter
-from trainlib.model.frozen import FrozenWeights
-from trainlib.tree import map_tensors, to_cpu
+from trainlib.utils.config import Config, differences
+from trainlib.utils.tree import map_tensors, to_cpu
 
 
 class Savable(Protocol):
@@ -67,7 +67,7 @@ class Checkpointer:
         config: Config,
         settings: CheckpointSettings,
         strategy: Strategy,
-        meter: Meter,
+        meter: TaskProgress,
         may_exist: bool,
     ) -> None:
         self.session = session

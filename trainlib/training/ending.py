@@ -1,8 +1,8 @@
 """End a call of `train`: restore the best weights if that is wanted, and note how it has ended."""
 
-from trainlib.checkpoint.format import EMA_WEIGHTS, WEIGHTS, CheckpointName, name_of_epoch
 from trainlib.checkpoint.schema import CallEnd, WeightsFile
 from trainlib.errors import is_pruning
+from trainlib.storage.layout import EMA_WEIGHTS, WEIGHTS, CheckpointName, name_of_epoch
 from trainlib.training.checkpointer import Checkpointer
 from trainlib.training.state import TrainState
 

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from trainlib.arguments import overrides
 from trainlib.callback import Callback
 from trainlib.distributed.comm import Communicator
 from trainlib.errors import logger
-from trainlib.training.output import StepOutput
+from trainlib.step.output import StepOutput
+from trainlib.utils.arguments import overrides
 
 
 class CallbackList:
@@ -99,7 +99,9 @@ class CallbackStates:
             return hasattr(callback, "state_dict") and hasattr(callback, "load_state_dict")
 
         self._by_key = _keyed(filter(has_state, callbacks))
-        users = (each for each in callbacks if not type(each).__module__.startswith("trainlib."))
+        users = (
+            each for each in callbacks if type(each).__module__.partition(".")[0] != "trainlib"
+        )
         self.without_state = _keyed(each for each in users if not has_state(each))
 
     def state_dict(self) -> dict[str, Any]:

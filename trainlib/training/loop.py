@@ -5,20 +5,20 @@ from time import perf_counter
 from typing import NamedTuple
 
 from trainlib.checkpoint.schema import Row
-from trainlib.devices import peak_memory_mib
 from trainlib.distributed.strategy import Strategy
-from trainlib.rng import fold_in, seeded
-from trainlib.torch_compat import profiled
-from trainlib.training.batches import BatchPreparer
+from trainlib.metrics.nesting import link_inner
+from trainlib.model.batches import BatchPreparer
+from trainlib.step.output import StepOutput
+from trainlib.step.protocol import Step, StepInput
 from trainlib.training.checkpointer import Checkpointer
 from trainlib.training.hooks import CallbackList
-from trainlib.training.interrupts import StopRequest
-from trainlib.training.nesting import link_inner
-from trainlib.training.output import StepOutput
 from trainlib.training.progress import Phase
+from trainlib.training.signals import StopRequest
 from trainlib.training.state import TrainState
-from trainlib.training.step_protocol import Step, StepInput
 from trainlib.training.validation import EpochEvaluator
+from trainlib.utils.devices import peak_memory_mib
+from trainlib.utils.rng import fold_in, seeded
+from trainlib.utils.torch_compat import profiled
 
 _STEPS_DONE: Phase = Phase.STEPS_DONE
 

@@ -5,7 +5,7 @@ from enum import Enum
 
 from trainlib.checkpoint.schema import ProgressState, Row
 from trainlib.data.order import ceil_div
-from trainlib.training.schedulers import Totals
+from trainlib.optim.schedulers import Totals
 
 
 class Phase(Enum):

@@ -5,35 +5,35 @@ from contextlib import AbstractContextManager, ExitStack, closing, contextmanage
 from functools import partial
 from typing import Any, Protocol
 
-from trainlib import arguments, torch_compat
 from trainlib.callback import Callback
-from trainlib.checkpoint.format import CheckpointName
 from trainlib.checkpoint.policy import SavePolicy
 from trainlib.checkpoint.retention import Retention
-from trainlib.devices import as_current
 from trainlib.errors import TrainlibError, logger
-from trainlib.identity import brief
+from trainlib.model.batches import BatchPreparer, bind_trainer
+from trainlib.model.losses import EstimatorCaller
 from trainlib.model.runner import ModelRunner
 from trainlib.options import Options
-from trainlib.rng import borrowed, fold_in, seeded
-from trainlib.training.batches import BatchPreparer, bind_trainer
+from trainlib.step.captured import CompiledStep
+from trainlib.step.closure import ClosureStep
+from trainlib.step.compiler import Compiler
+from trainlib.step.eager import EagerStep, StepParts
+from trainlib.step.protocol import Step
+from trainlib.storage.layout import CheckpointName
 from trainlib.training.call_data import CallData
-from trainlib.training.closure_step import ClosureStep
-from trainlib.training.compile import CompiledStep
-from trainlib.training.compiler import Compiler
 from trainlib.training.ending import end_call, reason
 from trainlib.training.hooks import CallbackList
-from trainlib.training.interrupts import StopRequest
 from trainlib.training.loop import Loop
-from trainlib.training.losses import EstimatorCaller
 from trainlib.training.progress import Phase
-from trainlib.training.selector import SessionSelector
-from trainlib.training.session import TrainingSession
+from trainlib.training.resume.identity import brief
+from trainlib.training.resume.live_session import LiveSession
+from trainlib.training.resume.selector import SessionSelector
+from trainlib.training.signals import StopRequest
 from trainlib.training.splits import DataSplits
 from trainlib.training.state import Overrides, TrainState
-from trainlib.training.step import EagerStep, StepParts
-from trainlib.training.step_protocol import Step
 from trainlib.training.validation import EpochEvaluator
+from trainlib.utils import arguments, torch_compat
+from trainlib.utils.devices import as_current
+from trainlib.utils.rng import borrowed, fold_in, seeded
 
 
 class Reporters(Protocol):
@@ -47,7 +47,7 @@ class Reporters(Protocol):
 
     def for_call(
         self,
-        session: TrainingSession,
+        session: LiveSession,
         state: TrainState,
         prepare: BatchPreparer,
         compiler: Compiler | None,
@@ -117,7 +117,7 @@ class Run:
 
     def _build_loop(
         self,
-        session: TrainingSession,
+        session: LiveSession,
         state: TrainState,
         data: DataSplits,
         prepare: BatchPreparer,
@@ -153,7 +153,7 @@ class Run:
 
 
 @contextmanager
-def _recorded(loop: Loop, session: TrainingSession, data: DataSplits) -> Iterator[None]:
+def _recorded(loop: Loop, session: LiveSession, data: DataSplits) -> Iterator[None]:
     """The block in which the loop runs. Afterwards the call is saved, recorded and ended."""
     state, checkpointer, stop, device = (
         loop.state,
@@ -191,7 +191,7 @@ def _recorded(loop: Loop, session: TrainingSession, data: DataSplits) -> Iterato
             del failure  # Its traceback holds this frame.
 
 
-def _begin_record(loop: Loop, session: TrainingSession, data: DataSplits) -> None:
+def _begin_record(loop: Loop, session: LiveSession, data: DataSplits) -> None:
     state, checkpoints, options = loop.state, loop.checkpointer, loop.state.options
     policy = SavePolicy(options.chkpt_every, options.chkpt_every_steps)
     ends = (call["end"] and call["end"]["weights"] for call in state.calls)

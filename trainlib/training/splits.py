@@ -6,17 +6,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from trainlib.data.dataloaders import Sampling
 from trainlib.data.dataset import DatasetView
-from trainlib.data.drawn import DrawnLoader
-from trainlib.data.features import Features
-from trainlib.data.inputs import DataInput, data_input
-from trainlib.data.iterable import IterableLoader
-from trainlib.data.loader import IndexedLoader, Loader
+from trainlib.data.loading.dataloaders import Sampling
+from trainlib.data.loading.drawn import DrawnLoader
+from trainlib.data.loading.inputs import DataInput, data_input
+from trainlib.data.loading.iterable import IterableLoader
+from trainlib.data.loading.loader import IndexedLoader, Loader
+from trainlib.data.loading.trained_on import TrainedOn
 from trainlib.data.order import ceil_div
 from trainlib.data.sequence import as_view
-from trainlib.data.split import key_for_subset
-from trainlib.data.trained_on import TrainedOn
+from trainlib.data.splitting.split import key_for_subset
+from trainlib.data.tables.features import Features
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import logger
 from trainlib.options import Monitor, Options

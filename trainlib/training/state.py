@@ -8,35 +8,35 @@ from typing import Any, NamedTuple, cast
 import torch
 from torch import Tensor
 
-from trainlib import arguments
+from trainlib.attributes.changes import ChangedAttributes
+from trainlib.attributes.flags import ModuleFlags
 from trainlib.callback import Callback
 from trainlib.checkpoint.history import HistoryRecorder
 from trainlib.checkpoint.policy import SavePoint
 from trainlib.checkpoint.schema import CallState, RankState, SettingsState, Snapshot
 from trainlib.distributed.comm import Communicator
 from trainlib.estimator import Estimator, is_metric_object
+from trainlib.metrics.accumulator import MetricAccumulator, merged
+from trainlib.metrics.early_stopping import EarlyStopping
+from trainlib.metrics.nesting import linked_for_training
+from trainlib.model.full_precision import metric_updates_widened
+from trainlib.model.precision import LossScale
 from trainlib.model.runner import ModelRunner, weights_as_they_are
-from trainlib.model.weights import ModuleWeights
+from trainlib.model.weights.module import ModuleWeights
+from trainlib.optim.ema import EMA
+from trainlib.optim.optimizers import OptimizerList
+from trainlib.optim.rates import lr_in_force
+from trainlib.optim.schedulers import Schedulers, Totals
 from trainlib.options import Options
-from trainlib.plain import to_plain
-from trainlib.rng import TrainingRNG, fold_in
-from trainlib.training.attributes.changes import ChangedAttributes
-from trainlib.training.early_stopping import EarlyStopping
-from trainlib.training.ema import EMA
-from trainlib.training.flags import ModuleFlags
-from trainlib.training.full_precision import metric_updates_widened
+from trainlib.step.nonfinite import NonFiniteGuard
 from trainlib.training.hooks import CallbackStates
-from trainlib.training.metrics import MetricAccumulator, merged
-from trainlib.training.nesting import linked_for_training
-from trainlib.training.nonfinite import NonFiniteGuard
-from trainlib.training.optimizers import OptimizerList
-from trainlib.training.precision import LossScale
 from trainlib.training.progress import Limits, Phase, TrainProgress
-from trainlib.training.rates import lr_in_force
-from trainlib.training.schedulers import Schedulers, Totals
 from trainlib.training.splits import DataSplits
 from trainlib.training.step_log import StepLog
-from trainlib.tree import leaves
+from trainlib.utils import arguments
+from trainlib.utils.plain import to_plain
+from trainlib.utils.rng import TrainingRNG, fold_in
+from trainlib.utils.tree import leaves
 
 # What is saved, in the order in which it is restored. Each name is a key in `checkpoint.schema`
 # and an attribute of `TrainState` that has `state_dict` and `load_state_dict`.

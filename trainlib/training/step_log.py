@@ -5,10 +5,10 @@ from time import perf_counter
 
 from trainlib.checkpoint.schema import Row, StepLogState, Sums
 from trainlib.distributed.comm import Communicator
-from trainlib.training.batches import MicroBatch
-from trainlib.training.metrics import MetricAccumulator
-from trainlib.training.nesting import column_names
-from trainlib.training.optimizers import NamedOptimizer
+from trainlib.metrics.accumulator import MetricAccumulator
+from trainlib.metrics.nesting import column_names
+from trainlib.model.batches import MicroBatch
+from trainlib.optim.optimizers import NamedOptimizer
 
 
 class StepLog:

@@ -6,20 +6,20 @@ from functools import partial
 from time import perf_counter
 from typing import Any
 
-from trainlib.arguments import overrides
-from trainlib.backup import leaving_no_mark
+from trainlib.attributes.preserve import preserve_module_state
 from trainlib.checkpoint.schema import Row
-from trainlib.data.loader import Batch, EvalLoader
+from trainlib.data.loading.loader import Batch, EvalLoader
 from trainlib.estimator import Estimator
+from trainlib.metrics.mean_probe import MeanProbe
+from trainlib.model.batches import BatchPreparer
+from trainlib.model.evaluate import Evaluator, evaluating
+from trainlib.model.losses import EstimatorCaller
 from trainlib.model.runner import ModelRunner
-from trainlib.rng import seeded
-from trainlib.training.batches import BatchPreparer
-from trainlib.training.evaluation import Evaluator, evaluating
-from trainlib.training.interrupts import StopRequest
-from trainlib.training.losses import EstimatorCaller
-from trainlib.training.mean_probe import MeanProbe
+from trainlib.training.signals import StopRequest
 from trainlib.training.splits import DataSplits
 from trainlib.training.state import TrainState
+from trainlib.utils.arguments import overrides
+from trainlib.utils.rng import seeded
 
 
 def _model_for(state: TrainState, label: str) -> AbstractContextManager[None]:
@@ -28,8 +28,8 @@ def _model_for(state: TrainState, label: str) -> AbstractContextManager[None]:
         return state.ema.swapped_in()
     if state.progress.step == 0:  # A first call may also set parameters from its batch.
         trainable = [each for each in state.estimator.parameters() if each.requires_grad]
-        return leaving_no_mark(state.estimator, trainable)
-    return leaving_no_mark(state.estimator) if label == "train_eval" else nullcontext()
+        return preserve_module_state(state.estimator, trainable)
+    return preserve_module_state(state.estimator) if label == "train_eval" else nullcontext()
 
 
 class EpochEvaluator:

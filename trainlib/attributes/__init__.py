@@ -1,0 +1,1 @@
+"""Look into the user's objects: describe and copy them, follow their changes, put them back."""

@@ -1,0 +1,1 @@
+"""Divide a dataset into parts and folds."""

@@ -1,0 +1,74 @@
+"""Splits and folds of windows from many series, cut at one time for all."""
+
+from collections.abc import Iterator
+from itertools import pairwise
+
+import numpy as np
+
+from trainlib.data.source import Positions, Roots
+from trainlib.data.splitting.partition import Fractions
+
+
+class TimeSplitter:
+    """A window belongs to the part in which its first target falls.
+
+    Attributes:
+        first, last: For each item, the times of its first and last target, as ranks.
+    """
+
+    def __init__(self, roots: Roots, origin_ids: Positions, gap: int) -> None:
+        """`gap` counts the times that lie between one part's targets and the next's."""
+        found = [root.source._target_times() for root in roots.values()]
+        known = [each for each in found if each is not None]
+        if len(known) < len(found):
+            raise ValueError(
+                "windows from a frame are split by their times, which the data that is added to "
+                "them lacks; put all series in one frame"
+            )
+        times = np.unique(np.concatenate([each.times for each in known]))
+        pairs = [
+            np.searchsorted(times, each.times)[np.stack([each.first, each.last])] for each in known
+        ]
+        self.first, self.last = np.concatenate(pairs, axis=1)[:, origin_ids]
+        self._gap = gap
+
+    def split(self, fractions: Fractions) -> list[Positions]:
+        """A part loses the windows whose targets reach into the next."""
+        bounds = self._bounds(fractions)
+        parts = [self._between(*pair) for pair in pairwise(bounds)]
+        for part, fraction in zip(parts, fractions, strict=True):
+            if fraction:
+                self._require(part)
+        return parts
+
+    def folds(self, k: int) -> Iterator[tuple[Positions, Positions]]:
+        """Rolling origins: each fold trains on all that ends before its validation block."""
+        bounds = self._bounds(np.ones(k + 1))
+        for start, end in pairwise(bounds[1:]):
+            val = np.flatnonzero((self.first >= start) & (self.first < end))
+            yield self._require(self._between(-np.inf, start)), self._require(val)
+
+    def _bounds(self, fractions: Fractions) -> list[float]:
+        """The time at which each part begins, chosen so that it has its share of the windows."""
+        times, counts = np.unique(self.first, return_counts=True)
+        before = np.concatenate([[0], np.cumsum(counts)]) / counts.sum()
+        candidates = [*times.tolist(), np.inf]
+        bounds, least = [-np.inf], 0
+        for number, share in enumerate(np.cumsum(fractions)[:-1] / fractions.sum()):
+            least += int(fractions[number] > 0)  # A small part still gets one time of its own.
+            most = len(times) - int(np.count_nonzero(fractions[number + 1 :]))
+            least = min(max(least, min(int(np.abs(before - share).argmin()), most)), len(times))
+            bounds.append(candidates[least])
+        return [*bounds, np.inf]
+
+    def _between(self, start: float, end: float) -> Positions:
+        return np.flatnonzero((self.first >= start) & (self.last + self._gap < end))
+
+    def _require(self, part: Positions) -> Positions:
+        if part.size == 0:
+            raise ValueError(
+                f"windows at {len(np.unique(self.first))} times are too few for these parts, once "
+                "those whose targets reach into the next are dropped; add data, or use fewer "
+                "parts, a shorter horizon or a smaller gap"
+            )
+        return part

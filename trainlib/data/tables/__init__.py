@@ -1,0 +1,1 @@
+"""Frames and their columns: values, dates, classes and names."""

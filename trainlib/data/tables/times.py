@@ -1,0 +1,126 @@
+"""Dates in the ways that tables hold them: as objects, as text, or as numbers such as 201312."""
+
+import datetime
+import re
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainlib.data.tables.frames import factorize
+from trainlib.data.tables.values import as_number
+
+_CLOCK = re.compile(r"[ T,]+(\d{1,2})(:\d\d[\d:.]*) ?([AP]M)? ?(Z|UTC|[+-][\d:]+)?$", re.IGNORECASE)
+_PLAIN_FORMATS = (
+    "%Y %m %d",
+    "%Y %m",
+    "%m %Y",
+    "%d %b %Y",
+    "%b %d %Y",
+    "%Y %b %d",
+    "%b %Y",
+    "%Y %b",
+)
+# A column is read in each of these ways, and is ambiguous if more than one suits all of it.
+_READINGS = (
+    (*_PLAIN_FORMATS, "%d %m %Y", "%d %m %y", "%d %b %y", "%b %y"),
+    (*_PLAIN_FORMATS, "%m %d %Y", "%m %d %y", "%d %b %y", "%b %y"),
+)
+# By the number of digits. Six may be months or weeks.
+_DIGIT_FORMATS = {
+    4: ["%Y"],
+    6: ["%Y%m", "%G%V"],
+    8: ["%Y%m%d"],
+    10: ["%Y%m%d%H"],
+    12: ["%Y%m%d%H%M"],
+    14: ["%Y%m%d%H%M%S"],
+}
+_YEARS = range(1800, 2200)  # Digits that begin otherwise are taken as a plain number.
+
+
+def date_readings(values: NDArray[Any]) -> list[NDArray[np.datetime64]]:
+    """Return the values as dates: none if they are not, and two if day and month may be swapped."""
+    if values.dtype.kind == "M":
+        return [values]
+    if values.dtype.kind not in "iufOUT" or values.size == 0:
+        return []
+    inverse, items = factorize(values, "the column of dates")
+    if isinstance(items[0], datetime.date) or hasattr(items[0], "start_time"):  # Or a `Period`.
+        found = _read(items, [lambda item: getattr(item, "start_time", item)])
+    elif (number := as_number(items[0])) is not None:
+        formats = _DIGIT_FORMATS.get(len(str(int(number))), [])
+        found = _read(items, [partial(_from_digits, form) for form in formats])[:1]
+    else:
+        found = _read(items, [partial(_from_text, formats) for formats in _READINGS])
+    return [dates[inverse] for dates in found]
+
+
+def _read(items: Sequence[Any], readers: Sequence[Callable[[Any], Any]]) -> list[NDArray[Any]]:
+    """Return the different results of those readers that take every item."""
+    found: list[NDArray[Any]] = []
+    for read in readers:
+        with suppress(ValueError):
+            dates = np.array([_in_utc(read(item)) for item in items], "datetime64[us]")
+            if not any(np.array_equal(dates, other) for other in found):
+                found.append(dates)
+    return found
+
+
+def first_non_date(texts: NDArray[Any]) -> str:
+    """Return the text that keeps a column from being read as dates, for an error."""
+    odd = (text for text in np.unique(texts) if not date_readings(np.array([text])))
+    return str(next(odd, texts[0]))
+
+
+def ambiguity_error(label: str, values: NDArray[Any], readings: Sequence[Any]) -> ValueError:
+    at = int(np.argmax(readings[0] != readings[1]))
+    one, other = (each[at].astype("datetime64[D]") for each in readings)
+    return ValueError(
+        f"{label} holds {str(values[at])!r}, which may be {one} or {other}; convert it to dates "
+        "first, as pandas.to_datetime(..., format=...) does"
+    )
+
+
+def _in_utc(date: Any) -> Any:
+    if getattr(date, "tzinfo", None) is None:
+        return date
+    return date.astimezone(datetime.UTC).replace(tzinfo=None)
+
+
+def _from_digits(form: str, value: Any) -> datetime.datetime:
+    digits = str(value).strip().removesuffix(".0")
+    is_week = form == "%G%V"  # A week alone is no date, so it is given its Monday.
+    date = datetime.datetime.strptime(digits + "1" * is_week, form + "%u" * is_week)
+    if date.strftime(form) != digits or date.year not in _YEARS:
+        raise ValueError(digits)
+    return date
+
+
+def _from_text(formats: Sequence[str], value: Any) -> datetime.datetime:
+    text = " ".join(str(value).split())
+    with suppress(ValueError):
+        return datetime.datetime.fromisoformat(text)
+    if not (clock := _CLOCK.search(text)):
+        return _day(text, formats)
+    hour, rest, half, zone = clock.groups("")
+    hours = int(hour) % 12 + 12 * (half.upper() == "PM") if half else int(hour)
+    time = datetime.time.fromisoformat(f"{hours:02}{rest}{zone.upper().replace('UTC', 'Z')}")
+    return datetime.datetime.combine(_day(text[: clock.start()], formats), time)
+
+
+@lru_cache  # Parsing is slow, and a day comes once for each of its times.
+def _day(text: str, formats: Sequence[str]) -> datetime.datetime:
+    if quarter := re.fullmatch(r"(\d{4})\W?Q([1-4])|Q([1-4])\W?(\d{4})", text, re.IGNORECASE):
+        year, number = quarter[1] or quarter[4], quarter[2] or quarter[3]
+        return datetime.datetime(int(year), 3 * int(number) - 2, 1)
+    # A month's name is cut to three letters, and any marks between the parts become a space.
+    words = " ".join(re.findall(r"\d+|[A-Za-z]+", re.sub(r"([A-Za-z]{3})[a-z]*", r"\1", text)))
+    for form in formats:
+        with suppress(ValueError):
+            date = datetime.datetime.strptime(words, form)
+            if "%y" not in form or not 2050 <= date.year <= 2068:  # These may be 1950 to 1968.
+                return date
+    raise ValueError(text)

@@ -1,0 +1,145 @@
+"""What a save in the background needs: host memory for the copy, and a write that can be ended."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from trainlib.utils.background import BackgroundQueue
+
+_SMALL_COPY = 64 * 2**20
+_SMALLEST_BUFFER = 2**16  # The allocator itself reuses smaller ones.
+# The files that hold a container's limit and its use of memory, in cgroups version 2 and 1.
+_CGROUP_FILES = (
+    ("memory.max", "memory.stat", "anon"),
+    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
+)
+
+
+class HostBuffers:
+    """Memory that is kept from save to save, since fresh pages cost more than the copy does."""
+
+    def __init__(self) -> None:
+        self._free: dict[int, list[Tensor]] = {}
+        self._used: dict[int, list[Tensor]] = defaultdict(list)
+        self._reserving: threading.Thread | None = None
+
+    def reserve(self, sizes: Sequence[int]) -> None:
+        """Touch memory for tensors of these sizes in a thread, ahead of the first copy."""
+
+        def touch(used: dict[int, list[Tensor]]) -> None:
+            for size in sizes:
+                if size >= _SMALLEST_BUFFER and used is self._used:  # Not since released.
+                    used[size].append(torch.from_numpy(np.ones(size, np.uint8)))
+
+        if sum(sizes) > _SMALL_COPY and not self._used and self._reserving is None:
+            self._reserving = threading.Thread(target=touch, args=(self._used,), daemon=True)
+            self._reserving.start()
+
+    def _join(self) -> None:
+        if self._reserving is not None:
+            self._reserving.join()
+            self._reserving = None
+
+    def has_room_for(self, size: int) -> bool:
+        """Whether a copy of `size` bytes is small beside the free memory."""
+        self._join()
+        held = sum(length * len(buffers) for length, buffers in self._used.items())
+        return size <= _SMALL_COPY or 4 * size <= free_memory() + held
+
+    def reuse(self) -> None:
+        """The copies made so far are no longer needed."""
+        self._join()
+        self._free, self._used = self._used, defaultdict(list)
+
+    def release(self) -> None:
+        self._free, self._used = {}, defaultdict(list)
+        self._join()
+
+    def copy(self, tensor: Tensor) -> Tensor:
+        size = tensor.nbytes
+        if size < _SMALLEST_BUFFER:
+            return tensor.to("cpu", copy=True)
+        free = self._free.get(size)
+        # NumPy asks the system for huge pages, and torch does not.
+        buffer = free.pop() if free else torch.from_numpy(np.empty(size, np.uint8))
+        self._used[size].append(buffer)
+        strides = torch.empty_like(tensor, device="meta").stride()
+        return buffer.view(tensor.dtype).as_strided(tensor.shape, strides).copy_(tensor)
+
+
+def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
+    """In bytes. In a container it is the container's limit that counts, not the machine's."""
+    import psutil  # Here, because only large models need it.
+
+    free = int(psutil.virtual_memory().available)
+    for limit, statistics, field in _CGROUP_FILES:
+        with suppress(OSError, ValueError, KeyError):  # There is none, or it has no limit.
+            used = dict(map(str.split, (cgroup / statistics).read_text().splitlines()))[field]
+            free = min(free, int((cgroup / limit).read_text()) - int(used))
+    return free
+
+
+class _Cancelled(KeyboardInterrupt):
+    """Ends a write in the thread as a second Ctrl-C ends one in the foreground."""
+
+
+class BackgroundWrite:
+    """One write in the background.
+
+    `write` is given a function to call with each amount written.
+
+    Attributes:
+        error: What has ended it, if it has failed.
+    """
+
+    def __init__(
+        self,
+        queue: BackgroundQueue,
+        write: Callable[[Callable[[int], None]], None],
+        on_failure: Callable[[], None],
+    ) -> None:
+        self.error: BaseException | None = None
+        self._written = 0
+        self._is_cancelled = False
+        self._done = threading.Event()
+        queue.put(partial(self._run, write, on_failure))
+
+    @property
+    def is_done(self) -> bool:
+        return self._done.is_set()
+
+    def _run(
+        self, write: Callable[[Callable[[int], None]], None], on_failure: Callable[[], None]
+    ) -> None:
+        try:
+            write(self._advance)
+        except BaseException as error:
+            self.error = error
+            on_failure()
+        finally:
+            self._done.set()
+
+    def _advance(self, amount: int) -> None:
+        if self._is_cancelled:
+            raise _Cancelled
+        self._written += amount
+
+    def join(self, show: Callable[[int], None]) -> None:
+        """If the wait is interrupted, the write ends too, and leaves no checkpoint."""
+        shown = 0
+        try:
+            while not self._done.wait(0.1):
+                written = self._written
+                show(written - shown)
+                shown = written
+        except BaseException:
+            self._is_cancelled = True
+            self._done.wait()
+            raise

@@ -1,0 +1,1 @@
+"""Write `forward` as a file, and check that file."""

@@ -1,0 +1,1 @@
+"""Run `forward` over data, and join its outputs in order."""

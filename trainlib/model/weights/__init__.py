@@ -1,0 +1,1 @@
+"""A module's weights on their way in and out."""

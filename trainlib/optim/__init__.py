@@ -1,0 +1,1 @@
+"""Optimizers, schedulers and the average of the weights."""

@@ -1,0 +1,1 @@
+"""The kinds of step: from micro-batches to updated parameters."""

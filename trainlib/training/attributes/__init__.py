@@ -1,1 +1,0 @@
-"""Save the attributes that training changes on the user's objects, and restore them."""

@@ -1,0 +1,371 @@
+"""A trainer's current session, from one call of `train` to the next."""
+
+import copy
+import json
+import logging
+import platform
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from trainlib.callback import Callback
+from trainlib.checkpoint.policy import SavePoint
+from trainlib.checkpoint.schema import CallEnd, CallState, Snapshot, from_files
+from trainlib.checkpoint.settings import CheckpointSettings
+from trainlib.errors import CheckpointError, SessionError, logger
+from trainlib.model.runner import ModelRunner
+from trainlib.model.weights.module import ModuleWeights
+from trainlib.options import Options
+from trainlib.storage.layout import EMA_WEIGHTS, FEATURES, WEIGHTS, CheckpointName
+from trainlib.storage.paths import RemoteError
+from trainlib.training.checkpointer import Checkpointer
+from trainlib.training.ending import end_call, end_of, reason, why_finished
+from trainlib.training.progress import Phase
+from trainlib.training.resume import matching, plan
+from trainlib.training.resume.identity import Identity
+from trainlib.training.splits import DataSplits
+from trainlib.training.state import Overrides, TrainState
+from trainlib.utils.arguments import overrides as has_own
+from trainlib.utils.config import Config
+from trainlib.utils.devices import described
+from trainlib.utils.rng import draw_seed
+from trainlib.utils.tree import to_cpu
+from trainlib.version import VERSION
+
+_LARGEST_FEATURES = 2**18  # As JSON in a manifest. Larger ones are in session.json alone.
+
+
+class TrainerSettings(NamedTuple):
+    """What a `Trainer` was made with, beside its runner. It holds for all of its sessions."""
+
+    callbacks: Sequence[Callback]
+    seed: int | None
+    described: Mapping[str, Any]  # The arguments that session.json lists among the options.
+    config: Config
+    chkpt_settings: CheckpointSettings
+
+
+class LiveSession:
+    """Links the calls of `train` in one session.
+
+    It carries out what `plan.decide` has chosen for a call, and builds the state to start from.
+
+    Attributes:
+        state: That of the latest call that changed anything; None before the first.
+        facts: What `Trainer.facts` gives for that call.
+        first_step_to_log: What earlier calls logged at this step or later is out of date.
+    """
+
+    def __init__(
+        self, runner: ModelRunner, settings: TrainerSettings, checkpoints: Checkpointer
+    ) -> None:
+        self.name = checkpoints.session.name
+        self.checkpoints = checkpoints
+        self.weights = ModuleWeights(runner.estimator, runner.strategy, checkpoints.frozen)
+        self.state: TrainState | None = None
+        self.facts: dict[str, Any] = {}
+        self.first_step_to_log = 0
+        self._runner, self._settings, self._comm = runner, settings, runner.comm
+        self._resumed: plan.ResumedCheckpoint | None = None
+
+    def read_checkpoint(self) -> None:
+        """For a resume. `begin_call` restores a `TrainState` from what is read here."""
+        snapshot = self.checkpoints.read_latest()
+        if snapshot is None:
+            return
+        if "progress" in snapshot:
+            self._resumed = plan.ResumedCheckpoint(snapshot)
+        else:  # It was saved before any training.
+            self.weights.load_state_dict(snapshot["weights"])
+
+    @property
+    def unused_checkpoint(self) -> Snapshot | None:
+        """What a resume has read, until a call trains on from it."""
+        return self._resumed.snapshot if self._resumed else None
+
+    def saved_calls(self) -> Sequence[CallState]:
+        if self._resumed is not None:
+            return self._resumed.snapshot["calls"]
+        return self.state.calls if self.state else ()
+
+    def begin_call(
+        self, data: DataSplits, options: Options, identity: Identity, overrides: Overrides
+    ) -> TrainState | None:
+        """Build the state to train. None if the call is replayed, or has reached its limits."""
+        arguments = plan.identifying_arguments(data, options)
+        this_call = CallState(arguments=arguments, identity=identity, end=None)
+        made = list(self.state.calls) if self.state else None
+        if self.state and options.resume_latest and plan.starts_over(self.state.calls, arguments):
+            live = self.state.snapshot()
+            live["weights"] = copy.deepcopy(live["weights"])  # A replayed call overwrites them.
+            self._resumed, made = plan.ResumedCheckpoint(live), []
+        saved = self._resumed.snapshot["calls"] if self._resumed else None
+        match plan.decide(saved, made, arguments):
+            case plan.Skip(through_this):
+                changes = self._changes(this_call, through_this, options)
+                changes.check_skipped(self.checkpoints.about.get("end") is not None)
+                self._replay(through_this, data, options)
+                return None
+            case plan.Continue() as start:
+                return self._continue(start, this_call, data, options, overrides)
+            case _:
+                if data.leak is not None:
+                    raise ValueError(data.leak)
+                state = self._build_state({"calls": [this_call]}, data, options, overrides)
+                self._adopt(state, data)
+                self.first_step_to_log = 0
+                return state
+
+    def _continue(
+        self,
+        start: plan.Continue,
+        this_call: CallState,
+        data: DataSplits,
+        options: Options,
+        overrides: Overrides,
+    ) -> TrainState | None:
+        compared = start.calls if start.is_repeated else self.saved_calls()
+        changes = self._changes(this_call, compared, options)
+        if self._resumed and self._resumed.has_weights and start.calls and not start.is_repeated:
+            logger.info(
+                "this call of train is not one that the session has seen, so it goes on from the "
+                "session's step %d, whose weights replace any that the script has set since the "
+                "skipped call; to train from those, give another session_name",
+                self._resumed.snapshot["progress"]["step"],
+            )
+        latest = self._latest_snapshot(start.earlier_end)
+        snapshot = plan.for_call(latest, start, this_call, data, options)
+        with self._weights_kept_on_error(changes.may_refuse or data.leak is not None, snapshot):
+            state = self._build_state(snapshot, data, options, overrides)
+            if state.is_finished():
+                changes.check_idle(state.limits.are_exceeded(state.progress), why_finished(state))
+                callbacks = self._settings.callbacks
+                if not any(has_own(c, Callback, "on_train_start") for c in callbacks):
+                    state.attributes.check_estimator_is_whole()
+            elif data.leak is not None:
+                raise ValueError(data.leak)
+        if state.is_finished():
+            self._end_idle_call(state, data, start)
+            return None
+        changes.report()
+        self._check_interrupted_step(state)
+        self._adopt(state, data)
+        self._resumed = None
+        self.first_step_to_log = _first_step_to_log(state, latest)
+        return state
+
+    def _changes(
+        self, this_call: CallState, saved: Sequence[CallState], options: Options
+    ) -> matching.Changes:
+        """Compare the call with the last of `saved`, and refuse the weights of another model."""
+        is_resume = self._resumed is not None
+        config = self.checkpoints.config_changes if is_resume else []
+        earlier = [each for each in saved if not each["end"] or each["end"]["weights"]] or saved
+        changes = matching.Changes(
+            self.name, earlier, self.saved_calls(), this_call, config, options
+        )
+        if self._resumed is not None and self._resumed.has_weights:
+            changes.check_layers()
+        return changes
+
+    @contextmanager
+    def _weights_kept_on_error(self, may_fail: bool, snapshot: Snapshot) -> Iterator[None]:
+        """A call that is refused must not leave the checkpoint's weights in the estimator."""
+        before = to_cpu(self.weights.state_dict()) if may_fail and "weights" in snapshot else None
+        try:
+            yield
+        except (SessionError, ValueError):
+            if before is not None:
+                self.weights.load_state_dict(before)
+            raise
+
+    def _latest_snapshot(self, first_end: CallEnd | None) -> Snapshot:
+        """Where the session stands. `first_end` is that of the resumed call, if it had finished."""
+        if self._resumed is None:
+            # The estimator and the callbacks hold their own state from the last call.
+            assert self.state is not None
+            return self.state.snapshot(without=("weights", "callbacks"))
+        if first_end is not None:
+            # The checkpoint is from a later `save_model`, and may hold the script's own changes.
+            return {**self._resumed.snapshot, **self._weights_at(first_end)}
+        return self._resumed.snapshot
+
+    def _build_state(
+        self, snapshot: Snapshot, data: DataSplits, options: Options, overrides: Overrides
+    ) -> TrainState:
+        seed = self._settings.seed
+        if seed is None and self.state is None:
+            # Drawn on a resume too, so that the rest of the script gets the same random numbers.
+            seed = self._comm.all_gather(draw_seed())[0]
+        settings = plan.settings_for(data, options, snapshot.get("settings"), seed or 0)
+        state = TrainState(
+            {**snapshot, "settings": settings},
+            self.name,
+            self._runner,
+            self.weights,
+            self._settings.callbacks,
+            data,
+            options,
+            overrides,
+        )
+        state.trained_on = data.trained_on
+        return state
+
+    def _adopt(self, state: TrainState, data: DataSplits) -> None:
+        self.state, self.facts = state, _facts(self._runner, self._settings, state, data)
+        self.facts["config"] = copy.deepcopy(self.checkpoints.config)
+        features = data.features.to_record()
+        is_small = len(json.dumps(features, indent=4)) <= _LARGEST_FEATURES
+        self.checkpoints.about[FEATURES] = features if is_small else None
+
+    def _replay(self, made: Sequence[CallState], data: DataSplits, options: Options) -> None:
+        """Leave the trainer and the weights as the last of the calls `made` once left them."""
+        end = made[-1]["end"]
+        assert self._resumed is not None and end is not None
+        logger.info(
+            "this call of train is skipped: it %s after epoch %d, and a later call went on",
+            end["reason"],
+            end["progress"]["epoch"],
+        )
+        snapshot = plan.rewound(self._resumed.snapshot, made, self.checkpoints.saved_names(), data)
+        if self.state is not None and self.state.ema is not None:
+            snapshot["ema"] = self.state.ema.state_dict()
+        snapshot.update(self._weights_at(end))
+        state = self._build_state(snapshot, data, options, Overrides())
+        state.optimizers.set_rates(end["rates"])
+        self._adopt(state, data)
+
+    def _weights_at(self, end: CallEnd) -> Snapshot:
+        """The weights that a call ended with, or the newest if those are gone."""
+        assert self._resumed is not None
+        if end["weights"] is None:
+            return {}
+        name, file = CheckpointName.parse(end["weights"]["checkpoint"]), end["weights"]["file"]
+        assert name is not None
+        try:
+            files = self.checkpoints.read_named(name, WEIGHTS, EMA_WEIGHTS)
+        except RemoteError:
+            raise
+        except CheckpointError:
+            logger.warning(
+                "the weights that this call of train ended with (%s) are pruned or damaged, so "
+                "until the next call the estimator has the session's newest, if they fit",
+                name,
+            )
+            with suppress(CheckpointError):  # The script may change the model before a later call.
+                self.weights.load_state_dict(self._resumed.snapshot["weights"])
+            return {}
+        return from_files({**files, WEIGHTS: files[file]})
+
+    def _end_idle_call(self, idle: TrainState, data: DataSplits, start: plan.Continue) -> None:
+        """End a call that has nothing left to do."""
+        # Without a resume, the same call again was probably meant to train for longer.
+        level = logging.INFO if idle.options.resume_latest else logging.WARNING
+        logger.log(level, "nothing left to do: %s", why_finished(idle))
+        if self._resumed is not None and self._resumed.has_weights:
+            # It has loaded the checkpoint, and ends as a call that had trained up to there would.
+            self._adopt(idle, data)
+            end = end_call(
+                idle, self.checkpoints, may_restore=not idle.limits.are_exceeded(idle.progress)
+            )
+            if start.earlier_end is not None and not end["restored_best"]:
+                end["weights"] = start.earlier_end[
+                    "weights"
+                ]  # They were loaded, and not the newest.
+            if start.is_repeated or end["restored_best"]:
+                self._resumed = None
+            else:
+                self._resumed.drop_weights()
+            return
+        # It changes nothing, but a rerun of the script must know that it was made.
+        assert self.state is not None
+        before = self.state.calls[-1]["end"]
+        end = end_of(self.state, None, restored_best=bool(before and before["restored_best"]))
+        idle.calls[-1]["end"] = {**end, "reason": reason(idle)}
+        self.state.calls = idle.calls
+
+    def _check_interrupted_step(self, state: TrainState) -> None:
+        stepped = [each.name for each in state.optimizers if each.has_stepped]
+        places = self._comm.all_gather((state.progress.step, stepped))
+        if places.count(places[0]) < len(places):
+            raise SessionError(
+                "an exception has left the ranks at different points of a step; "
+                "make a new Trainer and pass resume_latest=True"
+            )
+        if stepped:
+            logger.warning(
+                "step %d was interrupted after the optimizers %s had stepped, which cannot be "
+                "undone; the step runs again for the other optimizers only",
+                state.progress.step + 1,
+                stepped,
+            )
+        if self.state and self.state.step_started is not None and state.metrics.object_names():
+            logger.warning(
+                "step %d was interrupted and runs again, so this epoch's values of %s may count "
+                "its batch twice",
+                state.progress.step + 1,
+                state.metrics.object_names(),
+            )
+
+    def update_record(self, **facts: Any) -> None:
+        name, identities = self.name, self.checkpoints.identities
+        self.checkpoints.writer.update_record(identities=identities, name=name, **facts)
+
+    # Between calls.
+
+    def state_worth_saving(self) -> TrainState | None:
+        """The state, if its epoch is the best or the last. An error may have left it unsaved."""
+        state = self.state
+        if state is None or self._resumed is not None:
+            return None
+        return state if state.save_point().is_best or state.is_finished() else None
+
+    def save_model(self) -> str:
+        state, checkpoints = self.state, self.checkpoints
+        if state is None:
+            name, config = self._runner.name, checkpoints.config
+            self.update_record(estimator=name, config=config, state="untrained")
+            untrained = SavePoint("manual", epoch=0, step=0, bests={}, best_epochs=())
+            return checkpoints.save_manual({"weights": self.weights.state_dict()}, untrained)
+        state.check_finite()
+        # While calls are replayed, a whole snapshot would take the next resume back in time.
+        is_replaying = self._resumed is not None and self._resumed.has_weights
+        snapshot = state.weights_snapshot() if is_replaying else state.snapshot()
+        return checkpoints.save_manual(snapshot, state.save_point())
+
+
+def _facts(
+    runner: ModelRunner, trainer: TrainerSettings, state: TrainState, data: DataSplits
+) -> dict[str, Any]:
+    strategy = runner.strategy
+    settings, device = state.settings, strategy.device
+    rates = {"lr": state.lr_in_force, "eps": settings.eps}
+    built = [p for p in state.estimator.parameters() if not torch.nn.parameter.is_lazy(p)]
+    return {
+        "estimator": runner.name,
+        "options": {**state.options.described(), **rates, **trainer.described},
+        "monitors": [monitor.name for monitor in data.monitors],
+        "monitor_modes": state.early_stopping.modes,  # A metric object may yet change one.
+        "seed": settings.seed,
+        "versions": {
+            "trainlib": VERSION,
+            "torch": str(torch.__version__),
+            "numpy": np.__version__,
+            "python": platform.python_version(),
+        },
+        "device": described(device),
+        "processes": strategy.comm.world_size,
+        "parameters": sum(parameter.numel() for parameter in built),
+        "trainable_parameters": sum(each.numel() for each in built if each.requires_grad),
+        "sizes": data.sizes(),
+    }
+
+
+def _first_step_to_log(state: TrainState, before: Snapshot) -> int:
+    """The step after the state's own, unless a row at that step is due or has been taken back."""
+    has_row_due = state.progress.phase in (Phase.STEPS_DONE, Phase.AWAITING_EVALUATION)
+    is_reopened = state.progress.phase is Phase.TRAINING and before["progress"]["cut_short"]
+    return state.progress.step + (0 if has_row_due or is_reopened else 1)
