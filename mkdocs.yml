@@ -7,6 +7,7 @@ nav:
   - Before a long run: checking.md
   - Folds, seeds and grids: studies.md
   - Sessions and checkpoints: sessions.md
+  - Guarantees and their limits: guarantees.md
   - Checkpoints for large models: large.md
   - GPUs and other devices: devices.md
   - Several processes: processes.md
