@@ -4,21 +4,39 @@ import difflib
 import importlib
 import logging
 import math
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from numbers import Integral, Real
 from typing import Any
 
 from trainlib.utils.redaction import redacted_text
 
+logger = logging.getLogger("trainlib")
+_on_warning: ContextVar[Callable[[str], bool] | None] = ContextVar("on_warning", default=None)
 
-def _redact_record(record: logging.LogRecord) -> bool:
+
+def _prepare_record(record: logging.LogRecord) -> bool:
     if (shown := redacted_text(record.getMessage())) != record.getMessage():
         record.msg, record.args = shown, ()
-    return True
+    on_warning = _on_warning.get()
+    return on_warning is None or (record.levelno >= logging.WARNING and on_warning(shown))
 
 
-logger = logging.getLogger("trainlib")
-logger.addFilter(_redact_record)
+logger.addFilter(_prepare_record)
+
+
+@contextmanager
+def only_warnings(on_warning: Callable[[str], bool]) -> Iterator[None]:
+    """A block of runs that the user has not asked for one by one, and that therefore say less.
+
+    This thread logs only warnings, and of those only the ones for which `on_warning` gives True.
+    """
+    token = _on_warning.set(on_warning)
+    try:
+        yield
+    finally:
+        _on_warning.reset(token)
 
 
 class TrainlibError(Exception):

@@ -432,7 +432,7 @@ class Trainer(Generic[I, K]):
         session = self._sessions.current
         if session is None:
             return None
-        return session.checkpoints.path_of(self.best_epoch if epoch == "best" else epoch)
+        return session.checkpointer.path_of(self.best_epoch if epoch == "best" else epoch)
 
     def export(
         self,
@@ -510,7 +510,7 @@ class Trainer(Generic[I, K]):
     def session(self) -> Session:
         """The current session. Its name is empty until there is one."""
         current = self._sessions.current
-        return current.checkpoints.session if current else Session("", None, None)
+        return current.on_disk if current else Session("", None, None)
 
     @property
     def facts(self) -> Mapping[str, Any]:

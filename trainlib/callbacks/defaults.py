@@ -39,7 +39,7 @@ class DefaultReporters:
     ) -> list[Callback]:
         reporters: list[Callback] = []
         writer, self._tensorboard = state.options.summary_writer, None
-        if self._strategy.comm.is_main and (writer or session.checkpoints.session.tblog_dir):
+        if self._strategy.comm.is_main and (writer or session.on_disk.tblog_dir):
             take_example = None if self._strategy.refusal("tracing") else prepare.take_example
             purge_step, point = session.first_step_to_log, state.step_log.latest
             self._tensorboard = TensorBoard(writer, purge_step, point, take_example)

@@ -113,7 +113,7 @@ class ChangedAttribute(TypedDict):
     path: tuple[Any, ...]  # The name of a root, such as "estimator", and then names and keys.
     in_place: bool  # The object itself has changed, and has not been replaced.
     before: str  # What kind of thing was there at first.
-    value: NotRequired[Any]  # As `training.attributes.encoding` gives it.
+    value: NotRequired[Any]  # As `attributes.encoding` gives it.
     is_buffer: NotRequired[bool]
     state: NotRequired[Any]  # In place of the value: its state dict, encoded.
     deleted: NotRequired[bool]

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import copy
-import logging
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -19,7 +17,7 @@ from trainlib.callbacks.profiler import Profiler
 from trainlib.callbacks.time_limit import TimeLimit
 from trainlib.callbacks.tracker import Tracker
 from trainlib.diagnostics.samples import GeneratorBackup
-from trainlib.errors import logger
+from trainlib.errors import only_warnings
 from trainlib.estimator import Estimator
 from trainlib.model.runner import ModelRunner
 from trainlib.optim.schedulers import Totals
@@ -63,6 +61,7 @@ class Rehearsal:
         self.options = options
         self._make_run = make_run
         self._split = split
+        self._warnings: set[str] = set()
         self._generators = GeneratorBackup([*originals, *settings.callbacks])
 
     @contextmanager
@@ -71,7 +70,7 @@ class Rehearsal:
         device, comm, seed = self.runner.device, self.runner.comm, self.settings.seed
         before = get_rng_state(device)
         try:
-            with _warnings_once():
+            with only_warnings(self._is_new):
                 self.seed = comm.all_gather(draw_seed())[0] if seed is None else seed
                 self.data = self._split()
                 if self.data.leak is not None:
@@ -81,6 +80,11 @@ class Rehearsal:
         finally:
             set_rng_state(before, device)
             self._generators.restore()
+
+    def _is_new(self, warning: str) -> bool:
+        is_new = warning not in self._warnings
+        self._warnings.add(warning)
+        return is_new
 
     def _real_totals(self) -> Totals:
         options = self.options
@@ -140,22 +144,3 @@ def _copies(
     for shell, attributes in zip(shells, copied.attributes, strict=True):
         vars(shell).update(attributes)
     return copied.estimator, shells
-
-
-@contextmanager
-def _warnings_once() -> Iterator[None]:
-    """Of what this thread's runs log, let through each warning once."""
-    said, thread = set(), threading.get_ident()
-
-    def is_new(record: logging.LogRecord) -> bool:
-        if record.thread != thread:
-            return True
-        is_wanted = record.levelno >= logging.WARNING and record.getMessage() not in said
-        said.add(record.getMessage())
-        return is_wanted
-
-    logger.addFilter(is_new)
-    try:
-        yield
-    finally:
-        logger.removeFilter(is_new)

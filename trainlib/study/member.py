@@ -2,11 +2,8 @@
 
 import copy
 import json
-import logging
-import threading
 import traceback
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -17,7 +14,7 @@ from trainlib.checkpoint.finding import storage_at
 from trainlib.checkpoint.history import History
 from trainlib.data.loading.inputs import data_input
 from trainlib.data.tables.features import Features
-from trainlib.errors import SessionError, TrainlibError, logger
+from trainlib.errors import SessionError, TrainlibError, only_warnings
 from trainlib.estimator import Estimator
 from trainlib.model.provenance import note_features
 from trainlib.reporting.study_record import RESULT
@@ -115,7 +112,13 @@ class Plan(NamedTuple):
 
     def run(self, member: Member, device: Any) -> Outcome:
         """Train it, or go on from its newest checkpoint, and score it."""
-        with warnings_collected() as warnings:
+        warnings: list[str] = []
+
+        def collect(message: str) -> bool:
+            warnings.append(message)  # The study gives each once, and in its own process.
+            return False
+
+        with only_warnings(collect):
             try:
                 outcome = self._trained(member, device)
             except SharedWeightsError:
@@ -207,21 +210,3 @@ def _refuse_shared_weights(estimator: Estimator[Any]) -> None:
                 "or copy it there with copy.deepcopy"
             )
     _trained.update({id(each): each for each in estimator.parameters() if each.requires_grad})
-
-
-@contextmanager
-def warnings_collected() -> Iterator[list[str]]:
-    """So that the study can give each warning once, and in its own process."""
-    messages: list[str] = []
-    thread = threading.get_ident()
-
-    def collect(record: logging.LogRecord) -> bool:
-        if record.thread == thread and record.levelno >= logging.WARNING:
-            messages.append(record.getMessage())
-        return record.thread != thread
-
-    logger.addFilter(collect)
-    try:
-        yield messages
-    finally:
-        logger.removeFilter(collect)

@@ -131,7 +131,7 @@ class Run:
             prepare.on_first_batch = partial(self._sessions.note_changed_fields, data)
         step = self._build_step(state, data, callbacks, stop)
         evaluate = EpochEvaluator(data, prepare, runner, stop, lambda: reporters.writer)
-        checkpointer = session.checkpoints
+        checkpointer = session.checkpointer
         return Loop(state, runner.strategy, prepare, step, evaluate, callbacks, checkpointer, stop)
 
     def _build_step(
@@ -192,17 +192,17 @@ def _recorded(loop: Loop, session: LiveSession, data: DataSplits) -> Iterator[No
 
 
 def _begin_record(loop: Loop, session: LiveSession, data: DataSplits) -> None:
-    state, checkpoints, options = loop.state, loop.checkpointer, loop.state.options
+    state, checkpointer, options = loop.state, loop.checkpointer, loop.state.options
     policy = SavePolicy(options.chkpt_every, options.chkpt_every_steps)
     ends = (call["end"] and call["end"]["weights"] for call in state.calls)
     spared = {CheckpointName.parse(each["checkpoint"]) for each in ends if each}
     retention = Retention(options.keep_last, spared)
-    checkpoints.before_training(state, policy, retention, loop.stop.request)
+    checkpointer.before_training(state, policy, retention, loop.stop.request)
     # A script is found again by its first call, and a single call that goes on by the last.
     first_and_last = [*state.calls[:-1][:1], state.calls[-1]]
-    checkpoints.about["runs"] = [brief(call.get("identity", {})) for call in first_and_last]
-    checkpoints.about["end"] = None
-    checkpoints.writer.write_history(state.history.rows, append=False)
+    checkpointer.about["runs"] = [brief(call.get("identity", {})) for call in first_and_last]
+    checkpointer.about["end"] = None
+    checkpointer.writer.write_history(state.history.rows, append=False)
     features = data.features.to_record()
     session.update_record(**session.facts | features | _status(state, "running"))
 

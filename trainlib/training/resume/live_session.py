@@ -24,7 +24,7 @@ from trainlib.storage.paths import RemoteError
 from trainlib.training.checkpointer import Checkpointer
 from trainlib.training.ending import end_call, end_of, reason, why_finished
 from trainlib.training.progress import Phase
-from trainlib.training.resume import matching, plan
+from trainlib.training.resume import matching, plan, snapshots
 from trainlib.training.resume.identity import Identity
 from trainlib.training.splits import DataSplits
 from trainlib.training.state import Overrides, TrainState
@@ -54,30 +54,31 @@ class LiveSession:
     It carries out what `plan.decide` has chosen for a call, and builds the state to start from.
 
     Attributes:
+        on_disk: Its name and directories, as users see them.
         state: That of the latest call that changed anything; None before the first.
         facts: What `Trainer.facts` gives for that call.
         first_step_to_log: What earlier calls logged at this step or later is out of date.
     """
 
     def __init__(
-        self, runner: ModelRunner, settings: TrainerSettings, checkpoints: Checkpointer
+        self, runner: ModelRunner, settings: TrainerSettings, checkpointer: Checkpointer
     ) -> None:
-        self.name = checkpoints.session.name
-        self.checkpoints = checkpoints
-        self.weights = ModuleWeights(runner.estimator, runner.strategy, checkpoints.frozen)
+        self.on_disk, self.name = checkpointer.session, checkpointer.session.name
+        self.checkpointer = checkpointer
+        self.weights = ModuleWeights(runner.estimator, runner.strategy, checkpointer.frozen)
         self.state: TrainState | None = None
         self.facts: dict[str, Any] = {}
         self.first_step_to_log = 0
         self._runner, self._settings, self._comm = runner, settings, runner.comm
-        self._resumed: plan.ResumedCheckpoint | None = None
+        self._resumed: snapshots.ResumedCheckpoint | None = None
 
     def read_checkpoint(self) -> None:
         """For a resume. `begin_call` restores a `TrainState` from what is read here."""
-        snapshot = self.checkpoints.read_latest()
+        snapshot = self.checkpointer.read_latest()
         if snapshot is None:
             return
         if "progress" in snapshot:
-            self._resumed = plan.ResumedCheckpoint(snapshot)
+            self._resumed = snapshots.ResumedCheckpoint(snapshot)
         else:  # It was saved before any training.
             self.weights.load_state_dict(snapshot["weights"])
 
@@ -101,12 +102,12 @@ class LiveSession:
         if self.state and options.resume_latest and plan.starts_over(self.state.calls, arguments):
             live = self.state.snapshot()
             live["weights"] = copy.deepcopy(live["weights"])  # A replayed call overwrites them.
-            self._resumed, made = plan.ResumedCheckpoint(live), []
+            self._resumed, made = snapshots.ResumedCheckpoint(live), []
         saved = self._resumed.snapshot["calls"] if self._resumed else None
         match plan.decide(saved, made, arguments):
             case plan.Skip(through_this):
                 changes = self._changes(this_call, through_this, options)
-                changes.check_skipped(self.checkpoints.about.get("end") is not None)
+                changes.check_skipped(self.checkpointer.about.get("end") is not None)
                 self._replay(through_this, data, options)
                 return None
             case plan.Continue() as start:
@@ -137,7 +138,7 @@ class LiveSession:
                 self._resumed.snapshot["progress"]["step"],
             )
         latest = self._latest_snapshot(start.earlier_end)
-        snapshot = plan.for_call(latest, start, this_call, data, options)
+        snapshot = snapshots.for_call(latest, start, this_call, data, options)
         with self._weights_kept_on_error(changes.may_refuse or data.leak is not None, snapshot):
             state = self._build_state(snapshot, data, options, overrides)
             if state.is_finished():
@@ -162,7 +163,7 @@ class LiveSession:
     ) -> matching.Changes:
         """Compare the call with the last of `saved`, and refuse the weights of another model."""
         is_resume = self._resumed is not None
-        config = self.checkpoints.config_changes if is_resume else []
+        config = self.checkpointer.config_changes if is_resume else []
         earlier = [each for each in saved if not each["end"] or each["end"]["weights"]] or saved
         changes = matching.Changes(
             self.name, earlier, self.saved_calls(), this_call, config, options
@@ -200,7 +201,7 @@ class LiveSession:
         if seed is None and self.state is None:
             # Drawn on a resume too, so that the rest of the script gets the same random numbers.
             seed = self._comm.all_gather(draw_seed())[0]
-        settings = plan.settings_for(data, options, snapshot.get("settings"), seed or 0)
+        settings = snapshots.settings_for(data, options, snapshot.get("settings"), seed or 0)
         state = TrainState(
             {**snapshot, "settings": settings},
             self.name,
@@ -216,10 +217,10 @@ class LiveSession:
 
     def _adopt(self, state: TrainState, data: DataSplits) -> None:
         self.state, self.facts = state, _facts(self._runner, self._settings, state, data)
-        self.facts["config"] = copy.deepcopy(self.checkpoints.config)
+        self.facts["config"] = copy.deepcopy(self.checkpointer.config)
         features = data.features.to_record()
         is_small = len(json.dumps(features, indent=4)) <= _LARGEST_FEATURES
-        self.checkpoints.about[FEATURES] = features if is_small else None
+        self.checkpointer.about[FEATURES] = features if is_small else None
 
     def _replay(self, made: Sequence[CallState], data: DataSplits, options: Options) -> None:
         """Leave the trainer and the weights as the last of the calls `made` once left them."""
@@ -230,7 +231,9 @@ class LiveSession:
             end["reason"],
             end["progress"]["epoch"],
         )
-        snapshot = plan.rewound(self._resumed.snapshot, made, self.checkpoints.saved_names(), data)
+        snapshot = snapshots.rewound(
+            self._resumed.snapshot, made, self.checkpointer.saved_names(), data
+        )
         if self.state is not None and self.state.ema is not None:
             snapshot["ema"] = self.state.ema.state_dict()
         snapshot.update(self._weights_at(end))
@@ -246,7 +249,7 @@ class LiveSession:
         name, file = CheckpointName.parse(end["weights"]["checkpoint"]), end["weights"]["file"]
         assert name is not None
         try:
-            files = self.checkpoints.read_named(name, WEIGHTS, EMA_WEIGHTS)
+            files = self.checkpointer.read_named(name, WEIGHTS, EMA_WEIGHTS)
         except RemoteError:
             raise
         except CheckpointError:
@@ -269,7 +272,7 @@ class LiveSession:
             # It has loaded the checkpoint, and ends as a call that had trained up to there would.
             self._adopt(idle, data)
             end = end_call(
-                idle, self.checkpoints, may_restore=not idle.limits.are_exceeded(idle.progress)
+                idle, self.checkpointer, may_restore=not idle.limits.are_exceeded(idle.progress)
             )
             if start.earlier_end is not None and not end["restored_best"]:
                 end["weights"] = start.earlier_end[
@@ -311,8 +314,8 @@ class LiveSession:
             )
 
     def update_record(self, **facts: Any) -> None:
-        name, identities = self.name, self.checkpoints.identities
-        self.checkpoints.writer.update_record(identities=identities, name=name, **facts)
+        name, identities = self.name, self.checkpointer.identities
+        self.checkpointer.writer.update_record(identities=identities, name=name, **facts)
 
     # Between calls.
 
@@ -324,17 +327,17 @@ class LiveSession:
         return state if state.save_point().is_best or state.is_finished() else None
 
     def save_model(self) -> str:
-        state, checkpoints = self.state, self.checkpoints
+        state, checkpointer = self.state, self.checkpointer
         if state is None:
-            name, config = self._runner.name, checkpoints.config
+            name, config = self._runner.name, checkpointer.config
             self.update_record(estimator=name, config=config, state="untrained")
             untrained = SavePoint("manual", epoch=0, step=0, bests={}, best_epochs=())
-            return checkpoints.save_manual({"weights": self.weights.state_dict()}, untrained)
+            return checkpointer.save_manual({"weights": self.weights.state_dict()}, untrained)
         state.check_finite()
         # While calls are replayed, a whole snapshot would take the next resume back in time.
         is_replaying = self._resumed is not None and self._resumed.has_weights
         snapshot = state.weights_snapshot() if is_replaying else state.snapshot()
-        return checkpoints.save_manual(snapshot, state.save_point())
+        return checkpointer.save_manual(snapshot, state.save_point())
 
 
 def _facts(

@@ -78,15 +78,15 @@ class SessionSelector:
             raise ValueError("resume_latest needs checkpoints, but chkpt_dir is None")
         previous, left = self.current, self._left
         if previous is not None:
-            previous.checkpoints.wait()
+            previous.checkpointer.wait()
             if state := previous.state_worth_saving():
-                previous.checkpoints.save_if_unsaved(state)  # Before training moves its weights on.
+                previous.checkpointer.save_if_unsaved(state)  # Before its weights move on.
         variants = [given] if isinstance(given, DataSplits) else given.variants(known)
         inputs = variants[0].train, *variants[0].eval_sets.values()
         functions = [each for data in inputs for each in data.functions()]
         definition = Definition(self._runner.estimator, [batch_map, *functions])
         session = self._session_for(options, variants, definition)
-        with session.checkpoints.opened(), definition.kept(), self._weights.changing():
+        with session.checkpointer.opened(), definition.kept(), self._weights.changing():
             try:
                 if session is not previous:
                     self.reset()
@@ -108,7 +108,7 @@ class SessionSelector:
             finally:
                 has_trained = session.state is not None and session.state.progress.step > 0
                 if session is not previous and not has_trained:
-                    session.checkpoints.writer.discard()
+                    session.checkpointer.writer.discard()
                     self.current, self._left = previous, left
                 self._publish_progress()
 
@@ -118,14 +118,14 @@ class SessionSelector:
         """Learn from a training batch which columns the weights do not take as they are."""
         assert self.current is not None
         changed = changed_fields(self._runner.estimator, unmapped, kwargs)
-        self.current.checkpoints.about[CHANGED_FIELDS] = [
+        self.current.checkpointer.about[CHANGED_FIELDS] = [
             key for key in data.features.columns if key in changed or data.train.has_transforms()
         ]
         self._note_provenance(data)
 
     def _note_provenance(self, data: DataSplits) -> None:
         assert self.current is not None
-        changed = frozenset(self.current.checkpoints.about.get(CHANGED_FIELDS, ()))
+        changed = frozenset(self.current.checkpointer.about.get(CHANGED_FIELDS, ()))
         features = replace(data.features, changed_fields=changed)
         self._weights.provenance = Provenance(features, data.trained_on)
 
@@ -162,7 +162,7 @@ class SessionSelector:
         if "trained_on" in saved:
             known = replace(known, trained_on=known.trained_on.loaded(saved["trained_on"]))
         if not any(are_seen) and session.state is None:
-            directory, name = session.checkpoints.session.chkpt_path, session.checkpoints.latest
+            directory, name = session.on_disk.chkpt_path, session.checkpointer.latest
             assert directory is not None
             features = self._comm.on_main(lambda: features_of(directory / str(name)))
             known = Provenance(features, known.trained_on)
@@ -171,13 +171,13 @@ class SessionSelector:
     def _refuse_other_start(self, session: LiveSession) -> None:
         """A resume goes on from the newest checkpoint, and would drop an older one just loaded."""
         loaded, saved = self._loaded, session.unused_checkpoint
-        directory = session.checkpoints.session.chkpt_path
+        directory = session.on_disk.chkpt_path
         if loaded is None or saved is None or str(loaded.parent) != str(directory):
             return
         if self._comm.on_main(lambda: read_manifest(loaded)["step"]) != saved["progress"]["step"]:
             raise SessionError(
                 f"load_model has read {loaded.name}, but a resume of {session.name!r} goes on from "
-                f"its newest checkpoint, {session.checkpoints.latest}. To train from the loaded "
+                f"its newest checkpoint, {session.checkpointer.latest}. To train from the loaded "
                 "weights, give another session_name; to resume, do not load them"
             )
 
@@ -189,18 +189,18 @@ class SessionSelector:
     @contextmanager
     def _recognised_by(self, session: LiveSession, data: DataSplits) -> Iterator[None]:
         """Add its outline, in place of one from release 0.1.0 that other objects match too."""
-        checkpoints, outline = session.checkpoints, self._outline(data)
+        checkpointer, outline = session.checkpointer, self._outline(data)
         vague = without_objects(outline)
-        replaces = vague != outline and vague in checkpoints.identities
+        replaces = vague != outline and vague in checkpointer.identities
         if replaces:
-            checkpoints.identities.remove(vague)
-        checkpoints.add_identity(outline)
+            checkpointer.identities.remove(vague)
+        checkpointer.add_identity(outline)
         yield
-        if replaces and self._comm.is_main and checkpoints.session.chkpt_path:
+        if replaces and self._comm.is_main and checkpointer.session.chkpt_path:
             # A call that has nothing left to do saves no checkpoint that would say so.
             with suppress(SessionError):
-                record = {**checkpoints.session.record(), "identities": checkpoints.identities}
-                checkpoints.writer.update_record(**record)
+                record = {**checkpointer.session.record(), "identities": checkpointer.identities}
+                checkpointer.writer.update_record(**record)
 
     @contextmanager
     def _identity_kept(self, data: DataSplits) -> Iterator[None]:
@@ -232,10 +232,10 @@ class SessionSelector:
         roots = self.directories
         session = Session(chosen, *(None if root is None else root / chosen for root in roots))
         runner, own = self._runner, self._settings
-        checkpoints = Checkpointer(
+        checkpointer = Checkpointer(
             session, own.config, own.chkpt_settings, runner.strategy, runner.meter, may_exist
         )
-        return LiveSession(runner, own, checkpoints)
+        return LiveSession(runner, own, checkpointer)
 
     def _publish_progress(self) -> None:
         if self.current is not None and self.current.state is not None:
@@ -248,7 +248,7 @@ class SessionSelector:
         if self._chkpt_dir is None:
             raise CheckpointError("there is nowhere to save: chkpt_dir is None")
         session = self.current or self._new_session()
-        with session.checkpoints.opened():
+        with session.checkpointer.opened():
             self.current = session
             return session.save_model()
 
@@ -256,12 +256,12 @@ class SessionSelector:
         if monitor is not None and epoch != "best":
             raise ValueError(f"monitor={monitor!r} goes with 'best', not with {epoch!r}")
         current, file = self.current, EMA_WEIGHTS if ema else WEIGHTS
-        if current is not None and current.checkpoints.is_open:
-            current.checkpoints.wait()
+        if current is not None and current.checkpointer.is_open:
+            current.checkpointer.wait()
         elif current is not None:
             if session is None and not is_path(epoch):
-                self._comm.on_main(current.checkpoints.writer.confirm_id)
-            current.checkpoints.hold_unsaved(current.state_worth_saving())
+                self._comm.on_main(current.checkpointer.writer.confirm_id)
+            current.checkpointer.hold_unsaved(current.state_worth_saving())
         files, source = self._read(epoch, session, monitor, file)
         if file not in files:
             raise CheckpointError(
@@ -291,9 +291,9 @@ class SessionSelector:
         if current is not None and session in (None, current.name):
             if current.state is not None and epoch == "best":
                 epoch = best_epoch(current.state.early_stopping.bests, monitor)
-            if epoch == "latest" and (held := current.checkpoints.held_epoch) is not None:
+            if epoch == "latest" and (held := current.checkpointer.held_epoch) is not None:
                 epoch = held
             if isinstance(epoch, Integral) and not isinstance(epoch, bool):  # It may be in memory.
-                return Loaded(current.checkpoints.read_epoch(int(epoch), file), None)
-            session = current.checkpoints.session.chkpt_dir
+                return Loaded(current.checkpointer.read_epoch(int(epoch), file), None)
+            session = current.on_disk.chkpt_dir
         return self._reader.read(epoch, session, monitor, file)
