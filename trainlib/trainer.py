@@ -415,7 +415,7 @@ class Trainer(Generic[I, K]):
         monitor: str | None = None,
         ema: bool = False,
     ) -> None:
-        """Load weights, and nothing else, into the estimator.
+        """Load weights, with their columns and classes. Optimizers and counters stay as they are.
 
         Args:
             epoch: A number, "best", "latest", or the path of a checkpoint or any state dict.

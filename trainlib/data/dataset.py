@@ -311,10 +311,10 @@ class DatasetView(BatchedDataset[Any, Any]):
     def _select(self, positions: Positions) -> DatasetView:
         return self._with(selected=self._in_source(positions))
 
-    def _splitter(self, how: Mapping[str, Any], as_stored: bool) -> Splitter:
-        """`how` holds keywords of `split`, and `as_stored` cuts the data as release 0.1.0 did."""
+    def _splitter(self, how: Mapping[str, Any], legacy_split: bool) -> Splitter:
+        """`how` holds keywords of `split`, and `legacy_split` cuts the data as release 0.1.0 did."""
         defaults = {"stratify": None, "groups": None, "shuffle": True, "gap": 0, "seed": 0}
-        return Splitter(self, **{**defaults, **how}, as_stored=as_stored)
+        return Splitter(self, **{**defaults, **how}, legacy_split=legacy_split)
 
     def _select_splits(self, splits: Sequence[Positions], seed: int) -> tuple[DatasetView, ...]:
         views = self._sources_for_splits(splits, seed)

@@ -17,7 +17,8 @@ from trainlib.metrics.mean_probe import MeanProbe, on_trial, rounding_of
 from trainlib.metrics.mean_test import MeanTest, Samples, numbers_in
 from trainlib.metrics.nesting import in_use, linked_for_evaluation
 from trainlib.metrics.objects import metric_objects_in
-from trainlib.model.batches import BatchPreparer, MicroBatch
+from trainlib.model.batch_weighing import MicroBatch
+from trainlib.model.batches import BatchPreparer
 from trainlib.model.full_precision import metric_updates_widened
 from trainlib.model.losses import EstimatorCaller, IndexedLoss, Recorded
 from trainlib.model.precision import Precision

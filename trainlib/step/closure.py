@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from trainlib.model.batches import MicroBatch
+from trainlib.model.batch_weighing import MicroBatch
 from trainlib.optim.optimizers import NamedOptimizer
 from trainlib.step.eager import EagerStep
 from trainlib.step.output import StepOutput

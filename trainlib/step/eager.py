@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 
 from trainlib.distributed.strategy import GradientReducer, Strategy
-from trainlib.model.batches import MicroBatch
+from trainlib.model.batch_weighing import MicroBatch
 from trainlib.model.losses import EstimatorCaller, IndexedLoss, LossGenerator, Recorded
 from trainlib.model.precision import LossScale
 from trainlib.optim.optimizers import NamedOptimizer, OptimizerList
@@ -262,7 +262,7 @@ class EagerStep:
         return optimizer.prepare_gradients()
 
     def _step_optimizer(self, optimizer: NamedOptimizer) -> None:
-        # Skip an optimizer that stepped before an exception interrupted this same step.
+        # Replay an optimizer that stepped before an exception interrupted this same step.
         if not optimizer.has_stepped:
             optimizer.step(self._guard.skip_flag(optimizer))
 

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from trainlib.metrics.accumulator import MetricAccumulator, Scalars, Term, element_names, unnested
 from trainlib.metrics.nesting import column_names
-from trainlib.model.batches import MicroBatch
+from trainlib.model.batch_weighing import MicroBatch
 from trainlib.model.losses import Recorded
 from trainlib.optim.optimizers import NamedOptimizer
 from trainlib.utils.devices import together

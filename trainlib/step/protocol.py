@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from typing import Protocol, TypeAlias
 
-from trainlib.model.batches import MicroBatch
+from trainlib.model.batch_weighing import MicroBatch
 from trainlib.step.output import StepOutput
 
 StepInput: TypeAlias = tuple[list[MicroBatch], float]

@@ -26,14 +26,14 @@ class Fold(NamedTuple):
 
 
 def folds_of(
-    dataset: DatasetView, folds: Folds, options: Mapping[str, Any], as_stored: bool = False
+    dataset: DatasetView, folds: Folds, options: Mapping[str, Any], legacy_split: bool = False
 ) -> list[Fold]:
-    """`as_stored` gives the folds of release 0.1.0, for a study that it has begun."""
+    """`legacy_split` gives the folds of release 0.1.0, for a study that it has begun."""
     how = options.get("dataset_split_kwargs") or {}
     if folds is None:
         return [Fold(dataset, None)]
     if isinstance(folds, Integral):
-        found = dataset._splitter(how, as_stored).folds(int(folds))
+        found = dataset._splitter(how, legacy_split).folds(int(folds))
         return [Fold(*dataset._select_splits(each, how.get("seed", 0))) for each in found]
     if not isinstance(folds, Iterable):
         advice = "; pass what its split(X, y) gives" if hasattr(folds, "split") else ""
@@ -47,7 +47,7 @@ def folds_of(
     for number, (train, test) in enumerate(pairs):
         if not len(train) or not len(test):
             raise ValueError(f"fold {number} has no item to train on, or none to test on")
-    if not (as_stored or options.get("allow_overlap")):
+    if not (legacy_split or options.get("allow_overlap")):
         _refuse_leaks(dataset, pairs, how.get("groups"))
     return [Fold(dataset._select(train), dataset._select(test)) for train, test in pairs]
 
@@ -74,7 +74,7 @@ def _refuse_leaks(
 
 
 def training_part(
-    whole: Data, fold: Fold, given: Mapping[str, Any], as_stored: bool
+    whole: Data, fold: Fold, given: Mapping[str, Any], legacy_split: bool
 ) -> tuple[Data, dict[str, Any]]:
     """What a member trains on, and the options for that, with validation split off already.
 
@@ -86,7 +86,7 @@ def training_part(
         for name in split_kwargs.keys() & {"stratify", "groups"}:
             split_kwargs[name] = key_for_subset(split_kwargs[name], whole.indices, train.indices)
         fractions = [1 - parsed.val_frac, parsed.val_frac]
-        parts = (view := train._view())._splitter(split_kwargs, as_stored).split(fractions)
+        parts = (view := train._view())._splitter(split_kwargs, legacy_split).split(fractions)
         train, options["val_data"] = view._select_splits(parts, split_kwargs.get("seed", 0))
     if balance := options.get("dataset_balance_kwargs"):
         key = key_for_subset(balance["by"], whole.indices, train.indices)

@@ -61,7 +61,7 @@ class Plan(NamedTuple):
     Attributes:
         trainer_arguments: With the study's own directories, as absolute paths or URLs.
         can_resume: Whether the study has a name and a directory by which it is found again.
-        as_stored: Whether the data is split as release 0.1.0 did it.
+        legacy_split: Whether the data is split as release 0.1.0 did it.
     """
 
     build: Callable[..., Estimator[Any]]
@@ -71,7 +71,7 @@ class Plan(NamedTuple):
     options: Mapping[str, Any]
     trainer_arguments: Mapping[str, Any]
     can_resume: bool
-    as_stored: bool = False
+    legacy_split: bool = False
 
     def directory(self) -> AnyPath | None:
         root = self.trainer_arguments["chkpt_dir"]
@@ -167,7 +167,7 @@ class Plan(NamedTuple):
 
     def _training_part(self, member: Member) -> tuple[Data, dict[str, Any]]:
         fold = self.folds[member.fold or 0]
-        return training_part(self.dataset, fold, self.options_of(member), self.as_stored)
+        return training_part(self.dataset, fold, self.options_of(member), self.legacy_split)
 
     def _built(self, member: Member, train: Data) -> Estimator[Any]:
         arguments = dict(member.point.for_build)

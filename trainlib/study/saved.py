@@ -43,9 +43,9 @@ def has_older_folds(plan: Plan, folds: Folds) -> bool:
     if _OLD_CHECKSUM not in saved and not saved.get(_OLD_FOLDS):
         return False
     with suppress(ValueError):
-        older = folds_of(plan.dataset._view(), folds, plan.options, as_stored=True)
+        older = folds_of(plan.dataset._view(), folds, plan.options, legacy_split=True)
         return bool(
-            saved[_FOLDS] == _fingerprint_of_folds(plan._replace(folds=older, as_stored=True))
+            saved[_FOLDS] == _fingerprint_of_folds(plan._replace(folds=older, legacy_split=True))
         )
     return False
 
@@ -95,7 +95,7 @@ def _settings(plan: Plan) -> dict[str, Any]:
         "the data's fingerprint": digest([each.fingerprint(True) for each in inputs]),
         "the hash of the data's values": digest([each.checksum(keys) for each in inputs]),
         _FOLDS: _fingerprint_of_folds(plan),
-        _OLD_FOLDS: plan.as_stored,
+        _OLD_FOLDS: plan.legacy_split,
         "precision": arguments.get("precision", "fp32"),
         "config": arguments["config"],
     }
@@ -111,7 +111,7 @@ def _inputs(plan: Plan) -> list[DataInput]:
 
 def _fingerprint_of_folds(plan: Plan) -> str:
     parts = [
-        (training_part(plan.dataset, fold, plan.options, plan.as_stored)[0], fold.test)
+        (training_part(plan.dataset, fold, plan.options, plan.legacy_split)[0], fold.test)
         for fold in plan.folds
     ]
     return digest([digest_positions(p.indices) for pair in parts for p in pair if p is not None])

@@ -206,8 +206,8 @@ class Study(Generic[I, K]):
         folds = list(folds) if isinstance(folds, Iterator) else folds
         plan = Plan(self._build, whole, batch_map, [], options, arguments, can_resume)
         if can_resume and has_older_folds(plan, folds):
-            plan = plan._replace(as_stored=True)
-        return plan._replace(folds=folds_of(whole, folds, options, plan.as_stored))
+            plan = plan._replace(legacy_split=True)
+        return plan._replace(folds=folds_of(whole, folds, options, plan.legacy_split))
 
     def _check_options(self, options: Mapping[str, Any]) -> None:
         if int(os.environ.get("WORLD_SIZE", 1)) > 1:

@@ -24,7 +24,7 @@ from trainlib.model.aligning import Aligner
 from trainlib.model.provenance import Provenance
 from trainlib.options import Monitor, Options
 from trainlib.training.splits import (
-    DataIdentity,
+    DataFingerprints,
     DataSplits,
     Division,
     as_inputs,
@@ -62,21 +62,21 @@ class CallData:
         except ValueError as error:
             if options.resume_latest:
                 with suppress(ValueError):
-                    stored = self.splits(known, as_stored=True)
+                    stored = self.splits(known, legacy_split=True)
                     return [stored._replace(leak=str(error)), stored]
             raise
         is_in_order = how.get("groups") is not None and not how.get("shuffle", True)
         may_differ = is_in_order or options.max_eval_batches is not None
-        return [own, self.splits(known, as_stored=True)] if may_differ else [own]
+        return [own, self.splits(known, legacy_split=True)] if may_differ else [own]
 
-    def splits(self, known: Provenance, as_stored: bool = False) -> DataSplits:
-        """`as_stored` chooses the items as release 0.1.0 did."""
+    def splits(self, known: Provenance, legacy_split: bool = False) -> DataSplits:
+        """`legacy_split` chooses the items as release 0.1.0 did."""
         for earlier, order, data in self._results:
-            if earlier is known and order == as_stored:
+            if earlier is known and order == legacy_split:
                 return data
         train, features = self._align.for_training(self._given.train, known)
         # A resume asks again once it knows the weights, and to split may mean to read every item.
-        made = next((each for each in self._made if each[0] == (features, as_stored)), None)
+        made = next((each for each in self._made if each[0] == (features, legacy_split)), None)
         if made is None:
             if not self._made or self._made[-1][2].features != features:
                 self._keys = ItemKeys(known.trained_on.unread)
@@ -84,29 +84,29 @@ class CallData:
                 label: self._align(each, features, f"the data of {label!r}")
                 for label, each in self._given.eval_sets.items()
             }
-            division = divided(Division(train, aligned), self._options, as_stored)
-            data = self._completed(division, features, as_stored)
-            self._made.append(made := ((features, as_stored), division, data))
+            division = divided(Division(train, aligned), self._options, legacy_split)
+            data = self._completed(division, features, legacy_split)
+            self._made.append(made := ((features, legacy_split), division, data))
         _, division, data = made
         if (kept := self._with_split_kept(division, known.trained_on)) is not division:
-            changed = self._completed(kept, features, as_stored)
+            changed = self._completed(kept, features, legacy_split)
             data = changed._replace(requested=data.requested)
         trained_on, leak = self._checked(kept, known.trained_on, data.is_same_data)
         data = data._replace(trained_on=trained_on, leak=leak)
-        self._results.append((known, as_stored, data))
+        self._results.append((known, legacy_split, data))
         return data
 
-    def _completed(self, division: Division, features: Features, as_stored: bool) -> DataSplits:
+    def _completed(self, division: Division, features: Features, legacy_split: bool) -> DataSplits:
         options, keys = self._options, self._item_keys()
-        train, eval_sets = completed(division, options, self._with_train_eval, as_stored)
+        train, eval_sets = completed(division, options, self._with_train_eval, legacy_split)
         is_same_data = is_same_on_all_ranks(train, self._comm, "the training data", keys)
         monitors = options.monitor
         if "monitor" not in options.given and "val" in eval_sets:
             monitors = [Monitor("val/loss")]
         scored = [eval_sets[k] for k in (["val"] if "val" in eval_sets else options.aux_loaders)]
 
-        def identify() -> DataIdentity:
-            return DataIdentity(
+        def identify() -> DataFingerprints:
+            return DataFingerprints(
                 # No training item is read for this, so that a resume reads none that it skips.
                 train.fingerprint(may_read=False),
                 "".join(each.fingerprint(may_read=True) for each in scored),

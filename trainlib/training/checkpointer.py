@@ -55,7 +55,7 @@ class Checkpointer:
 
     Attributes:
         writer: On any rank but the main one, it has no directories and writes nothing.
-        identities: Fingerprints of the estimator and data of each call, by which it can be found.
+        lookup_keys: Hashes of each call's shapes and data, by which a call with no name finds it.
         config: The trainer's, or if it has none that of the checkpoint that was resumed.
         about: More entries for each manifest. After a resume, those that the checkpoint had.
         config_changes: How the trainer's config differs from that of the resumed checkpoint.
@@ -83,7 +83,7 @@ class Checkpointer:
         self._in_memory: dict[int, dict[str, Any]] = {}  # By epoch, weights that are not on disk.
         leaves_out = not settings.frozen and self._saver is not None
         self.frozen = FrozenWeights(strategy.estimator, strategy, leaves_out)
-        self.identities: list[str] = []
+        self.lookup_keys: list[str] = []
         self.about: dict[str, Any] = {}
         self.config_changes: list[str] = []
         self.is_open = False
@@ -124,9 +124,9 @@ class Checkpointer:
             finally:
                 self.writer.close()
 
-    def add_identity(self, identity: str) -> None:
-        if identity not in self.identities:
-            self.identities.append(identity)
+    def add_lookup_key(self, key: str) -> None:
+        if key not in self.lookup_keys:
+            self.lookup_keys.append(key)
 
     # When to save. The loop calls these in this order.
 
@@ -145,7 +145,7 @@ class Checkpointer:
             self._saver.check_storage_is_shared()
 
     def after_step(self, state: Savable, step: int, is_last_of_epoch: bool) -> None:
-        self.frozen.keep_unfrozen()
+        self.frozen.back_up_unfrozen()
         if self._checks_next_step:  # An optimizer has no state until it has stepped.
             state.check_savable()
             self._checks_next_step = False
@@ -157,7 +157,7 @@ class Checkpointer:
             self._save_if_unsaved(state, may_defer=True)
 
     def after_epoch(self, state: Savable) -> None:
-        self.frozen.keep_unfrozen()
+        self.frozen.back_up_unfrozen()
         if self._policy.is_due_after_epoch(state.save_point()):
             self._save_if_unsaved(state, may_defer=not state.is_finished())
 
@@ -242,7 +242,7 @@ class Checkpointer:
     def _about(self, point: SavePoint) -> dict[str, Any]:
         """Return the entries of a manifest, but for its files."""
         about: dict[str, Any] = {"epoch": point.epoch, "step": point.step, "best": point.bests}
-        about |= {"time": timestamp(), "identities": self.identities, **self.about}
+        about |= {"time": timestamp(), "identities": self.lookup_keys, **self.about}
         return {**about, "config": self.config} if self.config else about
 
     def _weights_of(self, state: Savable) -> Any:
@@ -265,8 +265,11 @@ class Checkpointer:
 
     # Reading.
 
-    def read_latest(self) -> Snapshot | None:
-        """The newest sound checkpoint, for a resume; None if the session has never saved one."""
+    def resume_latest(self) -> Snapshot | None:
+        """Read the newest sound checkpoint, and go on from it. None if there has never been one.
+
+        Newer ones that are damaged are set aside, and its manifest's entries become ours.
+        """
         disk, saver = self.session.storage, self._saver
         assert saver is not None
         if not self._comm.on_main(lambda: bool(self.writer.names)):
@@ -276,7 +279,7 @@ class Checkpointer:
         self._comm.on_main(lambda: self.writer.set_aside(damaged))
         logger.info("resuming session %r from %s", self.session.name, name)
         saver.latest, manifest = name, self._comm.on_main(lambda: read_manifest(disk.path(name)))
-        self.identities, saved_config = manifest["identities"], manifest.get("config", {})
+        self.lookup_keys, saved_config = manifest["identities"], manifest.get("config", {})
         if not self.config:
             self.config = saved_config
         else:

@@ -13,8 +13,8 @@ from trainlib.model.batches import BatchPreparer, bind_trainer
 from trainlib.model.losses import EstimatorCaller
 from trainlib.model.runner import ModelRunner
 from trainlib.options import Options
-from trainlib.step.captured import CompiledStep
 from trainlib.step.closure import ClosureStep
+from trainlib.step.compiled import CompiledStep
 from trainlib.step.compiler import Compiler
 from trainlib.step.eager import EagerStep, StepParts
 from trainlib.step.protocol import Step
@@ -93,12 +93,16 @@ class Run:
             with (
                 stop.listening(),
                 runner.comm.failing_together(),
-                sessions.select(given, known, batch_map, options, overrides) as selected,
+                sessions.open_call(given, known, batch_map, options, overrides) as selected,
             ):
                 session, self.state, data = selected
                 if self.state is not None:  # Otherwise the session has done this call already.
                     loop = self._build_loop(session, self.state, data, prepare, stop)
-                    with _recorded(loop, session, data), closing(loop.step), closing(loop.evaluate):
+                    with (
+                        _started_and_ended(loop, session, data),
+                        closing(loop.step),
+                        closing(loop.evaluate),
+                    ):
                         loop.fit()
 
     @contextmanager
@@ -153,7 +157,7 @@ class Run:
 
 
 @contextmanager
-def _recorded(loop: Loop, session: LiveSession, data: DataSplits) -> Iterator[None]:
+def _started_and_ended(loop: Loop, session: LiveSession, data: DataSplits) -> Iterator[None]:
     """The block in which the loop runs. Afterwards the call is saved, recorded and ended."""
     state, checkpointer, stop, device = (
         loop.state,
@@ -167,7 +171,7 @@ def _recorded(loop: Loop, session: LiveSession, data: DataSplits) -> Iterator[No
         with state.active():
             with seeded(fold_in(state.settings.seed, "start", loop.strategy.comm.rank), device):
                 loop.callbacks.on_train_start()
-            checkpointer.frozen.keep_unfrozen()
+            checkpointer.frozen.back_up_unfrozen()
             with _errors_located(state), borrowed(device):
                 yield
                 checkpointer.save_if_unsaved(state)

@@ -30,7 +30,7 @@ _NEED_ITEMS = (
 )
 
 
-class DataIdentity(NamedTuple):
+class DataFingerprints(NamedTuple):
     """Hashes of the training data and of the data that the monitors can read.
 
     A fingerprint covers the positions of the items and a sample of them. A checksum covers all the
@@ -62,7 +62,7 @@ class DataSplits(NamedTuple):
     monitors: Sequence[Monitor]
     train_fingerprint: str
     val_fingerprint: str
-    requested: DataIdentity
+    requested: DataFingerprints
     features: Features
     trained_on: TrainedOn
     is_same_data: bool
@@ -111,16 +111,16 @@ def as_inputs(dataset: Any, options: Options) -> Division:
     return Division(train, eval_sets)
 
 
-def divided(given: Division, options: Options, as_stored: bool = False) -> Division:
+def divided(given: Division, options: Options, legacy_split: bool = False) -> Division:
     """Split off the validation data, if that is asked for.
 
-    `as_stored` cuts it as release 0.1.0 did, so that its sessions resume with their own split.
+    `legacy_split` cuts it as release 0.1.0 did, so that its sessions resume with their own split.
     """
     whole = given.train.data
     if not isinstance(whole, DatasetView) or options.val_data is not None or not options.val_frac:
         return given
     how = options.dataset_split_kwargs
-    parts = whole._splitter(how, as_stored).split([1 - options.val_frac, options.val_frac])
+    parts = whole._splitter(how, legacy_split).split([1 - options.val_frac, options.val_frac])
     return with_parts(given, whole, *whole._select_splits(parts, how.get("seed", 0)))
 
 
@@ -133,7 +133,7 @@ def with_parts(
 
 
 def completed(
-    division: Division, options: Options, with_train_eval: bool, as_stored: bool = False
+    division: Division, options: Options, with_train_eval: bool, legacy_split: bool = False
 ) -> tuple[DataInput, dict[str, DataInput]]:
     """Return the training data and the evaluation sets, balanced, sampled and transformed."""
     train, eval_sets = division.train, dict(division.eval_sets)
@@ -152,7 +152,7 @@ def completed(
         train = train._replace(data=view)
     eval_sets = _for_evaluation(eval_sets, options)
     if (most := options.max_eval_batches) is not None:
-        eval_sets = {k: each.limited_to(most, as_stored) for k, each in eval_sets.items()}
+        eval_sets = {k: each.limited_to(most, legacy_split) for k, each in eval_sets.items()}
     return train, eval_sets
 
 

@@ -39,7 +39,8 @@ from trainlib.utils.rng import TrainingRNG, fold_in
 from trainlib.utils.tree import leaves
 
 # What is saved, in the order in which it is restored. Each name is a key in `checkpoint.schema`
-# and an attribute of `TrainState` that has `state_dict` and `load_state_dict`.
+# and an attribute of `TrainState` that has `state_dict` and `load_state_dict`. `attributes` and
+# their metric paths go with the weights, and `trained_on` is read earlier, to split the data.
 _SHARED_PARTS = (
     "weights",
     "flags",

@@ -7,7 +7,7 @@ from trainlib.checkpoint.schema import Row, StepLogState, Sums
 from trainlib.distributed.comm import Communicator
 from trainlib.metrics.accumulator import MetricAccumulator
 from trainlib.metrics.nesting import column_names
-from trainlib.model.batches import MicroBatch
+from trainlib.model.batch_weighing import MicroBatch
 from trainlib.optim.optimizers import NamedOptimizer
 
 

@@ -50,9 +50,9 @@ class Splitter:
         shuffle: bool,
         gap: int,
         seed: int,
-        as_stored: bool = False,
+        legacy_split: bool = False,
     ) -> None:
-        """`as_stored` repeats an older session's split, which knew of no dates or sums."""
+        """`legacy_split` repeats an older session's split, which knew of no dates or sums."""
         self._size = len(source)
         self._shuffle = shuffle
         self._gap = check_count("gap", gap, 0)
@@ -70,7 +70,7 @@ class Splitter:
         if gap and not self._has_windows and (shuffle or stratify is not None):
             raise ValueError(f"gap={gap} needs a split in order: shuffle=False and no stratify")
         self._strata = None if stratify is None else encode_key(source, stratify, "stratify")
-        if self._has_windows and not is_timed and not as_stored:
+        if self._has_windows and not is_timed and not legacy_split:
             self._check_series_agree()
         self._units = None
         if np.bincount(self._origin_ids).max() > 1:
@@ -80,7 +80,7 @@ class Splitter:
             key = encode_key(source, groups, "groups")
             codes = key.codes
             self._units = codes if self._units is None else _merge_units(codes, self._units)
-            if not shuffle and not as_stored and (order := _date_order(key)) is not None:
+            if not shuffle and not legacy_split and (order := _date_order(key)) is not None:
                 # From here on the items stand in order of date, until `_positions` puts them back.
                 self._by_date = order
                 self._origin_ids, self._units = self._origin_ids[order], self._units[order]

@@ -90,7 +90,7 @@ class FrozenWeights:
         kept = {file: _without(files[file], sums) for file in files.keys() & {WEIGHTS, EMA_WEIGHTS}}
         return {**files, **kept, FROZEN: sums}
 
-    def keep_unfrozen(self) -> None:
+    def back_up_unfrozen(self) -> None:
         """Call it before any step that may follow a change of `requires_grad`."""
         if self._relied_on:
             self._keep([each for each in self._relied_on if each.requires_grad])

@@ -74,7 +74,7 @@ class LiveSession:
 
     def read_checkpoint(self) -> None:
         """For a resume. `begin_call` restores a `TrainState` from what is read here."""
-        snapshot = self.checkpointer.read_latest()
+        snapshot = self.checkpointer.resume_latest()
         if snapshot is None:
             return
         if "progress" in snapshot:
@@ -105,7 +105,7 @@ class LiveSession:
             self._resumed, made = snapshots.ResumedCheckpoint(live), []
         saved = self._resumed.snapshot["calls"] if self._resumed else None
         match plan.decide(saved, made, arguments):
-            case plan.Skip(through_this):
+            case plan.Replay(through_this):
                 changes = self._changes(this_call, through_this, options)
                 changes.check_skipped(self.checkpointer.about.get("end") is not None)
                 self._replay(through_this, data, options)
@@ -314,7 +314,7 @@ class LiveSession:
             )
 
     def update_record(self, **facts: Any) -> None:
-        name, identities = self.name, self.checkpointer.identities
+        name, identities = self.name, self.checkpointer.lookup_keys
         self.checkpointer.writer.update_record(identities=identities, name=name, **facts)
 
     # Between calls.

@@ -105,18 +105,18 @@ def matching_session(
 ) -> str | None:
     """Return the session that a call with no name resumes: the most alike, and then the newest.
 
-    `identities` has the call's identity under each outline by which its session may be known.
+    `identities` has the call's identity under each lookup key by which its session may be known.
     """
-    outlines = [*identities, *map(without_objects, identities)]
-    ranked, alike = [], _sessions_with(root, outlines, excluded)
+    keys = [*identities, *map(without_objects, identities)]
+    ranked, alike = [], _sessions_with(root, keys, excluded)
     for name, about in alike.items():
         if configs.differences(about.get("config", {}), config):
             continue
-        for outline, own in identities.items():
+        for key, own in identities.items():
             if all(about.get("runs") or [None]):
-                apart = distance(about, own, options) if outline in about["identities"] else None
+                apart = distance(about, own, options) if key in about["identities"] else None
             else:
-                apart = _distance_of_old(root / name, about, outline, own)
+                apart = _distance_of_old(root / name, about, key, own)
             if apart is not None:
                 ranked.append((-apart, str(about.get("time", "")), name))
     if alike and not ranked:
@@ -128,9 +128,9 @@ def matching_session(
 
 
 def _sessions_with(
-    root: AnyPath, identities: Collection[str], excluded: Collection[str]
+    root: AnyPath, keys: Collection[str], excluded: Collection[str]
 ) -> dict[str, dict[str, Any]]:
-    """By name, the newest manifest of each session that has one of these `identities`."""
+    """By name, the newest manifest of each session that has one of these lookup keys."""
     found = {}
     for path in sessions_in(root):
         session = Session.at(path)
@@ -140,13 +140,13 @@ def _sessions_with(
             except SessionError:
                 continue
             known = about.get("identities")
-            if isinstance(known, list) and any(each in known for each in identities):
+            if isinstance(known, list) and any(each in known for each in keys):
                 found[path.name] = about
     return found
 
 
 def _distance_of_old(
-    session: AnyPath, about: Mapping[str, Any], outline: str, own: Identity
+    session: AnyPath, about: Mapping[str, Any], key: str, own: Identity
 ) -> int | None:
     """A session that has recorded no identity ranks after all that have."""
     record: Mapping[str, Any] = {}
@@ -154,8 +154,8 @@ def _distance_of_old(
         record = Session.at(session).record()
     if migrations.is_another_finished_run(record, own):
         return None
-    if outline in about["identities"]:
+    if key in about["identities"]:
         return len(own)
     # It knew objects by their type alone. Once it has been resumed, its record tells them apart.
     known = record.get("identities") or about["identities"]
-    return len(own) + 1 if outline in known or without_objects(outline) in known else None
+    return len(own) + 1 if key in known or without_objects(key) in known else None

@@ -1,7 +1,8 @@
 """Decide what a call of `train` starts from. It needs no disk and no tensor.
 
-A script that is run again after a kill makes its calls again. Each call that had ended is replayed:
-it trains nothing, and leaves the trainer as it left it the first time.
+A script that is run again after a kill makes its calls again. A call that had ended is replayed if a
+later one followed it: it trains nothing, and leaves the trainer as it left it the first time. The
+last call is continued, and may have nothing left to do.
 """
 
 from collections.abc import Sequence
@@ -36,7 +37,7 @@ class Fresh:
 
 
 @dataclass(frozen=True)
-class Skip:
+class Replay:
     """The call had ended in an earlier run of the script, and a later call went on. It is replayed.
 
     Attributes:
@@ -67,7 +68,7 @@ class Continue:
 
 def decide(
     saved: Sequence[CallState] | None, made: Sequence[CallState] | None, arguments: dict[str, Any]
-) -> Fresh | Skip | Continue:
+) -> Fresh | Replay | Continue:
     """Decide what a call starts from.
 
     Args:
@@ -80,7 +81,7 @@ def decide(
     for index in range(len(made or ()), len(saved)):
         if saved[index]["arguments"] == arguments:
             is_last = index == len(saved) - 1
-            return Continue(saved, is_repeated=True) if is_last else Skip(saved[: index + 1])
+            return Continue(saved, is_repeated=True) if is_last else Replay(saved[: index + 1])
     return Continue(made or ())
 
 

@@ -43,7 +43,7 @@ class SessionSelector:
         self.current: LiveSession | None = None
         self.directories = chkpt_dir, tblog_dir
         self._runner, self._settings, self._comm = runner, settings, runner.comm
-        self._weights, self._chkpt_dir = runner.provenance, chkpt_dir
+        self._provenance, self._chkpt_dir = runner.provenance, chkpt_dir
         storage_options = settings.chkpt_settings.storage_options
         self._reader = WeightsReader(runner.strategy, chkpt_dir, storage_options)
         self._left: frozenset[str] = frozenset()  # Sessions that `resume_latest` passes over.
@@ -58,10 +58,10 @@ class SessionSelector:
     def provenance_for(self, options: Options) -> Provenance:
         current = self.current
         continues = current is not None and options.session_name in (None, current.name)
-        return self._weights.for_call(continues)
+        return self._provenance.for_call(continues)
 
     @contextmanager
-    def select(
+    def open_call(
         self,
         given: CallData | DataSplits,
         known: Provenance,
@@ -70,6 +70,9 @@ class SessionSelector:
         overrides: Overrides,
     ) -> Iterator[tuple[LiveSession, TrainState | None, DataSplits]]:
         """Begin a call of `train`. Its session is current and locked for the length of the block.
+
+        It saves what the last call has left unsaved, finds the session, and for a resume reads its
+        checkpoint. The data is then split for those weights, and the session builds the state.
 
         The state is None if there is nothing to train. A new session that ends before its first
         step leaves nothing behind, on disk or here.
@@ -86,7 +89,7 @@ class SessionSelector:
         functions = [each for data in inputs for each in data.functions()]
         definition = Definition(self._runner.estimator, [batch_map, *functions])
         session = self._session_for(options, variants, definition)
-        with session.checkpointer.opened(), definition.kept(), self._weights.changing():
+        with session.checkpointer.opened(), definition.kept(), self._provenance.changing():
             try:
                 if session is not previous:
                     self.reset()
@@ -98,13 +101,13 @@ class SessionSelector:
                 with self._recognised_by(session, data), self._identity_kept(data):
                     identity = self._identity(data, options, definition)
                     state = session.begin_call(data, options, identity, overrides)
-                    earlier, self._loaded = self._weights.provenance, None
+                    earlier, self._loaded = self._provenance.provenance, None
                     self._note_provenance(data)
                     try:
                         yield session, state, data
                     finally:
                         if state is not None and state.progress.step == 0:
-                            self._weights.provenance = earlier
+                            self._provenance.provenance = earlier
             finally:
                 has_trained = session.state is not None and session.state.progress.step > 0
                 if session is not previous and not has_trained:
@@ -127,7 +130,7 @@ class SessionSelector:
         assert self.current is not None
         changed = frozenset(self.current.checkpointer.about.get(CHANGED_FIELDS, ()))
         features = replace(data.features, changed_fields=changed)
-        self._weights.provenance = Provenance(features, data.trained_on)
+        self._provenance.provenance = Provenance(features, data.trained_on)
 
     def _identity(self, data: DataSplits, options: Options, definition: Definition) -> Identity:
         own, precision = data.requested, self._runner.precision.name
@@ -155,10 +158,11 @@ class SessionSelector:
             without_objects(each["train_fingerprint"] + each["val_fingerprint"].partition(" ")[0])
             for each in arguments
         }
+        # A second variant is the data as release 0.1.0 split it, for a session that it has begun.
         are_seen = [without_objects("".join(each.requested[:2])) in seen for each in variants]
-        as_stored = are_seen[1:] == [True] and (not are_seen[0] or variants[0].leak is not None)
+        legacy_split = are_seen[1:] == [True] and (not are_seen[0] or variants[0].leak is not None)
         if saved is None or isinstance(given, DataSplits):
-            return variants[as_stored]
+            return variants[1] if legacy_split else variants[0]
         if "trained_on" in saved:
             known = replace(known, trained_on=known.trained_on.loaded(saved["trained_on"]))
         if not any(are_seen) and session.state is None:
@@ -166,7 +170,7 @@ class SessionSelector:
             assert directory is not None
             features = self._comm.on_main(lambda: features_of(directory / str(name)))
             known = Provenance(features, known.trained_on)
-        return given.splits(known, as_stored)
+        return given.splits(known, legacy_split)
 
     def _refuse_other_start(self, session: LiveSession) -> None:
         """A resume goes on from the newest checkpoint, and would drop an older one just loaded."""
@@ -181,25 +185,25 @@ class SessionSelector:
                 "weights, give another session_name; to resume, do not load them"
             )
 
-    def _outline(self, data: DataSplits) -> str:
+    def _lookup_key(self, data: DataSplits) -> str:
         """Return a hash of the shapes and a sample of the data, which narrows down the sessions."""
         shapes = [() if is_lazy(p) else tuple(p.shape) for p in self._runner.estimator.parameters()]
         return digest([self._runner.name, repr(shapes), *data.requested[:2]])
 
     @contextmanager
     def _recognised_by(self, session: LiveSession, data: DataSplits) -> Iterator[None]:
-        """Add its outline, in place of one from release 0.1.0 that other objects match too."""
-        checkpointer, outline = session.checkpointer, self._outline(data)
-        vague = without_objects(outline)
-        replaces = vague != outline and vague in checkpointer.identities
+        """Add its key, in place of one from release 0.1.0 that other objects match too."""
+        checkpointer, key = session.checkpointer, self._lookup_key(data)
+        vague = without_objects(key)
+        replaces = vague != key and vague in checkpointer.lookup_keys
         if replaces:
-            checkpointer.identities.remove(vague)
-        checkpointer.add_identity(outline)
+            checkpointer.lookup_keys.remove(vague)
+        checkpointer.add_lookup_key(key)
         yield
         if replaces and self._comm.is_main and checkpointer.session.chkpt_path:
             # A call that has nothing left to do saves no checkpoint that would say so.
             with suppress(SessionError):
-                record = {**checkpointer.session.record(), "identities": checkpointer.identities}
+                record = {**checkpointer.session.record(), "identities": checkpointer.lookup_keys}
                 checkpointer.writer.update_record(**record)
 
     @contextmanager
@@ -217,7 +221,8 @@ class SessionSelector:
         is_untrained = current is None or current.state is None  # `save_model` may have made it.
         if name is None and options.resume_latest and is_untrained and root is not None:
             own = {
-                self._outline(each): self._identity(each, options, definition) for each in variants
+                self._lookup_key(each): self._identity(each, options, definition)
+                for each in variants
             }
             config = self._settings.config
             name = self._comm.on_main(
@@ -270,13 +275,13 @@ class SessionSelector:
             )
         runner = self._runner
         weights = current.weights if current else ModuleWeights(runner.estimator, runner.strategy)
-        with self._weights.changing():
+        with self._provenance.changing():
             weights.load_state_dict(files[file])
-            self._weights.provenance = self._provenance_of(epoch, source)
+            self._provenance.provenance = self._provenance_of(epoch, source)
 
     def _provenance_of(self, epoch: Any, source: AnyPath | None) -> Provenance:
         """Return that of weights that were just loaded. This trainer knows its own sessions'."""
-        own = self._weights.provenance or Provenance()
+        own = self._provenance.provenance or Provenance()
         if source is None:  # The current session has read them.
             return Provenance() if epoch == 0 else replace(own)
         features = self._comm.on_main(lambda: features_of(source))

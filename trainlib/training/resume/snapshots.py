@@ -1,4 +1,4 @@
-"""Adjust a session's snapshot to the call that starts from it. Each function gives a copy."""
+"""Adjust a session's snapshot to the call that starts from it. No argument is changed."""
 
 from collections.abc import Sequence
 from typing import Any

@@ -16,7 +16,7 @@ from torch.nn.parameter import is_lazy
 from trainlib.errors import NonFiniteError, first_line
 from trainlib.metrics.mean_probe import on_trial
 from trainlib.metrics.watch import TargetError
-from trainlib.model.batches import MicroBatch
+from trainlib.model.batch_weighing import MicroBatch
 from trainlib.model.evaluate import evaluating, losses_and_records
 from trainlib.model.losses import LossGenerator
 from trainlib.optim.adam import is_plain_adam
