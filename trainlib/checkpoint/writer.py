@@ -124,12 +124,13 @@ class SessionWriter:
         self._id = found
 
     def close(self) -> None:
-        if self._unconfirmed and self._checkpoints is not None:
-            with suppress(*FILE_ERRORS):  # A save may have been cut off just after its commit.
-                self.names, self._unconfirmed = self._checkpoints.names(), []
         if self._home is not None:
-            if self._home.is_taken_over():
-                self._created.clear()
+            if self._home.is_taken_over():  # What is there now is the other trainer's.
+                self._created, self._unconfirmed = [], []
+            if self._unconfirmed:  # A save may have been cut off just after its commit.
+                with suppress(*FILE_ERRORS):
+                    self.names += [n for n in self.storage.names() if n in self._unconfirmed]
+                    self._unconfirmed = []
             if _locked.get(self._home.directory) is self._home:
                 del _locked[self._home.directory]
             self._home.unlock()

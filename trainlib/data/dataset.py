@@ -312,7 +312,7 @@ class DatasetView(BatchedDataset[Any, Any]):
         return self._with(selected=self._in_source(positions))
 
     def _splitter(self, how: Mapping[str, Any], legacy_split: bool) -> Splitter:
-        """`how` holds keywords of `split`, and `legacy_split` cuts the data as release 0.1.0 did."""
+        """`how` holds keywords of `split`. `legacy_split` cuts the data as release 0.1.0 did."""
         defaults = {"stratify": None, "groups": None, "shuffle": True, "gap": 0, "seed": 0}
         return Splitter(self, **{**defaults, **how}, legacy_split=legacy_split)
 

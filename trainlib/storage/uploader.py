@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 
 from trainlib.errors import warn_unwritten
-from trainlib.storage.paths import RemotePath
+from trainlib.storage.paths import RemoteError, RemotePath
 from trainlib.utils.background import BackgroundQueue
 
 PAUSE_SECONDS = 2.0
@@ -46,11 +46,17 @@ class Uploader:
     def _send(self) -> None:
         with self._guard:
             due = dict(self._waiting)
-        may_write = bool(due) and self._may_write()
+        may_write, failure = bool(due) and self._may_write(), None
         for file, content in due.items():
-            if may_write:
-                file.once().write_bytes(content())
+            try:
+                if may_write and file in self._waiting:  # `close` may have given up on it.
+                    file.once().write_bytes(content())
+            except RemoteError as error:
+                failure = error  # The store may refuse this file alone.
+                continue
             with self._guard:
                 if self._waiting.get(file) is content:
                     del self._waiting[file]
+        if failure is not None:
+            raise failure
         self._is_closing.wait(PAUSE_SECONDS)

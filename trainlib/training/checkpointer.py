@@ -1,6 +1,6 @@
 """Decide when a session is saved, and what a resume reads. Here the ranks meet the disk."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from numbers import Integral
 from typing import Any, Protocol
@@ -10,7 +10,7 @@ from torch import Tensor
 from trainlib.checkpoint.files import read_manifest
 from trainlib.checkpoint.policy import SavePoint, SavePolicy
 from trainlib.checkpoint.retention import Retention
-from trainlib.checkpoint.schema import Snapshot, from_files, to_files
+from trainlib.checkpoint.schema import CallState, Snapshot, from_files, to_files
 from trainlib.checkpoint.session import Session
 from trainlib.checkpoint.settings import CheckpointSettings
 from trainlib.checkpoint.writer import SessionWriter
@@ -111,8 +111,9 @@ class Checkpointer:
         self.is_open = True
         try:
             if self._saver is not None:
-                if (point := self._saver.finish_or_repeat()) and not self._saver.is_holding:
-                    self._saved_at = point.position
+                was_outstanding, point = self._saver.is_outstanding, self._saver.finish_or_repeat()
+                if was_outstanding and not self._saver.is_holding:
+                    self._saved_at = point.position if point else None
                 self._saver.save_held()
                 self._in_memory.clear()
             yield
@@ -124,20 +125,24 @@ class Checkpointer:
             finally:
                 self.writer.close()
 
+    def retain(self, keep_last: int | None, calls: Iterable[CallState]) -> None:
+        """From now on keep so many epochs, and the weights that each of these calls ended with."""
+        ends = (call["end"] and call["end"]["weights"] for call in calls)
+        spared = {CheckpointName.parse(each["checkpoint"]) for each in ends if each}
+        self.writer.retention = Retention(keep_last, spared)
+
     def add_lookup_key(self, key: str) -> None:
         if key not in self.lookup_keys:
             self.lookup_keys.append(key)
 
     # When to save. The loop calls these in this order.
 
-    def before_training(
-        self, state: Savable, policy: SavePolicy, retention: Retention, stop: Callable[[], None]
-    ) -> None:
+    def before_training(self, state: Savable, policy: SavePolicy, stop: Callable[[], None]) -> None:
         """Take a call's options, and refuse state that cannot be saved before any work is spent.
 
         `stop` is called if a save fails in the background.
         """
-        self._policy, self.writer.retention = policy, retention
+        self._policy = policy
         self._checks_next_step = self._saver is not None
         if self._saver is not None:
             self._saver.on_failure = stop

@@ -7,7 +7,6 @@ from typing import Any, Protocol
 
 from trainlib.callback import Callback
 from trainlib.checkpoint.policy import SavePolicy
-from trainlib.checkpoint.retention import Retention
 from trainlib.errors import TrainlibError, logger
 from trainlib.model.batches import BatchPreparer, bind_trainer
 from trainlib.model.losses import EstimatorCaller
@@ -18,7 +17,6 @@ from trainlib.step.compiled import CompiledStep
 from trainlib.step.compiler import Compiler
 from trainlib.step.eager import EagerStep, StepParts
 from trainlib.step.protocol import Step
-from trainlib.storage.layout import CheckpointName
 from trainlib.training.call_data import CallData
 from trainlib.training.ending import end_call, reason
 from trainlib.training.hooks import CallbackList
@@ -185,23 +183,23 @@ def _started_and_ended(loop: Loop, session: LiveSession, data: DataSplits) -> It
         failure = error
         raise
     finally:
-        checkpointer.join()
-        failure = failure or stop.exception()
-        session.facts["state"] = reason(state, failure)
-        session.update_record(**_status(state, session.facts["state"]))
         try:
-            loop.callbacks.on_train_end(failure)
+            checkpointer.join()  # A second Ctrl-C ends this wait with an exception.
         finally:
-            del failure  # Its traceback holds this frame.
+            failure = failure or stop.exception()
+            session.facts["state"] = reason(state, failure)
+            session.update_record(**_status(state, session.facts["state"]))
+            try:
+                loop.callbacks.on_train_end(failure)
+            finally:
+                del failure  # Its traceback holds this frame.
 
 
 def _begin_record(loop: Loop, session: LiveSession, data: DataSplits) -> None:
     state, checkpointer, options = loop.state, loop.checkpointer, loop.state.options
     policy = SavePolicy(options.chkpt_every, options.chkpt_every_steps)
-    ends = (call["end"] and call["end"]["weights"] for call in state.calls)
-    spared = {CheckpointName.parse(each["checkpoint"]) for each in ends if each}
-    retention = Retention(options.keep_last, spared)
-    checkpointer.before_training(state, policy, retention, loop.stop.request)
+    checkpointer.retain(options.keep_last, state.calls)
+    checkpointer.before_training(state, policy, loop.stop.request)
     # A script is found again by its first call, and a single call that goes on by the last.
     first_and_last = [*state.calls[:-1][:1], state.calls[-1]]
     checkpointer.about["runs"] = [brief(call.get("identity", {})) for call in first_and_last]

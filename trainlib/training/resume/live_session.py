@@ -334,6 +334,7 @@ class LiveSession:
             untrained = SavePoint("manual", epoch=0, step=0, bests={}, best_epochs=())
             return checkpointer.save_manual({"weights": self.weights.state_dict()}, untrained)
         state.check_finite()
+        checkpointer.retain(state.options.keep_last, [*state.calls, *self.saved_calls()])
         # While calls are replayed, a whole snapshot would take the next resume back in time.
         is_replaying = self._resumed is not None and self._resumed.has_weights
         snapshot = state.weights_snapshot() if is_replaying else state.snapshot()

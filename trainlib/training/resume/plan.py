@@ -1,7 +1,7 @@
 """Decide what a call of `train` starts from. It needs no disk and no tensor.
 
-A script that is run again after a kill makes its calls again. A call that had ended is replayed if a
-later one followed it: it trains nothing, and leaves the trainer as it left it the first time. The
+A script that is run again after a kill makes its calls again. A call that had ended is replayed if
+a later one followed it: it trains nothing, and leaves the trainer as it left it the first time. The
 last call is continued, and may have nothing left to do.
 """
 
