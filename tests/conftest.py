@@ -2,10 +2,10 @@ import multiprocessing
 import os
 import signal
 
-import pretend_device
 import pytest
 import torch
-import toys
+
+from kit import devices, pretend_device
 
 # Inherited by child processes: two workers share two cores, and nothing leaves the machine.
 os.environ.update(
@@ -36,8 +36,8 @@ def no_idle_jobs():
 
 @pytest.fixture
 def device(request, monkeypatch):
-    """Runs a test once for each device of this process. The toys' trainers train on it."""
-    monkeypatch.setattr(toys, "DEVICE", request.param)
+    """Runs a test once for each device of this process. The kit's trainers train on it."""
+    monkeypatch.setattr(devices, "DEVICE", request.param)
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     monkeypatch.setattr(torch.backends.cudnn, "deterministic", True)
     return request.param
@@ -47,7 +47,7 @@ def pytest_addoption(parser):
     parser.addoption(
         "--pretend-device",
         action="store_true",
-        help="run only the tests that take a device, on the one in tests/pretend_device.py",
+        help="run only the tests that take a device, on the one in tests/kit/pretend_device.py",
     )
 
 

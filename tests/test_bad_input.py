@@ -7,9 +7,14 @@ import pytest
 import torch
 from torch import Tensor
 from torch.optim import LBFGS, SGD
-from toys import Classifier, One, Two, assert_same_weights, hooks, labelled, quiet, values, variant
 
 from trainlib import ArrayDataset, Estimator, EstimatorKwargs, Monitor, Supervised, Trainer
+
+from kit.callbacks import hooks
+from kit.compare import assert_same_weights
+from kit.data import labelled, values
+from kit.models import Classifier, One, Two, variant
+from kit.trainers import quiet
 
 
 def assert_refused(make, data, message, settings=None, **options):

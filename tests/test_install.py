@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 
 import pytest
-from extras import run_with_only
+
+from kit.extras import run_with_only
 
 ROOT = Path(__file__).parents[1]
 SCRIPT = """
@@ -64,7 +65,7 @@ FEATURES = {
 def test_an_extra_alone_is_enough_for_its_feature(extra):
     """The trackers' tests do the same for theirs."""
     script = "import importlib.util, trainlib; assert not importlib.util.find_spec('pandas')\n"
-    script += f"from reported_runs import data, train; trainer = train()\n{FEATURES[extra]}"
+    script += f"from kit.reported_runs import data, train; trainer = train()\n{FEATURES[extra]}"
     done = run_with_only(extra, "-c", script)
     assert done.returncode == 0, done.stderr
     assert [path.stat().st_size > 0 for path in Path().glob("made.*")] == [True]

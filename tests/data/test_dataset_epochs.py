@@ -6,7 +6,11 @@ from collections import defaultdict
 import pytest
 import torch
 from torch.utils.data import Dataset, get_worker_info
-from toys import One, hooks, quiet, values, variant
+
+from kit.callbacks import hooks
+from kit.data import values
+from kit.models import One, variant
+from kit.trainers import quiet
 
 
 class Levels(Dataset):

@@ -7,7 +7,8 @@ from torch import nn, optim
 from torch.nn.utils import parametrizations, prune
 from torch.optim import lr_scheduler as lr
 from torch.utils.checkpoint import checkpoint
-from toys import ScheduleFreeSGD
+
+from kit.models import ScheduleFreeSGD
 
 WIDTH = 4
 

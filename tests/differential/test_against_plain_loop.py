@@ -15,9 +15,13 @@ import torch.nn.functional as F
 from drawn_parts import AFTER_STEP, LAYERS, OPTIMIZERS, SCHEDULERS, WIDTH, linear
 from torch import nn
 from torch.nn.parameter import is_lazy
-from toys import current_device, hooks, points
 
 from trainlib import ArrayDataset, Estimator, Trainer, per_epoch, per_step
+
+from kit.callbacks import Crash, hooks
+from kit.compare import untimed
+from kit.data import points
+from kit.devices import current_device
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -162,10 +166,6 @@ class PlainLoop:
             self.scheduler.step(*self.val_losses[-1:] * (self.case.scheduler == "plateau"))
 
 
-class Crash(Exception):
-    pass
-
-
 def run(case, breaks):
     """A finished trainer, whose run was broken off at the steps in `breaks`."""
     breaks, taken = dict(breaks), []
@@ -199,10 +199,6 @@ def run(case, breaks):
 OPTIONS = ("batch_size", "accumulate", "max_grad_norm", "ema_decay")
 
 
-def timeless(history):
-    return [{k: v for k, v in row.items() if not k.startswith("time/")} for row in history]
-
-
 @pytest.mark.filterwarnings("ignore:.*lr_scheduler.step")  # After a first step that is skipped.
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TRAINLIB_TRIALS", 40))))
 def test_a_drawn_case(seed, device):
@@ -213,7 +209,7 @@ def test_a_drawn_case(seed, device):
     weights = unbroken.estimator.state_dict()
     torch.testing.assert_close(weights, plain.model.state_dict(), **CLOSE)
     torch.testing.assert_close(broken.estimator.state_dict(), weights, atol=0, rtol=0)
-    assert timeless(broken.history) == timeless(unbroken.history)
+    assert untimed(broken.history) == untimed(unbroken.history)
     assert unbroken.history["val/loss"][1:] == pytest.approx(plain.val_losses, abs=1e-6)
     if case.ema_decay:
         torch.testing.assert_close(

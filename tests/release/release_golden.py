@@ -12,7 +12,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from ranks import launch
 from release_kit import (
     FIXTURES,
     Net,
@@ -48,6 +47,8 @@ from trainlib import (
     WindowDataset,
     ZippedDataset,
 )
+
+from kit.ranks import launch
 
 FILE = FIXTURES / "golden.json"
 GOLDEN = {}

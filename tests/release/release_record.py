@@ -2,7 +2,7 @@
 
 Run it with a Python that imports the release to be pinned, not the working tree:
 
-    PYTHONPATH=tests:tests/processes GLOO_SOCKET_IFNAME=lo python tests/release/release_record.py
+    PYTHONPATH=tests GLOO_SOCKET_IFNAME=lo python tests/release/release_record.py
 """
 
 import json

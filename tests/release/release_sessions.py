@@ -9,13 +9,14 @@ from typing import ClassVar
 
 import pytest
 import torch
-from ranks import launch
 from release_kit import FIXTURES, AtStep, Net, arrays, data, draws, jitter, named, outcome, quiet
 from torch import nn
 from torch.optim import lr_scheduler
 from torchmetrics import MeanAbsoluteError, MeanSquaredError, MetricCollection, SpearmanCorrCoef
 
 from trainlib import Callback, LayerNorms, Monitor, Pooled, per_epoch, per_step
+
+from kit.ranks import launch
 
 # 24 training items, so an epoch has four steps.
 OPTIONS = {"batch_size": 6, "val_frac": 0.2, "max_epochs": 3, "lr": 0.05, "keep_last": 1}

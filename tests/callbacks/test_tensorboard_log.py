@@ -1,0 +1,118 @@
+import logging
+from pathlib import Path
+
+import pytest
+import torch
+from tensorboard.backend.event_processing import plugin_event_accumulator
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from tensorboard.plugins.hparams import metadata
+from torch import nn
+from torch.utils.tensorboard import SummaryWriter
+
+from trainlib import Callback
+
+from kit.callbacks import AtStep, Crash, crash
+from kit.reported_runs import classifier, make, train
+
+
+def assert_shows_history(directory, history):
+    old = EventAccumulator(directory).Reload()
+    new = plugin_event_accumulator.EventAccumulator(directory).Reload()
+    names = set(history.names) - {"epoch", "step"}
+    assert set(old.Tags()["scalars"]) == names
+    for name in names:
+        rows = [row for row in history if name in row]
+        assert [event.step for event in old.Scalars(name)] == [row["step"] for row in rows]
+        assert [event.step for event in new.Tensors(name)] == [row["step"] for row in rows]
+        values = [event.value for event in old.Scalars(name)]
+        assert values == pytest.approx([row[name] for row in rows], rel=1e-6)
+    return old
+
+
+def test_the_reader_shows_the_history_the_options_and_the_graph():
+    trainer = train(make(seed=2**62 + 1), val_every=2)
+    reader = assert_shows_history(trainer.session.tblog_dir, trainer.history)
+    assert sum(node.op == "aten::linear" for node in reader.Graph().node) == 2
+    content = reader.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
+    hparams = metadata.parse_session_start_info_plugin_data(content).hparams
+    assert hparams["lr"].number_value == 0.01
+    assert hparams["seed"].string_value == str(2**62 + 1)
+    assert hparams["versions.torch"].string_value == torch.__version__
+    assert len(list(Path(trainer.session.tblog_dir).iterdir())) == 1
+    assert trainer.writer is None
+
+
+def test_a_resume_from_an_earlier_checkpoint_leaves_one_rising_curve():
+    class Worse(Callback):  # No epoch after the first is saved for being the best.
+        def on_evaluate(self, trainer, row):
+            row["val/loss"] = row["epoch"]
+
+    options = {"max_epochs": 6, "chkpt_every": 3, "session_name": "s", "resume_latest": True}
+    with pytest.raises(Crash):
+        train(make(Worse(), AtStep(22, crash)), **options)
+    trainer = train(make(Worse()), **options)
+    assert trainer.history["step"] == [0, 4, 8, 12, 16, 20, 24]
+    assert_shows_history("tblog/s", trainer.history)
+
+
+def test_a_new_file_is_read_after_those_of_the_same_second():
+    class OtherHost(Callback):
+        def on_train_end(self, trainer, error):
+            newest = max(Path("tblog/s").glob("events*"))
+            newest.rename(newest.with_name(f"{newest.name[:30]}.~host.{trainer.epoch}"))
+
+    trainer = make(OtherHost())
+    for epochs in (1, 2, 3):
+        train(trainer, max_epochs=epochs, session_name="s")
+    assert_shows_history("tblog/s", trainer.history)
+
+
+def test_the_users_writer_is_used_and_stays_open():
+    with SummaryWriter("mine") as writer:
+        trainer = train(summary_writer=writer)
+        assert_shows_history("mine", trainer.history)
+        writer.add_scalar("later", 1.0, 0)
+    assert len(list(Path("mine").iterdir())) == 1
+    assert not list(Path("tblog").rglob("events*"))
+
+
+class Untraceable(nn.Module):
+    def forward(self, x):
+        if torch.jit.is_tracing():
+            raise RuntimeError("not today\nnor tomorrow")
+        return x
+
+
+def test_an_untraceable_model_costs_one_line(caplog, capsys):
+    caplog.set_level(logging.INFO, "trainlib")
+    trainer = train(make(estimator=classifier(Untraceable())))
+    (line,) = [message for message in caplog.messages if "graph" in message]
+    assert line.endswith("not today")
+    assert capsys.readouterr().out == ""
+    assert_shows_history(trainer.session.tblog_dir, trainer.history)
+
+
+class Noise(nn.Module):
+    def forward(self, x):
+        return x + torch.randn_like(x)
+
+
+def test_logging_changes_nothing_that_is_learnt():
+    weights = []
+    for directory in ("tblog", None):
+        estimator = classifier(nn.BatchNorm1d(8), nn.BatchNorm1d(8), nn.Dropout(), Noise())
+        estimator.model[2].requires_grad_(False).eval()
+        train(make(estimator=estimator, tblog_dir=directory))
+        weights.append(estimator.state_dict())
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+def test_a_log_that_cannot_be_written_warns_once(caplog):
+    class Remove(Callback):
+        def on_epoch_end(self, trainer, row):
+            if row["epoch"] == 1:
+                Path(trainer.session.tblog_dir).rename("gone")
+
+    assert train(make(Remove()), max_epochs=4).epoch == 4
+    assert caplog.text.count("cannot write to TensorBoard") == 1
