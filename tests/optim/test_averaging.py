@@ -10,11 +10,12 @@ from torch import nn
 
 from trainlib import Trainer
 
-from kit.callbacks import hooks
+from kit.callbacks import AtStep, hooks
 from kit.compare import assert_same_weights
 from kit.data import IN_ORDER, labelled, points, values
 from kit.devices import current_device
 from kit.models import Classifier, One
+from kit.resumable_runs import make, outcome, resume, train
 from kit.trainers import quiet
 
 pytestmark = pytest.mark.usefixtures("device")
@@ -182,3 +183,22 @@ def test_lazy_layers_resume_from_epoch_0_as_if_unbroken(ema_decay):
     assert_same_weights(resumed.estimator, unbroken.estimator, 0)
     if ema_decay:
         assert_same_weights(resumed.ema, unbroken.ema, 0)
+
+
+def warm_up(step):
+    return min(0.9, (1 + step) / (10 + step))
+
+
+def test_the_ema_follows_a_decay_that_is_a_function_of_the_step():
+    trainer, average = quiet(One()), 0
+    trainer.train(values(1, 1, 1), batch_size=1, max_epochs=2, ema_decay=warm_up, **IN_ORDER)
+    for step in range(6):
+        average += (1 - warm_up(step)) * (-0.1 * (step + 1) - average)
+    assert trainer.ema.w.item() == pytest.approx(average)
+
+
+def test_a_warm_up_goes_on_after_a_resume_and_a_bad_decay_is_refused():
+    train(make(AtStep(5)), ema_decay=warm_up)
+    assert outcome(resume(ema_decay=warm_up)) == outcome(train(make(root=None), ema_decay=warm_up))
+    with pytest.raises(ValueError, match=r"ema_decay\(2\)"):
+        train(make(), ema_decay=lambda step: step / 2)

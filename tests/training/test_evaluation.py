@@ -1,4 +1,5 @@
 import copy
+import itertools
 import math
 import pickle
 
@@ -290,3 +291,16 @@ def test_lazy_layers_train():
     for epochs in (2, 20):
         trainer.train(ArrayDataset(*points()), max_epochs=epochs, lr=0.05, val_frac=0)
     assert trainer.history[-1]["train/loss"] < 0.9 * trainer.history[1]["train/loss"]
+
+
+def test_max_eval_batches_scores_a_fixed_sample_or_the_start_of_a_stream():
+    def endless():
+        return ({"x": torch.tensor([float(n)])} for n in itertools.count())
+
+    trainer = quiet(variant(One, metrics=lambda self, x: {"mean": x.mean()}))
+    others = {"stream": type("Endless", (), {"__iter__": staticmethod(endless)})()}
+    options = {"val_data": values(1, 2, 3, 4, 50), "aux_loaders": others, "batch_size": 2}
+    trainer.train(values(1, 2), max_eval_batches=2, max_epochs=1, **options)
+    before, after = trainer.history["val/mean"]
+    assert before == after and 60 - 4 * after in (1, 2, 3, 4, 50)  # One item is left out.
+    assert trainer.history["stream/mean"] == [0.5, 0.5]
