@@ -1,3 +1,4 @@
+import logging
 import multiprocessing
 import os
 import signal
@@ -32,6 +33,13 @@ def no_idle_jobs():
         from joblib.externals.loky import get_reusable_executor
 
         get_reusable_executor(reuse=True).shutdown(wait=True)
+
+
+@pytest.fixture
+def no_warning(caplog):
+    """Fails a test that logs a warning."""
+    yield
+    assert not [each for each in caplog.get_records("call") if each.levelno >= logging.WARNING]
 
 
 @pytest.fixture

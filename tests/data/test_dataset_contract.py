@@ -16,12 +16,13 @@ from trainlib import (
     Estimator,
     SequenceDataset,
     ShardedDataset,
-    Trainer,
     WindowDataset,
     ZippedDataset,
 )
 from trainlib.data import rows as row_reads
 from trainlib.tree import leaves, map_tensors
+
+from kit.trainers import quiet
 
 N = 30
 
@@ -145,7 +146,7 @@ def test_predict_gets_each_batch_as_a_copy_however_far_it_reads_ahead(
             return self(batch).sum()
 
     monkeypatch.setattr(row_reads, "_BYTES_READ_AT_ONCE", bytes_at_once)
-    trainer, seen = Trainer(Meddling(), "cpu", None, None, verbose=False), []
+    trainer, seen = quiet(Meddling()), []
     trainer.predict(data, lambda batch, _: {"batch": batch}, batch_size=4)
     expected = [data.batch(range(start, min(start + 4, N))) for start in range(0, N, 4)]
     torch.testing.assert_close(seen, expected)

@@ -17,10 +17,11 @@ from trainlib import (
     SequenceDataset,
     ShardedDataset,
     Supervised,
-    Trainer,
     WindowDataset,
     ZippedDataset,
 )
+
+from kit.trainers import quiet
 
 
 def pairs(x):
@@ -44,7 +45,7 @@ def test_validation_data_is_known_by_its_values(kind, caplog):
     caplog.set_level("INFO", "trainlib")
     x = torch.randn(12, 1)
     estimator = Supervised(nn.Linear(1, 1), nn.MSELoss())
-    trainer = Trainer(estimator, "cpu", tblog_dir=None, verbose=False)
+    trainer = quiet(estimator, chkpt_dir="chkpt")
     noticed = []
     for epochs, values in enumerate([x, x.clone(), x + 1], 1):
         caplog.clear()

@@ -36,6 +36,8 @@ from trainlib import (
 )
 from trainlib.tree import map_tensors
 
+from kit.trainers import quiet
+
 
 class Witness(Estimator[Any]):
     """Keeps the batches that it is trained and evaluated on."""
@@ -57,7 +59,7 @@ class Witness(Estimator[Any]):
 
 
 def train(data, batch_map=lambda batch: {"data": batch}, device="cpu", seed=0, **options):
-    trainer = Trainer(Witness(), device, chkpt_dir=None, tblog_dir=None, seed=seed, verbose=False)
+    trainer = quiet(Witness(), device=device, seed=seed)
     defaults = {"max_epochs": 2, "eval_train": "none", "stop_after_epochs": None}
     if isinstance(data, Dataset) and not isinstance(data, IterableDataset):
         defaults["batch_size"] = 8

@@ -10,7 +10,9 @@ import pytest
 import torch
 from torch import nn
 
-from trainlib import ArrayDataset, Session, Study, Supervised, Trainer, WindowDataset
+from trainlib import ArrayDataset, Session, Study, Supervised, WindowDataset
+
+from kit.trainers import quiet
 
 DAYS = pd.date_range("2024-01-01", periods=120)
 
@@ -218,9 +220,7 @@ def test_stored_arrays_are_read_as_they_are_needed(stored, monkeypatch):
 def test_workers_read_stored_arrays(stored, context):
     def trained(data, **loading):
         torch.manual_seed(0)
-        trainer = Trainer(
-            Supervised(nn.Linear(4, 1), nn.MSELoss()), "cpu", None, None, verbose=False
-        )
+        trainer = quiet(Supervised(nn.Linear(4, 1), nn.MSELoss()))
         trainer.train(data, batch_size=8, max_epochs=2, val_frac=0, dataloader_kwargs=loading)
         return trainer.history["train/loss"][1:]
 

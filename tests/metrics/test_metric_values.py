@@ -12,7 +12,7 @@ from omegaconf import OmegaConf
 from sklearn.metrics import average_precision_score, roc_auc_score
 from torch import nn
 
-from trainlib import ArrayDataset, Pooled, Supervised, Trainer
+from trainlib import ArrayDataset, Pooled, Supervised
 
 from kit.callbacks import hooks
 from kit.compare import assert_same_weights
@@ -52,7 +52,7 @@ def test_a_metric_module_of_ones_own():
             self.record(total=self.total)
             return super().loss(x)
 
-    trainer = Trainer(Sums(), current_device(), "chkpt", None, verbose=False)
+    trainer = quiet(Sums(), chkpt_dir="chkpt")
     options = {"batch_size": 1, "max_epochs": 2, "chkpt_every_steps": 2}
     trainer.train(values(1, 2, 3), val_data=values(10, 20), **options)
     assert trainer.history[2]["train/total"] == 6 and trainer.history["val/total"] == [30] * 3
@@ -196,7 +196,7 @@ def test_a_recorded_vector_gives_a_column_for_each_element():
 
 
 def test_options_as_people_have_them():
-    trainer = Trainer(Classifier(), current_device(), "chkpt", None, verbose=False)
+    trainer = quiet(Classifier(), chkpt_dir="chkpt")
     trainer.train(labelled(), val_frac=None, max_epochs=1, monitor=OmegaConf.create(["train/loss"]))
     assert trainer.facts["sizes"] == {"train": 50} and trainer.facts["monitors"] == ["train/loss"]
     assert trainer.checkpoint_path(np.int64(1)) == trainer.checkpoint_path(1) is not None

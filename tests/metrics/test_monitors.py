@@ -13,10 +13,9 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from torchmetrics import MetricCollection
 from torchmetrics.classification import MulticlassAccuracy, MulticlassHammingDistance
 
-from trainlib import ArrayDataset, Monitor, NonFiniteError, Supervised, Trainer, per_epoch
+from trainlib import ArrayDataset, Monitor, NonFiniteError, Supervised, per_epoch
 
 from kit.data import labelled, points
-from kit.devices import current_device
 from kit.models import Classifier, variant
 from kit.trainers import quiet
 
@@ -135,7 +134,7 @@ def test_a_metric_object_outweighs_its_name_also_after_a_resume(column, pick, ca
         metrics = {"right": right, "acc": wrong, "each": MulticlassAccuracy(2, average=None)}
         metrics["all"] = MetricCollection({"a": right.clone(), "a_b": wrong.clone()})
         estimator = Supervised(nn.Linear(4, 2), F.cross_entropy, metrics=metrics)
-        trainer = Trainer(estimator, current_device(), tblog_dir=None, verbose=False)
+        trainer = quiet(estimator, chkpt_dir="chkpt")
         options = {"lr": 0.1, "val_frac": 0.5, "session_name": "s", "resume_latest": True}
         data = ArrayDataset(*points(200))
         trainer.train(data, monitor=f"val/{column}", max_epochs=max_epochs, **options)
@@ -183,7 +182,7 @@ def test_val_frac_none_holds_nothing_out():
 
 
 def test_an_epoch_may_be_a_numpy_integer():
-    trainer = Trainer(Classifier(), current_device(), tblog_dir=None, verbose=False)
+    trainer = quiet(Classifier(), chkpt_dir="chkpt")
     trainer.train(labelled(), max_epochs=2)
     assert trainer.checkpoint_path(np.int64(1)) == trainer.checkpoint_path(1) is not None
     trainer.load_model(np.int64(1))

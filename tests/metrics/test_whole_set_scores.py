@@ -1,6 +1,5 @@
 """A score is that of the whole set, or an error: never a mean of batches that is something else."""
 
-import logging
 from collections import Counter
 
 import numpy as np
@@ -11,20 +10,16 @@ import torchmetrics
 from sklearn import metrics as sk
 from torch import nn
 
-from trainlib import ArrayDataset, BatchMean, Estimator, Monitor, Pooled, Supervised, Trainer
+from trainlib import ArrayDataset, BatchMean, Estimator, Monitor, Pooled, Supervised
 
 from kit.callbacks import AtStep, hooks
 from kit.data import IN_ORDER, labelled, points, values
 from kit.models import Classifier, One, variant
 from kit.trainers import quiet
 
+pytestmark = pytest.mark.usefixtures("no_warning")
+
 WAYS_OUT = r"not a mean over items.*Pooled.*torchmetrics.*batch_weight.*BatchMean"
-
-
-@pytest.fixture(autouse=True)
-def no_warning(caplog):
-    yield
-    assert not [each for each in caplog.get_records("call") if each.levelno >= logging.WARNING]
 
 
 def sorted_points(count=640):
@@ -317,7 +312,7 @@ def run_with(metric, holder, stop_at=None):
         return self(x).mean()
 
     holder(estimator := variant(One, loss=loss), metric)
-    trainer = Trainer(estimator, "cpu", "chkpt", None, verbose=False, callbacks=[AtStep(stop_at)])
+    trainer = quiet(estimator, device="cpu", chkpt_dir="chkpt", callbacks=[AtStep(stop_at)])
     options = {"batch_size": 1, "max_epochs": 1, "session_name": "a", "resume_latest": True}
     trainer.train(values(9, 1, 2, 3), **options, **IN_ORDER)
     return trainer.history

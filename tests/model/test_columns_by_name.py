@@ -12,7 +12,9 @@ from safetensors import safe_open
 from torch import nn
 from torch.utils.data import DataLoader
 
-from trainlib import ArrayDataset, Session, Study, Supervised, Trainer, WindowDataset
+from trainlib import ArrayDataset, Session, Study, Supervised, WindowDataset
+
+from kit.trainers import quiet
 
 FRAME = pd.DataFrame(np.random.default_rng(0).random((30, 3)), columns=["age", "kg", "cm"])
 FRAME["kind"] = ["ant", "bee", "cat"] * 10
@@ -31,7 +33,7 @@ def build(classes=3):
 
 
 def trainer_of(estimator=None):
-    return Trainer(estimator or build(), "cpu", tblog_dir=None, verbose=False)
+    return quiet(estimator or build(), chkpt_dir="chkpt")
 
 
 def trained(data=None, **options):

@@ -184,7 +184,7 @@ class Keeps(Callback):
 def test_every_saved_tensor_is_on_the_cpu_and_tied_weights_stay_tied(device):
     estimator = Classifier()
     estimator.twin = estimator.net[0]
-    trainer = Trainer(estimator, device, tblog_dir=None, callbacks=[Keeps()], verbose=False)
+    trainer = quiet(estimator, device=device, chkpt_dir="chkpt", callbacks=[Keeps()])
     trainer.train(labelled(), max_epochs=1, ema_decay=0.5)
     files = {path.name: torch.load(path) for path in Path(trainer.checkpoint_path(1)).glob("*.pt")}
     assert files.keys() == {"weights.pt", "ema.pt", "state.pt"}

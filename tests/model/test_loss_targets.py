@@ -1,7 +1,6 @@
 """What a loss is given and gives: shapes, dtypes, sums, ignored labels and empty batches."""
 
 import copy
-import logging
 from functools import partial
 
 import pytest
@@ -18,13 +17,9 @@ from kit.data import IN_ORDER, points
 from kit.models import Classifier
 from kit.trainers import quiet
 
+pytestmark = pytest.mark.usefixtures("no_warning")
+
 BROADCAST = r"shape \(\d+,.*is broadcast against .*test_loss_targets.py, line \d+"
-
-
-@pytest.fixture(autouse=True)
-def no_warning(caplog):
-    yield
-    assert not [each for each in caplog.get_records("call") if each.levelno >= logging.WARNING]
 
 
 class Column(Estimator):

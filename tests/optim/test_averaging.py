@@ -33,7 +33,7 @@ def test_a_bfloat16_weight_is_averaged_in_float32():
 
     model = Jumps().bfloat16()
     model.w.data.fill_(4)
-    trainer = Trainer(model, current_device(), "chkpt", None, verbose=False)
+    trainer = quiet(model, chkpt_dir="chkpt")
     trainer.train(values(*[1] * 300), batch_size=1, max_epochs=1, val_frac=0, ema_decay=0.999)
     saved = torch.load(f"{trainer.checkpoint_path(1)}/ema.pt")["w"]
     assert saved.item() == pytest.approx(5 - 0.999**300, abs=1e-4)
@@ -102,7 +102,7 @@ class Frozen(Classifier):
     "kind", [Caches, WeightNormed, KeepsActivation, GrowsBuffer, ReturnsNone, Lazy, Frozen]
 )
 def test_the_average_scores_as_a_fresh_model_with_its_weights(kind):
-    trainer = Trainer(kind(), current_device(), "chkpt", None, seed=0, verbose=False)
+    trainer = quiet(kind(), chkpt_dir="chkpt", seed=0)
     trainer.train(labelled(), val_data=labelled(20), ema_decay=0.8, **OPTIONS)
     fresh, weights = kind(), torch.load(f"{trainer.checkpoint_path(3)}/ema.pt")
     if kind is GrowsBuffer:

@@ -12,12 +12,11 @@ from torch import nn
 from torch.nn.utils import prune
 from torch.optim import SGD, Adagrad, Adam, AdamW
 
-from trainlib import ArrayDataset, Supervised, Trainer
+from trainlib import ArrayDataset, Supervised
 
 from kit.callbacks import hooks
 from kit.compare import assert_same_weights
 from kit.data import IN_ORDER, labelled, points, values
-from kit.devices import current_device
 from kit.models import Classifier, One, ScheduleFreeSGD, variant
 from kit.trainers import quiet
 
@@ -25,7 +24,7 @@ pytestmark = pytest.mark.usefixtures("device")
 
 
 def saving(estimator, **settings):
-    return Trainer(estimator, current_device(), "chkpt", None, seed=0, verbose=False, **settings)
+    return quiet(estimator, chkpt_dir="chkpt", seed=0, **settings)
 
 
 def rates(trainer):

@@ -43,7 +43,7 @@ def test_bf16_true_steps_the_weights_as_they_are():
 
 def test_master_weights_follow_the_script_and_a_change_of_precision():
     def trainer(**settings):
-        return Trainer(at_one(), current_device(), tblog_dir=None, verbose=False, **settings)
+        return quiet(at_one(), chkpt_dir="chkpt", **settings)
 
     first, data = trainer(), values(*[1] * 100)
     first.train(data, **ONES, ema_decay=0.5, session_name="run")

@@ -140,7 +140,7 @@ def test_checkpoints_pass_both_ways_and_one_graph_serves_every_call(graphs, devi
     eager = quiet(Restless(), seed=0)
     eager.train(labelled(), **{**OPTIONS, "max_epochs": 4})
     for compile, limits in [(False, [1]), (True, [2, 3]), (False, [4])]:
-        trainer = Trainer(Restless(), device, "chkpt", None, seed=0, compile=compile, verbose=False)
+        trainer = quiet(Restless(), device=device, chkpt_dir="chkpt", seed=0, compile=compile)
         for limit in limits:
             trainer.train(labelled(), **{**OPTIONS, "max_epochs": limit}, resume_latest=True)
     assert_same_weights(trainer.estimator, eager.estimator, 2e-5)

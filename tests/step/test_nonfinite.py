@@ -61,7 +61,7 @@ def test_skipping_equals_never_seeing_the_batch(optimizer, bad):
 
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_raising_names_the_place_and_poisons_nothing(optimizer):
-    trainer = Trainer(model(optimizer), current_device(), tblog_dir=None, verbose=False)
+    trainer = quiet(model(optimizer), chkpt_dir="chkpt")
     with pytest.raises(NonFiniteError, match="loss is nan for optimizer '0' in epoch 1, step 5"):
         trainer.train(batches(4), chkpt_every_steps=1)
     assert_same_weights(trainer.estimator, trained_on(batches()[:4], optimizer), 0)
@@ -74,7 +74,7 @@ def test_raising_names_the_place_and_poisons_nothing(optimizer):
 def test_a_late_error_comes_before_the_save_with_no_update_in_between(
     as_on_a_gpu, device, optimizer
 ):
-    trainer = Trainer(model(optimizer), device, tblog_dir=None, verbose=False)
+    trainer = quiet(model(optimizer), device=device, chkpt_dir="chkpt")
     with pytest.raises(NonFiniteError, match="epoch 1, step 5"):
         trainer.train(batches(4))
     assert trainer.step == 8

@@ -14,7 +14,6 @@ from trainlib import ArrayDataset, Estimator, Supervised, Trainer, per_epoch, pe
 from kit.callbacks import hooks
 from kit.compare import assert_same_weights
 from kit.data import IN_ORDER, labelled, points, values
-from kit.devices import current_device
 from kit.models import Classifier, One, Two, variant
 from kit.trainers import quiet
 
@@ -362,9 +361,7 @@ def test_moments_follow_the_weights_into_channels_last():
         for epochs, layout in enumerate(layouts, 1):
             torch.manual_seed(0)
             estimator = Supervised(nn.Conv2d(3, 4, 3), F.mse_loss)
-            trainer = Trainer(
-                estimator, current_device(), directory, None, channels_last=layout, verbose=False
-            )
+            trainer = quiet(estimator, chkpt_dir=directory, channels_last=layout)
             trainer.train(data, max_epochs=epochs, batch_size=4, lr=0.05, resume_latest=True)
         return estimator
 
@@ -400,7 +397,7 @@ def test_the_average_is_arithmetic_evaluated_saved_and_loadable():
     estimator = One()
     estimator.register_buffer("count", torch.zeros(()))
     count = hooks(on_gradients=lambda trainer, optimizer: estimator.count.add_(1))
-    trainer = Trainer(estimator, current_device(), tblog_dir=None, callbacks=[count], verbose=False)
+    trainer = quiet(estimator, chkpt_dir="chkpt", callbacks=[count])
     for epochs in (1, 2):
         trainer.train(values(1), val_data=values(10), ema_decay=0.5, max_epochs=epochs)
     assert trainer.ema.w.item() == pytest.approx((-0.1 / 2 + -0.2) / 2)

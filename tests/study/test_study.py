@@ -38,6 +38,7 @@ from trainlib.study import jobs
 from kit.buckets import Bucket, serving
 from kit.processes import child_environment, finish, in_child, start, wait_for
 from kit.studies import OPTIONS, Classifier, KillAt, items, studied, table
+from kit.trainers import quiet
 
 
 @pytest.fixture(autouse=True)
@@ -51,7 +52,7 @@ def whole(data):
 
 def by_hand(width, seed, known, **options):
     torch.manual_seed(seed)
-    trainer = Trainer(Classifier(width), "cpu", None, None, seed=seed, verbose=False)
+    trainer = quiet(Classifier(width), seed=seed)
     options = {**{k: v for k, v in OPTIONS.items() if k != "folds"}, "lr": 0.1, **options}
     trainer.train(known, **options)
     trainer.load_model("best", ema="val_ema" in options.get("monitor", ""))

@@ -18,7 +18,6 @@ from trainlib import (
     Callback,
     SequenceDataset,
     ShardedDataset,
-    Trainer,
     WindowDataset,
     ZippedDataset,
     per_epoch,
@@ -30,6 +29,7 @@ from kit.devices import current_device
 from kit.files import curve, flip, labels, saved
 from kit.processes import child_environment, in_child
 from kit.resumable_runs import Plain, data, make, named, outcome, resume, train, unbroken, weights
+from kit.trainers import quiet
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -275,15 +275,7 @@ def test_torch_optimizers_resume_bit_equal(name):
 def test_the_loss_scale_resumes():
     def run(*callbacks, root="chkpt", **options):
         torch.manual_seed(0)
-        trainer = Trainer(
-            Plain(),
-            current_device(),
-            root,
-            None,
-            precision="fp16",
-            callbacks=callbacks,
-            verbose=False,
-        )
+        trainer = quiet(Plain(), chkpt_dir=root, precision="fp16", callbacks=callbacks)
         return train(trainer, **options)
 
     run(AtStep(6))

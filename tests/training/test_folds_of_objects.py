@@ -15,11 +15,12 @@ import scipy.sparse
 import torch
 from torch.utils.data import DataLoader
 
-from trainlib import SequenceDataset, Trainer
+from trainlib import SequenceDataset
 
 from kit.callbacks import AtStep
 from kit.models import One
 from kit.processes import child_environment
+from kit.trainers import quiet
 
 pytestmark = pytest.mark.filterwarnings("ignore:Sparse .*:UserWarning")
 
@@ -80,7 +81,7 @@ class Reader(One):
 
 
 def train(data, callbacks=(), **options):
-    trainer = Trainer(Reader(), "cpu", "chkpt", None, verbose=False, callbacks=callbacks)
+    trainer = quiet(Reader(), chkpt_dir="chkpt", callbacks=callbacks)
     trainer.train(data, resume_latest=True, val_frac=0, **{"max_steps": 1, **options})
     return trainer
 

@@ -17,6 +17,7 @@ from trainlib import ArrayDataset, Estimator, SessionError, Study, Supervised, T
 
 from kit.callbacks import AtStep, hooks
 from kit.compare import assert_same_weights
+from kit.trainers import quiet
 
 X = torch.randn(200, 3, generator=torch.Generator().manual_seed(0))
 Y = X.sum(1, keepdim=True)
@@ -102,7 +103,7 @@ def test_a_finished_session_is_not_handed_back_as_another_run(cause):
 
 def test_a_refused_resume_leaves_the_estimator_as_it_was():
     job(session_name="run")
-    trainer = Trainer(build(dropout=0.5), "cpu", tblog_dir=None, verbose=False)
+    trainer = quiet(build(dropout=0.5), chkpt_dir="chkpt")
     before = copy.deepcopy(trainer.estimator)
     with pytest.raises(SessionError):
         trainer.train(ArrayDataset(X, Y), max_epochs=2, session_name="run", resume_latest=True)
@@ -140,7 +141,7 @@ def from_source(text):
 
 
 def trained(estimator):
-    trainer = Trainer(estimator, "cpu", tblog_dir=None, verbose=False)
+    trainer = quiet(estimator, chkpt_dir="chkpt")
     data = ArrayDataset({"x": X, "y": Y})
     for epochs in (1, 2):
         trainer.train(data, max_epochs=epochs, session_name="run", resume_latest=True)
@@ -160,7 +161,7 @@ def test_settings_inside_objects_and_closures_count():
     def run(temperature=1.0, scale=1.0):
         estimator, norm = from_source(SOURCE), nn.Hardtanh(-scale, scale)
         estimator.settings = SimpleNamespace(temperature=temperature, directory=f"/runs/{time()}")
-        trainer = Trainer(estimator, "cpu", tblog_dir=None, verbose=False)
+        trainer = quiet(estimator, chkpt_dir="chkpt")
         options = {"max_epochs": 1, "session_name": "run", "resume_latest": True}
         trainer.train(ArrayDataset(X, Y), lambda b: {"x": norm(b[0]), "y": b[1]}, **options)
         return estimator
@@ -212,7 +213,7 @@ def test_a_resume_never_drops_an_epoch_that_was_asked_for():
     job(session_name="run", max_epochs=3)
     job(session_name="pretrained")
     options = {"session_name": "run", "resume_latest": True, "max_epochs": 4}
-    trainer = Trainer(build(), "cpu", tblog_dir=None, verbose=False)
+    trainer = quiet(build(), chkpt_dir="chkpt")
     with pytest.raises(TypeError, match="resume_latest"):
         trainer.train(ArrayDataset(X, Y), resume_latest=3)
     trainer.load_model(1, session="run")
@@ -270,7 +271,7 @@ def test_a_layer_that_training_has_swapped_is_not_handed_back_as_it_was_built():
     def script():
         torch.manual_seed(0)
         callbacks = [hooks(on_epoch_end=swap)]
-        trainer = Trainer(build(), "cpu", tblog_dir=None, verbose=False, callbacks=callbacks)
+        trainer = quiet(build(), chkpt_dir="chkpt", callbacks=callbacks)
         for epochs in (2, 3):
             trainer.train(ArrayDataset(X, Y), max_epochs=epochs, resume_latest=True)
         return trainer
@@ -293,7 +294,7 @@ def weighted_job(how, weight, **options):
             return F.cross_entropy(output, y, weights)
     else:
         loss = (nn.CrossEntropyLoss if how == "module" else partial(partial, loss))(weight=weights)
-    trainer = Trainer(Supervised(nn.Linear(3, 2), loss), "cpu", tblog_dir=None, verbose=False)
+    trainer = quiet(Supervised(nn.Linear(3, 2), loss), chkpt_dir="chkpt")
     trainer.train(data, **{"max_epochs": 1, "resume_latest": True, **options})
     return trainer.session.name
 

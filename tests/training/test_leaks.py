@@ -8,8 +8,10 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, random_split
 
-from trainlib import ArrayDataset, Estimator, SequenceDataset, Study, Supervised, Trainer
+from trainlib import ArrayDataset, Estimator, SequenceDataset, Study, Supervised
 from trainlib import WindowDataset as Windows
+
+from kit.trainers import quiet
 
 X = torch.randn(300, 3, generator=torch.Generator().manual_seed(0))
 GROUPS = np.arange(300) % 30
@@ -61,7 +63,7 @@ def _taken(items):
 
 
 def trainer_of(estimator=None):
-    return Trainer(estimator or Witness(), "cpu", tblog_dir=None, verbose=False)
+    return quiet(estimator or Witness(), chkpt_dir="chkpt")
 
 
 def sliced(indices):

@@ -19,10 +19,11 @@ from torch.utils.data import (
     get_worker_info,
 )
 
-from trainlib import Estimator, SequenceDataset, Supervised, Trainer
+from trainlib import Estimator, SequenceDataset, Supervised
 
 from kit.callbacks import hooks
 from kit.compare import assert_same_weights
+from kit.trainers import quiet
 
 X = torch.linspace(-1, 1, 80).reshape(20, 4).sin()
 
@@ -79,9 +80,7 @@ LOADERS = {
 def job(data, steps, name, callbacks=(), **options):
     torch.manual_seed(0)
     model = nn.Sequential(nn.Linear(4, 6), nn.Dropout(0.2), nn.Linear(6, 1))
-    trainer = Trainer(
-        Supervised(model, F.mse_loss), "cpu", tblog_dir=None, verbose=False, callbacks=callbacks
-    )
+    trainer = quiet(Supervised(model, F.mse_loss), chkpt_dir="chkpt", callbacks=callbacks)
     trainer.train(data, max_steps=steps, session_name=name, resume_latest=True, **options)
     return trainer
 
@@ -174,7 +173,7 @@ def set_offset(worker):
 def test_workers_see_a_dataset_that_a_hook_has_changed(kind):
     data = Level()
     raise_level = hooks(on_epoch_end=lambda trainer, row: setattr(data, "level", row["epoch"]))
-    trainer = Trainer(Recorder(), "cpu", None, None, verbose=False, callbacks=[raise_level])
+    trainer = quiet(Recorder(), callbacks=[raise_level])
     if kind == "loader":
         trainer.train(DataLoader(data, 2, num_workers=1, worker_init_fn=set_offset), max_epochs=3)
         assert trainer.history["train/level"][1:] == [10, 11, 12]
@@ -217,12 +216,12 @@ def test_a_new_stream_goes_on_where_the_old_one_was(make, caplog):
     ],
 )
 def test_predict_gives_every_item_of_a_loader_in_order(how):
-    trainer = Trainer(Supervised(nn.Identity(), F.mse_loss), "cpu", None, None, verbose=False)
+    trainer = quiet(Supervised(nn.Identity(), F.mse_loss))
     assert torch.equal(trainer.predict(DataLoader(TensorDataset(X), **how)), X)
 
 
 def test_evaluate_scores_the_items_of_a_short_last_batch():
-    trainer = Trainer(Supervised(nn.Identity(), F.mse_loss), "cpu", None, None, verbose=False)
+    trainer = quiet(Supervised(nn.Identity(), F.mse_loss))
     scores = trainer.evaluate(DataLoader(TensorDataset(X, X * 0), 6, drop_last=True))
     assert scores["loss"] == pytest.approx(X.square().mean().item())
 
@@ -230,7 +229,7 @@ def test_evaluate_scores_the_items_of_a_short_last_batch():
 @pytest.mark.parametrize("wrap", [SequenceDataset, lambda items: DataLoader(items, 10)])
 def test_a_limited_evaluation_samples_all_of_sorted_data(wrap):
     items = [{"level": torch.tensor(float(index // 100))} for index in range(1000)]
-    trainer = Trainer(Recorder(), "cpu", None, None, verbose=False)
+    trainer = quiet(Recorder())
     options = {"max_epochs": 2, "max_eval_batches": 8, "batch_size": 10}
     trainer.train(Level(), val_data=wrap(items), **options)
     assert len(set(trainer.history["val/level"])) == 1

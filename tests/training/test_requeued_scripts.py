@@ -12,12 +12,13 @@ from pathlib import Path
 import pytest
 import torch
 
-from trainlib import Callback, SessionError, Trainer
+from trainlib import Callback, SessionError
 
 from kit.callbacks import AtStep, Crash, Scores, crash
 from kit.files import labels
 from kit.processes import in_child
 from kit.resumable_runs import Net, Plain, Shrink, data, make, outcome, train, weights
+from kit.trainers import quiet
 
 # Epoch 2 is the first call's best, and it stops early at 4. The second's is 6, and it stops at 8.
 SCORES = Scores(5, 3, 4, 4, 2, 1, 4, 4, 4, 4)
@@ -116,7 +117,7 @@ def test_two_calls_with_the_same_arguments_are_told_apart(step):
 def test_a_later_call_may_depend_on_what_an_earlier_one_left():
     def script(*callbacks, root="chkpt"):
         torch.manual_seed(1)
-        trainer = Trainer(Plain(), "cpu", root, None, callbacks=[SCORES, *callbacks], verbose=False)
+        trainer = quiet(Plain(), chkpt_dir=root, callbacks=[SCORES, *callbacks])
         train(trainer, **PATIENT, max_epochs=9, session_name="run")
         x = torch.randn(30, 4)  # The trainer's seed was drawn from this generator.
         distilled = type(data())(x, trainer.estimator.eval()(x).detach())
@@ -167,7 +168,7 @@ def test_a_skipped_call_leaves_its_rates_and_the_newest_state_of_callbacks():
     def script():
         torch.manual_seed(0)
         counter = Shrink()
-        trainer = Trainer(Net(), "cpu", tblog_dir=None, callbacks=[counter], verbose=False)
+        trainer = quiet(Net(), chkpt_dir="chkpt", callbacks=[counter])
         train(trainer, max_epochs=1, resume_latest=True)
         seen = trainer.optimizers[0].param_groups[0]["lr"], counter.steps
         train(trainer, max_epochs=2)
@@ -229,9 +230,7 @@ def random_script(seed, root, *callbacks):
     draw = random.Random(seed)
     scores = Scores(*(draw.random() for _ in range(30)))
     torch.manual_seed(seed)
-    trainer = Trainer(
-        Net(), "cpu", root, None, callbacks=[Shrink(), scores, *callbacks], verbose=False
-    )
+    trainer = quiet(Net(), chkpt_dir=root, callbacks=[Shrink(), scores, *callbacks])
     for _ in range(draw.choice([1, 2, 2, 3])):
         more_epochs, more_steps = draw.randint(1, 4), draw.randint(2, 14)
         by_epochs = {"max_epochs": trainer.epoch + more_epochs}

@@ -28,6 +28,7 @@ from kit.resumable_runs import (
     unbroken,
     weights,
 )
+from kit.trainers import quiet
 
 
 def after(epochs):
@@ -60,7 +61,7 @@ def test_a_live_session_is_never_reloaded():
 @pytest.mark.parametrize("how", ["reset", "name"])
 def test_a_new_session_keeps_only_the_weights(how):
     trainer = train(Trainer(Plain(), "cpu", tblog_dir=None, seed=7), session_name="first")
-    twin = Trainer(Plain(), "cpu", None, None, seed=7, verbose=False)
+    twin = quiet(Plain(), seed=7)
     twin.estimator.load_state_dict(trainer.estimator.state_dict())
     if how == "reset":
         trainer.reset()

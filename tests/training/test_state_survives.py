@@ -275,9 +275,7 @@ class Witness(One):
 
 
 def witnessed(fails_on=None, *callbacks):
-    return Trainer(
-        Witness(fails_on), current_device(), tblog_dir=None, callbacks=callbacks, verbose=False
-    )
+    return quiet(Witness(fails_on), chkpt_dir="chkpt", callbacks=callbacks)
 
 
 def test_the_same_iterator_is_taken_back_to_its_checkpoint():
@@ -398,7 +396,7 @@ def test_an_optimizer_that_had_stepped_before_an_exception_does_not_step_again(f
         yield self.d**2
 
     def run():
-        return Trainer(variant(Two, loss=loss), current_device(), tblog_dir=None, verbose=False)
+        return quiet(variant(Two, loss=loss), chkpt_dir="chkpt")
 
     trainer, options = run(), {"max_epochs": 3, "resume_latest": True, **IN_ORDER}
     with pytest.raises(torch.OutOfMemoryError):
