@@ -15,12 +15,11 @@ from torch import nn
 
 from trainlib import Callback, CheckpointError
 from trainlib.checkpoint import background
-from trainlib.distributed import saver
 
 from kit.callbacks import AtStep, Crash, Scores, crash
 from kit.files import labels, saved
 from kit.processes import in_child
-from kit.resumable_runs import Plain, make, outcome, resume, train, unbroken, weights
+from kit.resumable_runs import Net, Plain, make, outcome, resume, train, unbroken, weights
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -175,7 +174,7 @@ def test_train_does_not_end_before_the_save_has(monkeypatch, end, error):
 FULL = OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
-def failing_in_step_6(monkeypatch, *callbacks):
+def failing_in_step_6(monkeypatch, *callbacks, model=Net):
     """The save of epoch 1 fails, when training has moved on from its weights."""
     gate = Gate(monkeypatch, FULL)
 
@@ -183,7 +182,7 @@ def failing_in_step_6(monkeypatch, *callbacks):
         gate.open()
         trainer.checkpoint_path("latest")
 
-    return make(Scores(1, 2, 3), AtStep(6, fail), *callbacks)
+    return make(Scores(1, 2, 3), AtStep(6, fail), *callbacks, model=model)
 
 
 def test_a_failed_save_raises_after_the_step_under_way_and_is_made_good(monkeypatch):
@@ -200,10 +199,9 @@ def test_a_failed_save_raises_after_the_step_under_way_and_is_made_good(monkeypa
     assert weights(trainer.estimator) == weights(unbroken(max_epochs=1).estimator)
 
 
-@pytest.mark.parametrize("is_small", [True, False])
-def test_a_best_epoch_that_cannot_be_written_still_loads(monkeypatch, caplog, is_small):
-    monkeypatch.setattr(saver, "_SMALL_CHECKPOINT", 2**30 if is_small else 0)
-    trainer = failing_in_step_6(monkeypatch)
+@pytest.mark.parametrize("model", [Net, Wide], ids=["small", "large"])
+def test_a_best_epoch_that_cannot_be_written_still_loads(monkeypatch, caplog, model):
+    trainer = failing_in_step_6(monkeypatch, model=model)
     with pytest.raises(CheckpointError):
         train(trainer, session_name="run", monitor="score")
 
@@ -213,7 +211,7 @@ def test_a_best_epoch_that_cannot_be_written_still_loads(monkeypatch, caplog, is
     monkeypatch.setattr(os, "fsync", full)
     trainer.load_model("best")
     assert "epoch 1 is kept in memory only" in caplog.text
-    assert weights(trainer.estimator) == weights(unbroken(max_epochs=1).estimator)
+    assert weights(trainer.estimator) == weights(unbroken(model=model, max_epochs=1).estimator)
 
 
 def test_a_failed_save_is_told_of_though_another_error_ends_the_call(monkeypatch, caplog):

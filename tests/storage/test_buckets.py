@@ -15,7 +15,6 @@ import pytest
 import torch
 
 from trainlib import CheckpointError, Profiler, Session, SessionError, Trainer, plot_history
-from trainlib.callbacks import event_files
 from trainlib.callbacks.tracker import Tracker
 from trainlib.checkpoint import lease, paths, uploader
 from trainlib.cli import main
@@ -331,10 +330,15 @@ def test_a_tracker_gets_the_best_weights_and_the_profiler_writes_its_trace(bucke
     assert os.listdir() == []
 
 
-def test_a_long_log_goes_on_in_new_files(bucket, monkeypatch):
-    monkeypatch.setattr(event_files, "_LARGEST_UPLOAD", 1000)
+class Wordy(Plain):
+    def epoch_write(self, writer, step, group):
+        if group == "val":
+            writer.add_text("notes", "x" * 2**21, step)
+
+
+def test_a_long_log_goes_on_in_new_files(bucket):
     trainer = make(
-        model=Plain, root=None, logs=f"{bucket.url}/logs", storage_options=bucket.options
+        model=Wordy, root=None, logs=f"{bucket.url}/logs", storage_options=bucket.options
     )
     train(trainer, session_name="run", log_every_steps=1)
     logs = bucket.download("logs/run", "logs")

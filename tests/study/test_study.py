@@ -458,9 +458,8 @@ def test_a_failed_member_gets_its_error_and_its_point_cannot_be_best(caplog):
         None,
     ]
     assert [row["runs"] for row in study.summary()] == [1, 2] and study.best["width"] == 1
-    assert caplog.messages == [
-        "member lr=0.1,width=8,seed=0,fold=1 has failed: ZeroDivisionError: planted"
-    ]
+    (message,) = caplog.messages
+    assert "lr=0.1,width=8,seed=0,fold=1" in message and "ZeroDivisionError: planted" in message
     assert table(studied(grid=grid)) == table(studied(grid=grid, chkpt_dir=None))
 
 
