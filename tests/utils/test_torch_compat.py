@@ -317,6 +317,24 @@ def test_a_metrics_state_and_counters_carry_over():
     assert reduce(torch.tensor([1, 2])) == 3
 
 
+def test_whether_a_metric_holds_batches_and_was_computed():
+    metric = torchmetrics.MetricCollection([torchmetrics.SumMetric()])
+
+    def state():
+        return torch_compat.holds_batches(metric), torch_compat.was_computed(metric)
+
+    assert state() == (False, False)
+    metric.update(1.0)
+    assert state() == (True, False)
+    metric.compute()
+    assert state() == (True, True)
+    metric.update(2.0)
+    assert state() == (True, False)
+    metric.reset()
+    assert state() == (False, False)
+    assert not torch_compat.holds_batches(object())
+
+
 def test_an_unsynced_metric_exchanges_nothing():
     def twice(tensor, group):
         return [tensor, tensor]
