@@ -1,3 +1,4 @@
+import gc
 import logging
 import multiprocessing
 import os
@@ -62,6 +63,18 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     if config.getoption("pretend_device"):
         pretend_device.install()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the garbage collector off what is imported, since one pass over it takes a second."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.collect()
+        gc.freeze()
+        gc.enable()
 
 
 def pytest_generate_tests(metafunc):

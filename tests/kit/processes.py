@@ -1,5 +1,6 @@
 """Cheap child processes, forked from a server that has imported the slow packages once."""
 
+import gc
 import multiprocessing
 import os
 import socket
@@ -20,6 +21,7 @@ CONTEXT.set_forkserver_preload(
 
 
 def _child(device, function, args, kwargs):
+    gc.freeze()  # A collection would visit, and so copy, all that the server has imported.
     use_device(device)
     multiprocessing.set_start_method("fork", force=True)
     os.setpgid(0, 0)  # So that a test may signal the child's whole group.

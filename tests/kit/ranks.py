@@ -4,6 +4,7 @@ They are forked from a server that has imported torch once, so a launch takes un
 """
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import pickle
@@ -12,6 +13,7 @@ import tempfile
 import time
 import traceback
 import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -27,6 +29,9 @@ def rank():
 
 
 def _work(function, arguments, environment, out):
+    gc.freeze()  # A collection would visit, and so copy, all that the server has imported.
+    with suppress(AttributeError, OSError):  # On Linux. With few cores, it saves a tenth.
+        os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
     os.environ.update(environment)
     multiprocessing.set_start_method(None, force=True)  # For DataLoader's workers.
     warnings.simplefilter("error")
