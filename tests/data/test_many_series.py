@@ -12,6 +12,7 @@ from torch import nn
 
 from trainlib import ArrayDataset, Session, Study, Supervised, WindowDataset
 
+from kit.processes import CONTEXT
 from kit.trainers import quiet
 
 DAYS = pd.date_range("2024-01-01", periods=120)
@@ -216,8 +217,10 @@ def test_stored_arrays_are_read_as_they_are_needed(stored, monkeypatch):
     assert max(sizes) <= 32
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.parametrize("context", ["fork", CONTEXT], ids=["fork", "forkserver"])
 def test_workers_read_stored_arrays(stored, context):
+    """From a fork server, as after a spawn, a worker gets the data pickled and no open file."""
+
     def trained(data, **loading):
         torch.manual_seed(0)
         trainer = quiet(Supervised(nn.Linear(4, 1), nn.MSELoss()))

@@ -5,6 +5,8 @@ import json
 import os
 import shutil
 import threading
+from contextlib import chdir
+from functools import cache
 from pathlib import Path
 
 import pytest
@@ -65,6 +67,7 @@ def trained(kind=Stack, seed=0, settings=None, stop_at=None, **options):
     return weights(trainer.estimator), rows(trainer)
 
 
+@cache
 def alone(kind=Stack, **options):
     torch.manual_seed(0)
     trainer = trainer_of(kind())
@@ -78,6 +81,18 @@ def resumed(kind=Stack, settings=None):
 
 def stopped(kind=Stack, settings=None):
     return trained(kind, 0, settings, stop_at=7)
+
+
+@pytest.fixture(scope="module")
+def written_once(tmp_path_factory):
+    with chdir(directory := tmp_path_factory.mktemp("stopped")):
+        launch(2, stopped)
+    return directory / "chkpt"
+
+
+@pytest.fixture
+def stopped_on_two_ranks(written_once):
+    shutil.copytree(written_once, "chkpt")
 
 
 def newest():
@@ -99,8 +114,7 @@ def test_a_resume_on_as_many_ranks_is_exact(background):
 
 
 @pytest.mark.parametrize("size", [1, 3])
-def test_saved_on_two_ranks_it_resumes_on_others(size):
-    launch(2, stopped)
+def test_saved_on_two_ranks_it_resumes_on_others(size, stopped_on_two_ranks):
     results = launch(size, resumed) if size > 1 else [resumed()]
     assert_same(results, [alone()] * size, 1e-5)
 
@@ -112,8 +126,7 @@ def resumed_with(strategy):
 
 
 @pytest.mark.parametrize("strategy", ["auto", "fsdp"])
-def test_sharded_and_whole_checkpoints_resume_each_other(strategy):
-    launch(2, stopped)
+def test_sharded_and_whole_checkpoints_resume_each_other(strategy, stopped_on_two_ranks):
     assert_same(launch(2, resumed_with, strategy)[1], alone(), 1e-5)
     assert sorted(os.listdir(newest())) == ["manifest.json", "state.pt", "weights.pt"]
     later = launch(2, one_more_epoch)[1]
@@ -161,8 +174,7 @@ def test_the_files_and_how_they_become_a_plain_state_dict():
 
 
 @pytest.mark.parametrize("file", ["weights-1.bin", "state-0.bin"])
-def test_a_damaged_shard_is_found_by_whichever_rank_checks_it(file):
-    launch(2, stopped)
+def test_a_damaged_shard_is_found_by_whichever_rank_checks_it(file, stopped_on_two_ranks):
     content = bytearray((damaged := newest() / file).read_bytes())
     content[10] ^= 1
     damaged.write_bytes(content)

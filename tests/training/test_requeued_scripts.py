@@ -6,6 +6,7 @@ import random
 import shutil
 import signal
 import sys
+from functools import cache
 from itertools import count
 from pathlib import Path
 
@@ -54,12 +55,17 @@ BETWEEN = {
 }
 
 
+@cache
+def unbroken_calls(between):
+    return two_calls(root="unbroken", between=BETWEEN[between])
+
+
 @pytest.mark.parametrize("between", BETWEEN)
 @pytest.mark.parametrize("step", [10, 18, 22, 30])
 def test_a_call_that_stopped_early_is_not_run_again(between, step):
     with pytest.raises(Crash):
         two_calls(AtStep(step, crash), between=BETWEEN[between])
-    whole = two_calls(root="unbroken", between=BETWEEN[between])
+    whole = unbroken_calls(between)
     assert [(best, steps) for *_, best, steps in whole] == [(2, 16), (6, 32)]
     assert two_calls(between=BETWEEN[between]) == whole
 
