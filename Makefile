@@ -1,14 +1,24 @@
 PYTHON ?= python3
 BIN = .venv/bin
+# With bytecode kept, whatever the environment says, tests are collected in half the time.
+PYTEST = PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -n 2
+BY_FILE = --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-gpu gpu-report lint docs bench
+.PHONY: demo test test-fast bytecode test-gpu gpu-report lint docs bench
 
 demo: .venv/demo.done
 	$(BIN)/python examples/digits.py
 
-test: .venv/test.done
-	$(BIN)/python -m pytest -n 2 --dist loadfile
-	$(BIN)/python -m pytest -n 2 --pretend-device
+test: bytecode
+	$(PYTEST) $(BY_FILE)
+	$(PYTEST) --pretend-device
+
+test-fast: bytecode
+	$(PYTEST) $(BY_FILE) -m "not slow"
+
+# Written first, since a test that limits the size of files could leave some cut short.
+bytecode: .venv/test.done
+	$(BIN)/python -m compileall -q trainlib
 
 test-gpu: .venv/test.done
 	$(BIN)/python -m pytest -m gpu

@@ -3,6 +3,7 @@ import logging
 import multiprocessing
 import os
 import signal
+from collections import Counter
 
 import pytest
 import torch
@@ -17,6 +18,24 @@ torch.set_num_threads(1)
 # A job started in the background inherits an ignored SIGINT, which the trainer would respect.
 signal.signal(signal.SIGINT, signal.default_int_handler)
 signal.signal(signal.SIGHUP, signal.SIG_DFL)  # The same under nohup.
+
+
+# All tests whose paths start with one of these are marked slow.
+SLOW = (
+    "diagnostics/test_benchmark.py",
+    "differential/",
+    "distributed/",
+    "storage/",
+    "step/test_compile.py",
+    "callbacks/test_experiment_trackers.py",
+    "model/test_export_",
+    "training/test_requeued_scripts.py",
+    "test_docs.py",
+    "test_examples.py",
+    "test_install.py",
+    "test_recipes.py",
+    "test_typing.py",
+)
 
 
 @pytest.fixture(autouse=True)
@@ -93,9 +112,17 @@ def pytest_generate_tests(metafunc):
     metafunc.parametrize("device", params, indirect=True)
 
 
+@pytest.hookimpl(tryfirst=True)  # Before `-m` reads the marks.
 def pytest_collection_modifyitems(config, items):
     if config.getoption("pretend_device"):
         items[:] = [item for item in items if "device" in item.fixturenames]
+    for item in items:
+        if item.nodeid.removeprefix("tests/").startswith(SLOW):
+            item.add_marker("slow")
+    # Slow and long files go first, so that no worker is left alone with one at the end.
+    size = Counter(item.path for item in items)
+    slow = Counter(item.path for item in items if item.get_closest_marker("slow"))
+    items.sort(key=lambda item: (-slow[item.path] / size[item.path], -size[item.path], item.path))
 
 
 def pytest_runtest_setup(item):

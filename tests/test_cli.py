@@ -85,6 +85,7 @@ def test_plot_writes_a_picture_and_no_command_changes_a_session(runs, command):
     assert files_and_contents() == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pattern", "harm"),
     [
@@ -123,6 +124,7 @@ def test_the_work_is_linear_in_the_epochs(command, name):
     assert calls[1] < 4 * calls[0]
 
 
+@pytest.mark.slow
 def test_a_running_session_is_read_and_keeps_its_lock(command):
     seen = []
 
@@ -142,6 +144,7 @@ def die_in_step_10():
     train(make(AtStep(10, lambda _: os._exit(9))))
 
 
+@pytest.mark.slow
 def test_a_killed_run_is_not_listed_as_running(command):
     assert in_child(die_in_step_10) == 9
     assert [(each["state"], each["epoch"]) for each in command("ls", "--json")] == [("killed", 2)]
@@ -165,6 +168,7 @@ def test_mistakes_get_one_line(command):
     assert "no session in empty" in command("verify", "empty", status=2)
 
 
+@pytest.mark.slow
 def test_the_module_runs_as_a_command():
     done = subprocess.run([sys.executable, "-m", "trainlib", "ls"], capture_output=True, text=True)
     assert (done.returncode, done.stdout) == (2, "")

@@ -33,6 +33,7 @@ EXPECTED_FAILURES = {
 QUICK = {"max_epochs": 20, "lr": 0.02, "device": "cpu"}
 
 
+@pytest.mark.slow
 @parametrize_with_checks(
     [TrainlibClassifier(**QUICK), TrainlibRegressor(**QUICK)],
     expected_failed_checks=lambda estimator: EXPECTED_FAILURES,
@@ -60,6 +61,7 @@ def scaled(model):
     return make_pipeline(StandardScaler(), model)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
 @pytest.mark.parametrize("name", ["iris", "wine", "breast_cancer", "diabetes"])
 def test_it_is_as_accurate_as_scikit_learns_mlp(name):
@@ -74,6 +76,7 @@ def test_it_is_as_accurate_as_scikit_learns_mlp(name):
     assert ours > theirs - 0.02
 
 
+@pytest.mark.slow
 def test_frames_and_text_labels_survive_a_pickle_into_another_process():
     X, y = iris()
     model = TrainlibClassifier(random_state=0, **QUICK).fit(X, y)
@@ -120,6 +123,7 @@ def test_class_weights_move_the_prior_as_arithmetic_says(class_weight, share):
     assert model.predict_proba(X[:1])[0, 1] == pytest.approx(share, abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_search_in_two_jobs_over_the_modules_settings():
     X, y = iris()
     grid = {

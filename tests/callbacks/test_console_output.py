@@ -140,6 +140,7 @@ def test_the_bar_fits_and_leaves_only_the_lines(columns, monkeypatch):
     assert not [line for line in screen(text) if "%|" in line or "  loss " in line]
 
 
+@pytest.mark.slow
 def test_a_notebook_shows_the_bar_the_table_and_the_plot():
     cells = [
         "from kit.reported_runs import *; trainer = train(make(verbose=True))",

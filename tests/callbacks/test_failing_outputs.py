@@ -142,6 +142,7 @@ def test_a_mistake_in_epoch_write_raises(write, error):
         train(make(estimator=writing(write)))
 
 
+@pytest.mark.slow
 def test_a_broken_pipe_fails_neither_workers_nor_the_last_flush(caplog):
     reader, writer = os.pipe()
     os.close(reader)

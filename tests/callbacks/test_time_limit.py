@@ -29,5 +29,6 @@ def with_one_fast_clock():
     return trainer.step
 
 
+@pytest.mark.slow
 def test_all_ranks_stop_when_one_is_out_of_time():
     assert launch(2, with_one_fast_clock) == [3, 3]

@@ -237,6 +237,7 @@ def interrupted_twice():
     assert labels() == ["epoch-1", "epoch-2", "epoch-3"]
 
 
+@pytest.mark.slow
 @pytest.mark.devices("cpu")
 def test_a_second_interrupt_ends_the_write_and_the_next_call_repeats_it():
     assert in_child(interrupted_twice) == 0
@@ -253,6 +254,7 @@ def forking_during_writes():
         assert weights(trainer.estimator) == weights(expected.estimator)
 
 
+@pytest.mark.slow
 @pytest.mark.devices("cpu")
 def test_workers_that_are_forked_during_a_write_leave_it_whole():
     assert in_child(forking_during_writes) == 0

@@ -71,6 +71,7 @@ def killed_at(moment):
     run(**BUSY)
 
 
+@pytest.mark.slow
 def test_a_kill_before_any_file_operation_loses_nothing_that_was_committed():
     whole, reached = outcome(unbroken(model=Plain, **BUSY)), 0
     for moment in count():
@@ -98,6 +99,7 @@ def killed_in_a_file(size):
     run(AtEpoch(2, lambda _: limit_files(size)))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 1000, 9000])
 def test_a_kill_in_the_middle_of_a_file(size):
     assert in_child(killed_in_a_file, size) == -signal.SIGXFSZ
@@ -118,6 +120,7 @@ def out_of_room(size, epoch):
     assert labels()[-1] == "epoch-3"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("size", "epoch"), [(0, 2), (1000, 2), (9000, 2), (9000, 3)])
 def test_a_real_write_error_names_the_path_and_the_next_call_saves(size, epoch):
     assert in_child(out_of_room, size, epoch) == 0
@@ -140,6 +143,7 @@ def without_permission(directory):
     assert weights(trainer.estimator) == before
 
 
+@pytest.mark.slow
 def test_without_permission_the_error_names_the_path_and_checkpoints_still_load():
     with tempfile.TemporaryDirectory() as directory:  # Only its owner may enter tmp_path.
         assert in_child(without_permission, directory) == 0

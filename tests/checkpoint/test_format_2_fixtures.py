@@ -82,6 +82,7 @@ def test_its_weights_load(case, epoch, steps):
     torch.testing.assert_close(weights(trainer.estimator), by_hand(steps))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("case", "size"), [("frozen", 1), ("sharded", 1), ("sharded", 3)])
 def test_it_is_found_without_a_name_and_resumes_mid_epoch(case, size):
     shutil.copytree(FIXTURES / f"format-2-{case}", "chkpt/old")

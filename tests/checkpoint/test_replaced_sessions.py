@@ -33,6 +33,7 @@ def replace(seen, root="chkpt"):
     seen.update(contents())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("background", [True, False])
 def test_the_old_job_raises_and_changes_nothing(background):
     seen = {}
@@ -44,6 +45,7 @@ def test_the_old_job_raises_and_changes_nothing(background):
     assert seen and contents() == seen
 
 
+@pytest.mark.slow
 def test_a_job_with_no_checkpoints_leaves_the_new_logs_alone():
     seen = {}
     old = make(AtEpoch(1, lambda _: replace(seen, None)), root=None, logs="tblog")
@@ -51,6 +53,7 @@ def test_a_job_with_no_checkpoints_leaves_the_new_logs_alone():
     assert seen and contents() == seen
 
 
+@pytest.mark.slow
 def test_a_session_that_was_replaced_between_two_calls():
     seen, old = {}, train(make(logs="tblog"), **RUN)
     replace(seen)
@@ -99,6 +102,7 @@ def test_one_failed_listing_is_tried_again(fails_at, caplog):
     assert [json.loads(row)["epoch"] for row in rows] == [0, 1, 2, 3]
 
 
+@pytest.mark.slow
 def test_the_old_trainer_does_not_load_the_new_jobs_weights():
     old = make(logs="tblog")
     train(old, max_epochs=1, **RUN)

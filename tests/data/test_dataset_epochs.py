@@ -43,6 +43,7 @@ def read_by_epoch(field, loading, **options):
 FRESH = {"num_workers": 1, "persistent_workers": False, "multiprocessing_context": "fork"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps", [None, 2, 4])
 def test_workers_that_do_not_persist_see_what_a_hook_changes(steps):
     levels = read_by_epoch("level", FRESH, steps_per_epoch=steps)
@@ -51,10 +52,12 @@ def test_workers_that_do_not_persist_see_what_a_hook_changes(steps):
     assert not multiprocessing.active_children()
 
 
+@pytest.mark.slow
 def test_new_workers_go_on_in_the_same_order():
     assert read_by_epoch("x", FRESH, steps_per_epoch=2) == read_by_epoch("x", {}, steps_per_epoch=2)
 
 
+@pytest.mark.slow
 def test_new_workers_get_new_seeds():
     seeds = read_by_epoch("seed", FRESH)
     assert len({seeds[True, epoch][0] for epoch in range(3)}) == 3

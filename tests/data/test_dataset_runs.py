@@ -86,6 +86,7 @@ torch.distributed.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_no_stream_repeats_over_ranks_workers_and_epochs():
     Path("rank.py").write_text(RANK)
     ranks = [

@@ -140,6 +140,7 @@ def test_ten_groups_split_eight_and_two(shuffle):
     assert list(Counter(groups[ids(val)]).values()) == [10] * 2
 
 
+@pytest.mark.slow
 def test_a_split_is_the_same_in_a_new_process():
     code = (
         "from trainlib import SequenceDataset\n"

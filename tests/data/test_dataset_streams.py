@@ -168,6 +168,7 @@ def test_get_dataloaders_gives_the_batches_of_train():
     torch.testing.assert_close([*val] * 3, seen.evaluated)
 
 
+@pytest.mark.slow
 def test_no_random_stream_repeats():
     seen = train(numbers(0, 40).with_transform(noisy), dataloader_kwargs={"num_workers": 2})
     draws = [value for field in (1, 2, 3) for value in column(seen.trained, field)]
@@ -197,6 +198,7 @@ def every_source():
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("workers", "method"), [(1, "fork"), (3, "fork"), (2, "spawn")])
 @pytest.mark.filterwarnings("ignore:This DataLoader will create")
 def test_workers_change_no_batch(workers, method):
@@ -210,6 +212,7 @@ def test_workers_change_no_batch(workers, method):
     assert not multiprocessing.active_children()
 
 
+@pytest.mark.slow
 def test_persistent_workers_start_once():
     data = numbers(0, 40).with_transform(lambda item: (os.getpid(),))
     options = {"num_workers": 2, "worker_init_fn": lambda _: Path(f"{os.getpid()}.pid").touch()}
@@ -221,6 +224,7 @@ def test_persistent_workers_start_once():
     assert not multiprocessing.active_children()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["train_transform", "val_transform", "batch_map"])
 def test_an_error_leaves_no_worker_behind(where):
     def fail(value):
@@ -350,6 +354,7 @@ class Feed(IterableDataset):
         return batches()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "make",
     [

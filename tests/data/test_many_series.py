@@ -217,6 +217,7 @@ def test_stored_arrays_are_read_as_they_are_needed(stored, monkeypatch):
     assert max(sizes) <= 32
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("context", ["fork", CONTEXT], ids=["fork", "forkserver"])
 def test_workers_read_stored_arrays(stored, context):
     """From a fork server, as after a spawn, a worker gets the data pickled and no open file."""

@@ -124,6 +124,7 @@ def slowly(item):
     return item
 
 
+@pytest.mark.slow
 def test_workers_are_advised_for_items_that_are_slow_to_read():
     timings = timed(Convolution(), images().with_transform(slowly), batch_size=8, val_frac=0)
     assert timings.num_workers == min(2, len(os.sched_getaffinity(0)))
@@ -142,6 +143,7 @@ def on_ranks():
     return timings.fastest, timings.trials
 
 
+@pytest.mark.slow
 def test_all_ranks_get_the_same_advice():
     first, second = launch(2, on_ranks)
     assert first == second and [each["error"] for each in first[1]] == [None] * 3

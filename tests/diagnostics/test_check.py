@@ -238,6 +238,7 @@ def test_the_summary_has_layers_shapes_counts_optimizers_and_modes():
     assert "&lt;b&gt;" in report._repr_html_()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["check", "find_lr"])
 def test_a_rehearsal_between_two_calls_changes_nothing(method):
     def script(rehearses):
@@ -269,5 +270,6 @@ def checked_by_ranks():
     return found
 
 
+@pytest.mark.slow
 def test_ranks_rehearse_together():
     assert launch(2, checked_by_ranks) == [[], []]

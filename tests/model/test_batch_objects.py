@@ -145,6 +145,7 @@ def test_drop_last_leaves_items_out_of_training_alone():
     assert trainer.history[1]["train/loss"] == pytest.approx(2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dataset", "options"), LOADERS.values(), ids=LOADERS)
 def test_every_way_of_sampling(dataset, options):
     loader = DataLoader(dataset, collate_fn=pad_sequence, **options)

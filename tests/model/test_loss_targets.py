@@ -81,6 +81,7 @@ def test_and_so_is_one_in_a_metric(metric, device):
         quiet(Column(metric=metric)).evaluate(table())
 
 
+@pytest.mark.slow
 def test_also_after_a_single_item_in_a_later_call_and_with_compile():
     x, y = points(9)
     batches = [{"x": x[:1], "y": y[:1]}, {"x": x[1:], "y": y[1:]}]

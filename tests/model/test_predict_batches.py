@@ -37,6 +37,7 @@ def predicted_both_ways():
     return torch.cat(list(trainer.predict_batches(data, batch_size=4))), trainer.predict(data)
 
 
+@pytest.mark.slow
 def test_every_rank_gets_every_batch_in_order():
     for batched, whole in launch(2, predicted_both_ways):
         torch.testing.assert_close(batched, whole)

@@ -20,6 +20,7 @@ def comparable(end):
     return {k: v for k, v in flat.items() if ".ema.norm.running_" not in k and "val_ema/" not in k}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "how"), RESUMES)
 def test_it_resumes_to_the_recorded_end(name, how):
     end = resumed(name, how)

@@ -133,6 +133,7 @@ def test_no_group_is_in_two_of_a_members_parts(key):
     assert sorted(tests) == list(range(90))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("repeats", ["copies", "groups", "undeclared"])
 def test_on_noise_with_repeated_rows_the_score_is_chance(repeats):
     """Unless nothing says that they are repeats, which shows that the model can learn them."""
@@ -316,6 +317,7 @@ def killed_at(moment):
     studied(grid={"lr": [0.3]}, options={"max_epochs": 3, "stop_after_epochs": 1})
 
 
+@pytest.mark.slow
 def test_killed_at_any_moment_and_run_again_it_ends_with_the_same_table(caplog):
     settings = {"grid": {"lr": [0.3]}, "options": {"max_epochs": 3, "stop_after_epochs": 1}}
     expected = table(studied(chkpt_dir=None, **settings))
@@ -343,6 +345,7 @@ def killed_with_workers(path):
         studied(n_jobs=2, callbacks=[KillAt("lr=0.1,width=8,seed=0,fold=0", 5)])
 
 
+@pytest.mark.slow
 def test_workers_end_with_a_killed_study_and_the_next_run_goes_on(one_thread):
     child = start(killed_with_workers, os.environ["PYTHONPATH"])
     assert finish(child) == -signal.SIGKILL
@@ -381,6 +384,7 @@ class Reporting(Classifier):
         return {"mapped": self.is_mapped, "threads": torch.get_num_threads(), "pid": os.getpid()}
 
 
+@pytest.mark.slow
 def test_results_do_not_depend_on_the_jobs(one_thread):
     build = lambda width: Classifier(width)  # noqa: E731  As in a notebook, it has no name to import.
     in_jobs, alone = studied(build, n_jobs=2, seeds=2), studied(build, seeds=2, chkpt_dir=None)
@@ -388,6 +392,7 @@ def test_results_do_not_depend_on_the_jobs(one_thread):
     assert in_jobs.out_of_fold().equal(alone.out_of_fold())
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 def test_jobs_share_the_cores_and_map_large_tensors():
     data = ArrayDataset({**whole(items()), "wide": torch.ones(90, 10_000, dtype=torch.bfloat16)})
@@ -399,6 +404,7 @@ def test_jobs_share_the_cores_and_map_large_tensors():
         assert row["test/threads"] <= max(1, joblib.cpu_count() // 2)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("default::ResourceWarning")
 def test_on_a_dask_cluster(one_thread):
     distributed = pytest.importorskip("distributed")
@@ -418,12 +424,14 @@ def slot_beside(directory):
         os._exit(slot)
 
 
+@pytest.mark.slow
 def test_jobs_that_run_at_once_get_different_slots_for_their_gpus(tmp_path):
     with jobs.own_slot(tmp_path) as slot:
         assert (slot, in_child(slot_beside, tmp_path)) == (0, 1)
     assert in_child(slot_beside, tmp_path) == 0
 
 
+@pytest.mark.slow
 def test_in_a_bucket():
     with serving() as server:
         bucket = Bucket(server)

@@ -39,6 +39,7 @@ def expected(max_epochs=3):
     return outcome(unbroken(max_epochs=max_epochs))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", range(1, 13))
 def test_a_run_stopped_at_any_step_resumes_bit_equal_in_a_new_process(step):
     assert in_child(stopped_at, step) == 0
@@ -56,6 +57,7 @@ def test_a_run_stopped_after_every_step_goes_on_in_the_same_process(root):
     assert outcome(trainer) == expected()
 
 
+@pytest.mark.slow
 def test_two_epochs_in_each_of_three_processes_equal_six():
     assert in_child(train_until, 2) == 0
     script = f"from kit import devices, resumable_runs; devices.use_device({current_device()!r})\n"
@@ -136,6 +138,7 @@ def test_every_source_resumes_bit_equal(source, extra):
     assert outcome(resumed) == outcome(unbroken(dataset=SOURCES[source](), **options))
 
 
+@pytest.mark.slow
 def test_the_number_of_workers_may_change():
     train(make(AtStep(2)), dataloader_kwargs={"num_workers": 2})
     resume(AtStep(7))

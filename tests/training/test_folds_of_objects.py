@@ -137,6 +137,7 @@ def test_a_mask_that_the_script_sets_on_one_graph_is_a_change():
     assert len(names) == 2
 
 
+@pytest.mark.slow
 def test_another_process_finds_the_session():
     script = "from test_folds_of_objects import *; print(session_of([{'item': Graph(1)}]))"
     environment = child_environment(PYTHONHASHSEED="1")

@@ -85,6 +85,7 @@ def job(data, steps, name, callbacks=(), **options):
     return trainer
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", LOADERS)
 def test_a_resumed_loader_gives_the_unbroken_run(kind, caplog):
     whole = job(LOADERS[kind](Noisy()), 17, "whole")
@@ -169,6 +170,7 @@ def set_offset(worker):
     get_worker_info().dataset.offset = 10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["dataset", "loader"])
 def test_workers_see_a_dataset_that_a_hook_has_changed(kind):
     data = Level()

@@ -275,6 +275,7 @@ def run_until_killed(seed, moment, number):
     Path("result").write_bytes(pickle.dumps(random_script(seed, "chkpt", ticking())))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("TRAINLIB_TRIALS", 8))))
 def test_a_random_script_killed_at_random_is_the_unbroken_script(seed):
     draw, kills = random.Random(-seed), 0

@@ -283,6 +283,7 @@ def test_save_model_before_training_starts_the_session():
     assert weights(trainer.estimator) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("how", ["child", "in place"])
 def test_compiled_parts_are_saved_under_their_plain_keys(how):
     def compiled():
@@ -364,6 +365,7 @@ def logged_to_a_file():
     sys.stdout.flush()
 
 
+@pytest.mark.slow
 def test_output_sent_to_a_file_is_a_few_plain_lines_an_epoch():
     assert in_child(logged_to_a_file) == 0
     text = Path("log").read_bytes()

@@ -48,6 +48,7 @@ def signalled(number, where):
     train(make(model=Model), session_name="run", dataloader_kwargs=workers)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", SIGNALS)
 @pytest.mark.parametrize("where", ["training", "evaluation"])
 def test_a_signal_to_the_whole_group_saves_and_ends_as_it_would_have(number, where):
@@ -145,6 +146,7 @@ def test_a_metric_that_refuses_half_an_evaluation_does_not_cost_the_save():
     assert labels() == ["step-4"]
 
 
+@pytest.mark.slow
 def test_a_process_forked_during_training_can_be_terminated():
     context, codes = multiprocessing.get_context("fork"), []
 
@@ -180,6 +182,7 @@ def hold(pipe):
     train(make(AtStep(6, wait)), session_name="run", dataloader_kwargs={"num_workers": 1})
 
 
+@pytest.mark.slow
 def test_one_writer_at_a_time_and_a_kill_frees_the_lock():
     ours, theirs = CONTEXT.Pipe()
     writer = start(hold, theirs)
@@ -198,6 +201,7 @@ def test_one_writer_at_a_time_and_a_kill_frees_the_lock():
             os.killpg(writer.pid, signal.SIGKILL)
 
 
+@pytest.mark.slow
 def test_one_writer_within_a_process_too():
     def intrude(trainer):
         with torch.random.fork_rng(), pytest.raises(SessionError, match="another trainer"):
@@ -207,6 +211,7 @@ def test_one_writer_within_a_process_too():
     assert train(make(AtStep(6, intrude)), session_name="run").step == 12
 
 
+@pytest.mark.slow
 def test_a_backup_from_a_hook_does_not_free_the_lock_for_good():
     backup = AtEpoch(1, lambda trainer: shutil.copytree(trainer.session.chkpt_dir, "backup"))
     codes = []
@@ -228,6 +233,7 @@ def job(barrier, **options):
     train(trainer, max_epochs=1, **options)
 
 
+@pytest.mark.slow
 def test_eight_jobs_at_the_same_instant_get_eight_sessions():
     barrier = CONTEXT.Barrier(8)
     jobs = [start(job, barrier) for _ in range(8)]
@@ -235,6 +241,7 @@ def test_eight_jobs_at_the_same_instant_get_eight_sessions():
     assert [labels(name) for name in os.listdir("chkpt")] == [["epoch-1"]] * 8
 
 
+@pytest.mark.slow
 def test_of_jobs_with_one_name_just_one_gets_it():
     barrier = CONTEXT.Barrier(4)
     jobs = [start(job, barrier, session_name="run") for _ in range(4)]
@@ -251,6 +258,7 @@ def with_own_loader(number):
     make(AtStep(3, on_step), model=Plain).train(loader, named, session_name="run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", SIGNALS)
 def test_the_workers_of_the_users_loader_outlive_a_signal_to_the_group(number):
     assert in_child(with_own_loader, number) == (1 if number == signal.SIGINT else -number)
@@ -264,6 +272,7 @@ def after_training():
     assert multiprocessing.active_children() == []
 
 
+@pytest.mark.slow
 def test_persistent_workers_of_the_users_loader_end_with_the_call():
     assert in_child(after_training) == 0
 
@@ -272,6 +281,7 @@ def hung_up_twice():
     train(make(AtStep(6, send(signal.SIGHUP, signal.SIGHUP))), session_name="run")
 
 
+@pytest.mark.slow
 def test_a_hangup_from_both_the_terminal_and_the_shell_still_saves():
     assert in_child(hung_up_twice) == -signal.SIGHUP
     assert labels()[-1] == "step-6"

@@ -93,6 +93,7 @@ class FrozenBody(Pretrained):
         self.body.requires_grad_(False)
 
 
+@pytest.mark.slow
 @HOW
 @pytest.mark.parametrize(
     ("model", "change"),
@@ -499,6 +500,7 @@ def drop_trainers():
         assert [reference() for reference in trained_and_dropped(*callbacks)] == [None] * 4
 
 
+@pytest.mark.slow
 def test_a_dropped_trainer_frees_its_model_without_the_cycle_collector():
     # In a new interpreter, because what torch imports on first use leaves cycles too.
     script = "import test_state_survives as tests; tests.drop_trainers()"

@@ -56,6 +56,7 @@ def test_none_turns_it_off():
     assert not logged(One(), values(*range(60)), batch_size=1, log_every_steps=None)[0]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("step", [2, 3, 4, 6, 7, 9])
 @pytest.mark.parametrize("action", [Trainer.stop, crash])
 def test_tensorboard_has_the_unbroken_curve_after_a_resume(step, action):
@@ -79,6 +80,7 @@ def points_of_ranks():
     return [{k: v for k, v in point.items() if "second" not in k} for point in points]
 
 
+@pytest.mark.slow
 def test_two_ranks_log_what_one_does():
     alone = points_of_ranks()
     assert len(alone) == 3

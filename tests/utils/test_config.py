@@ -131,6 +131,7 @@ print(trainer.evaluate(new)["loss"], session.history.best_epoch, session.classes
 """
 
 
+@pytest.mark.slow
 def test_a_model_is_rebuilt_from_its_session_in_a_new_process_and_reads_a_new_file():
     frame = pd.DataFrame({"a": np.arange(30.0), "b": 1.0, "kind": ["ant", "bee", "cat"] * 10})
     dataset = ArrayDataset.from_frame(frame, inputs=["b", "a"], labels="kind")

@@ -59,6 +59,7 @@ def test_each_function_has_a_test_here():
     assert [name for name in names if f"torch_compat.{name}(" not in text] == []
 
 
+@pytest.mark.slow
 def test_trainlib_imports_on_a_torch_that_has_lost_the_private_names():
     script = """
 import sys, torch, torch.distributed as dist
@@ -188,6 +189,7 @@ def test_a_function_is_labelled_only_while_the_profiler_runs():
     assert [event.name for event in profile.events()] == ["doubling"]
 
 
+@pytest.mark.slow
 def test_dynamo_takes_the_settings_and_raises_the_errors():
     def branching(x):
         return x if x.sum() > 0 else -x
@@ -196,6 +198,7 @@ def test_dynamo_takes_the_settings_and_raises_the_errors():
         torch.compile(branching, fullgraph=True, backend="eager")(torch.ones(1))
 
 
+@pytest.mark.slow
 def test_inductor_takes_options():
     def backend(graph, inputs):
         with pytest.raises(RuntimeError, match="no_such_option"):
@@ -259,6 +262,7 @@ def test_a_state_dicts_module_versions_reach_load_state_dict():
         norm.load_state_dict(state)
 
 
+@pytest.mark.slow
 def test_persistent_workers_are_killed():
     loader, before = (
         DataLoader(range(9), num_workers=1, persistent_workers=True),
@@ -270,6 +274,7 @@ def test_persistent_workers_are_killed():
     assert len(multiprocessing.active_children()) == len(before)
 
 
+@pytest.mark.slow
 def test_a_loader_is_copied_with_another_collate_function():
     loader = DataLoader(range(3), 2, num_workers=1, persistent_workers=True, collate_fn=list)
     assert list(loader) == [[0, 1], [2]]
