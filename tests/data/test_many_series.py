@@ -10,7 +10,10 @@ import pytest
 import torch
 from torch import nn
 
-from trainlib import ArrayDataset, Session, Study, Supervised, Trainer, WindowDataset
+from trainlib import ArrayDataset, Session, Study, Supervised, WindowDataset
+
+from kit.processes import CONTEXT
+from kit.trainers import quiet
 
 DAYS = pd.date_range("2024-01-01", periods=120)
 
@@ -214,13 +217,14 @@ def test_stored_arrays_are_read_as_they_are_needed(stored, monkeypatch):
     assert max(sizes) <= 32
 
 
-@pytest.mark.parametrize("context", ["fork", "spawn"])
+@pytest.mark.slow
+@pytest.mark.parametrize("context", ["fork", CONTEXT], ids=["fork", "forkserver"])
 def test_workers_read_stored_arrays(stored, context):
+    """From a fork server, as after a spawn, a worker gets the data pickled and no open file."""
+
     def trained(data, **loading):
         torch.manual_seed(0)
-        trainer = Trainer(
-            Supervised(nn.Linear(4, 1), nn.MSELoss()), "cpu", None, None, verbose=False
-        )
+        trainer = quiet(Supervised(nn.Linear(4, 1), nn.MSELoss()))
         trainer.train(data, batch_size=8, max_epochs=2, val_frac=0, dataloader_kwargs=loading)
         return trainer.history["train/loss"][1:]
 
