@@ -48,7 +48,7 @@ def say(text: str, stream: TextIO | None = None) -> None:
 
 
 class ProgressBar:
-    """One line that is redrawn in place, and leaves nothing when it is closed."""
+    """One line that is redrawn in place."""
 
     def __init__(
         self, show: Callable[[str], object] = lambda text: write(text, sys.stdout)
@@ -69,9 +69,11 @@ class ProgressBar:
         self._bar.ncols, self._bar.n, self._bar.desc = width, share or 0.0, text
         self._bar.refresh()
 
-    def close(self) -> None:
+    def close(self, leave: bool = False) -> None:
+        """Erase it, or with `leave` let its last state stay as a line."""
         if (bar := self._bar) is not None:
             _bars[:] = [each for each in _bars if each is not bar]  # tqdm compares by position.
+            bar.leave = leave
             bar.close()
             self._bar = None
 

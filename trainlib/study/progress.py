@@ -33,7 +33,7 @@ class Progress:
             yield
         finally:
             if self._bar is not None:
-                self._bar.close()
+                self._bar.close(leave=True)
 
     def add(self, member: Member, outcome: Outcome) -> None:
         self._done += 1
