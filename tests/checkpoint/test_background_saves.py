@@ -14,12 +14,12 @@ import torch
 from torch import nn
 
 from trainlib import Callback, CheckpointError
-from trainlib.checkpoint import background
+from trainlib.distributed import background_save as background
 
-from kit.callbacks import AtStep, Crash, Scores, crash
+from kit.callbacks import AtStep, Crash, Scores, crash, hooks
 from kit.files import labels, saved
 from kit.processes import in_child
-from kit.resumable_runs import Net, Plain, make, outcome, resume, train, unbroken, weights
+from kit.resumable_runs import Net, Plain, data, make, outcome, resume, train, unbroken, weights
 
 pytestmark = pytest.mark.usefixtures("device")
 
@@ -302,3 +302,21 @@ def test_free_memory_respects_a_containers_limit(tmp_path, files, free):
 def test_wrong_settings_are_refused(given, error, message):
     with pytest.raises(error, match=message):
         make(**given)
+
+
+def test_a_failed_save_does_not_count_as_saved(monkeypatch):
+    gate = Gate(monkeypatch, FULL)
+    trainer = make(hooks(on_train_start=lambda own: own.step and own.stop()), model=Plain)
+
+    def crash_after_epoch_1(batch):
+        if trainer.epoch and not gate.opened.is_set():
+            gate.open()
+            raise Crash
+        return {"x": batch[0], "y": batch[1]}
+
+    options = {"val_frac": 0, "max_epochs": 2, "session_name": "run"}
+    with pytest.raises(Crash):
+        trainer.train(data(), crash_after_epoch_1, **options)
+    assert labels() == []
+    trainer.train(data(), crash_after_epoch_1, **options)  # It stops before its first step.
+    assert labels() == ["epoch-1"]

@@ -18,7 +18,7 @@ import pytest
 import torch
 
 from trainlib import CheckpointError, SessionError
-from trainlib.checkpoint import local
+from trainlib.storage import local
 
 from kit.callbacks import AtEpoch, AtStep, Scores
 from kit.files import files_and_contents, flip, labels, saved

@@ -107,7 +107,7 @@ def test_ties_that_rounding_breaks_in_a_pooled_score_are_no_problem():
 @pytest.mark.parametrize(
     "loss",
     [
-        lambda self, x, y: F.cross_entropy(self(x), y, reduction="none").sum(),
+        lambda self, x, y: F.cross_entropy(self(x), y, reduction="none").mul(3).sum(),
         lambda self, x, y: F.cross_entropy(self(x), y, torch.tensor([1.0, 30])),
     ],
 )

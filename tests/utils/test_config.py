@@ -213,7 +213,7 @@ def test_long_evaluations_predictions_and_saves_show_their_progress(capsys, monk
     trainer.predict(data())
     assert "left" not in capsys.readouterr().out.partition("epoch 1")[2]
     hours = itertools.count(step=3600)  # Each look at the clock finds an hour gone.
-    monkeypatch.setattr("trainlib.callbacks.console_meter.monotonic", lambda: next(hours))
+    monkeypatch.setattr("trainlib.callbacks.console_progress.monotonic", lambda: next(hours))
     train(trainer, max_epochs=2)
     torch.testing.assert_close(trainer.predict(data(), batch_size=20), trainer.predict(data()))
     printed = capsys.readouterr().out
