@@ -1,7 +1,7 @@
 """Every private name of torch and torchmetrics that trainlib uses.
 
 Each is looked up inside a function, so a torch that has lost one can still import trainlib and use
-the features that do not need it. tests/test_torch_compat.py tests each function on its own.
+the features that do not need it. tests/utils/test_torch_compat.py tests each function on its own.
 """
 
 import copy
