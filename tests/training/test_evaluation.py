@@ -114,7 +114,7 @@ def scripted(*scores, **settings):
     estimator.register_buffer("epoch", torch.zeros(()))
     estimator.epoch_step = lambda: estimator.epoch.add_(1)
     script = hooks(on_evaluate=lambda t, row: row.update(score=(-9, *scores)[row["epoch"]]))
-    return quiet(estimator, chkpt_dir="chkpt", callbacks=[script], **settings)
+    return quiet(estimator, callbacks=[script], **{"chkpt_dir": "chkpt", **settings})
 
 
 def test_nan_never_improves_and_epoch_0_is_never_best():
