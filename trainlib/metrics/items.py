@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -17,7 +18,7 @@ def selected(value: Any, order: Sequence[int], items: int) -> Any:
     """A batch of these items of another, which has `items` in all."""
     if isinstance(value, Tensor) and value.ndim:
         if value.layout is torch.strided and not value.is_nested and len(value) == items:
-            return value[list(order)]
+            return value[torch.from_numpy(np.asarray(order, np.int64))]
     elif type(value) is list and len(value) == items:
         return [value[index] for index in order]
     elif value is None or isinstance(value, Tensor | bool | int | float | str):

@@ -89,6 +89,8 @@ class BatchWeigher:
             microbatches = _with_corrections(microbatches, self._device)
         if self._items_are_total and items:
             return microbatches, items
+        if len(microbatches) == 1 == self._comm.world_size and microbatches[0].weight:
+            return microbatches, microbatches[0].weight  # The usual step, which has nothing to add.
         if total := self._total_weight(microbatches):
             return microbatches, total
         # As in a loop of one's own, a batch with no items makes a step: DP-SGD must add its noise.

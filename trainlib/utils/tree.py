@@ -11,11 +11,12 @@ import torch
 from torch import Tensor, nn
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
+_USUAL_LEAVES = frozenset({Tensor, int, float, str, bool, type(None)})
 
 
 def children(value: Any) -> dict[Any, Any] | None:
     """A container's contents by key, position or field name; None for a leaf."""
-    if isinstance(value, Tensor):
+    if type(value) in _USUAL_LEAVES or isinstance(value, Tensor):
         return None
     if isinstance(value, Mapping):
         return dict(value)
