@@ -231,6 +231,13 @@ def test_a_script_that_saves_before_it_trains_is_resumed():
     assert outcome(resumed) == outcome(train(make(root=None)))
 
 
+def test_an_attribute_that_load_model_puts_back_is_no_other_setting():
+    trainer = train(make(SCORES), monitor="score", max_epochs=3)
+    trainer.load_model("best")
+    assert trainer.estimator.gain == 0.9**2
+    assert train(trainer, monitor="score", max_epochs=3).epoch == 3
+
+
 def random_script(seed, root, *callbacks):
     """One to three calls, with options and changes between them drawn from `seed`."""
     draw = random.Random(seed)
@@ -241,9 +248,8 @@ def random_script(seed, root, *callbacks):
         more_epochs, more_steps = draw.randint(1, 4), draw.randint(2, 14)
         by_epochs = {"max_epochs": trainer.epoch + more_epochs}
         by_steps = {"max_epochs": None, "max_steps": trainer.step + more_steps}
-        train(
-            trainer,
-            data(30, draw.randint(0, 1)),
+        dataset = data(30, draw.randint(0, 1))
+        options = dict(
             **draw.choice([by_epochs, by_steps]),
             lr=draw.choice([0.02, 0.005, None]),
             monitor="score",
@@ -254,6 +260,10 @@ def random_script(seed, root, *callbacks):
             session_name="run",
             resume_latest=True,
         )
+        try:
+            train(trainer, dataset, **options)
+        except SessionError as error:  # Its patience had run out before it began.
+            assert "would train nothing" in str(error)
         draw.choice(list(BETWEEN.values())[2:6])(trainer)
     return outcome(trainer)
 

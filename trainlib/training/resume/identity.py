@@ -77,9 +77,9 @@ class Definition:
         try:
             yield
         finally:
-            _changed.pop(self._estimator, None)
+            pairs = _changed.pop(self._estimator, {})
             before, after = self._at_start, self._described()
-            pairs = {path: (after.get(path), before.get(path)) for path in before | after}
+            pairs |= {path: (after.get(path), before.get(path)) for path in before | after}
             _changed[self._estimator] = {k: v for k, v in pairs.items() if v[0] != v[1]}
 
 

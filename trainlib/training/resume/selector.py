@@ -1,7 +1,7 @@
 """Which session a trainer works on, and the trainer's methods that need not have one yet."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import replace
 from numbers import Integral
 from typing import Any
@@ -275,7 +275,9 @@ class SessionSelector:
             )
         runner = self._runner
         weights = current.weights if current else ModuleWeights(runner.estimator, runner.strategy)
-        with self._provenance.changing():
+        # What `set_extra_state` puts back was trained, and is no setting of the script's.
+        settings_kept = Definition(runner.estimator, ()).kept() if current else nullcontext()
+        with settings_kept, self._provenance.changing():
             weights.load_state_dict(files[file])
             self._provenance.provenance = self._provenance_of(epoch, source)
 
