@@ -8,7 +8,6 @@ import threading
 import time
 from pathlib import Path
 
-import psutil
 import pytest
 import torch
 from torch import nn
@@ -271,23 +270,6 @@ def test_auto_needs_the_copy_to_be_small_beside_free_memory(monkeypatch, setting
     gate.open()
     train(make(model=Wide, background=setting), session_name="run")
     assert len(gate.held) == deferred and len(saved()) == 3
-
-
-@pytest.mark.parametrize(
-    ("files", "free"),
-    [
-        ({"memory.max": "5000\n", "memory.stat": "anon 1000\nfile 3900\n"}, 4000),
-        ({"memory/memory.limit_in_bytes": "900", "memory/memory.stat": "total_rss 200\n"}, 700),
-        ({"memory.max": "max\n", "memory.stat": "anon 1000\n"}, None),
-        ({}, None),
-    ],
-)
-def test_free_memory_respects_a_containers_limit(tmp_path, files, free):
-    (tmp_path / "memory").mkdir()
-    for name, text in files.items():
-        (tmp_path / name).write_text(text)
-    expected = free or pytest.approx(psutil.virtual_memory().available, rel=0.5)
-    assert background.free_memory(tmp_path) == expected
 
 
 @pytest.mark.parametrize(

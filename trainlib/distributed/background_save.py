@@ -2,7 +2,7 @@
 
 import threading
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -11,15 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainlib.distributed.groups import release_groups_held_by
 from trainlib.utils.background import BackgroundQueue
 
 _SMALL_COPY = 64 * 2**20
 _SMALLEST_BUFFER = 2**16  # The allocator itself reuses smaller ones.
-# The files that hold a container's limit and its use of memory, in cgroups version 2 and 1.
-_CGROUP_FILES = (
-    ("memory.max", "memory.stat", "anon"),
-    ("memory/memory.limit_in_bytes", "memory/memory.stat", "total_rss"),
-)
+# By controller, in cgroups version 2 and 1: the file with the limit, and the statistic of its use.
+_CGROUP_FILES = {"": ("memory.max", "anon"), "memory": ("memory.limit_in_bytes", "total_rss")}
 
 
 class HostBuffers:
@@ -74,16 +72,27 @@ class HostBuffers:
         return buffer.view(tensor.dtype).as_strided(tensor.shape, strides).copy_(tensor)
 
 
-def free_memory(cgroup: Path = Path("/sys/fs/cgroup")) -> int:
-    """In bytes. In a container it is the container's limit that counts, not the machine's."""
+def free_memory(root: Path = Path("/")) -> int:
+    """Return the bytes left under the machine's limit, and that of a container or a SLURM job."""
     import psutil  # Here, because only large models need it.
 
     free = int(psutil.virtual_memory().available)
-    for limit, statistics, field in _CGROUP_FILES:
-        with suppress(OSError, ValueError, KeyError):  # There is none, or it has no limit.
-            used = dict(map(str.split, (cgroup / statistics).read_text().splitlines()))[field]
-            free = min(free, int((cgroup / limit).read_text()) - int(used))
+    for directory, limit, field in _memory_cgroups(root):
+        with suppress(OSError, ValueError, KeyError):  # It is not mounted, or has no limit.
+            used = dict(map(str.split, (directory / "memory.stat").read_text().splitlines()))[field]
+            free = min(free, int((directory / limit).read_text()) - int(used))
     return free
+
+
+def _memory_cgroups(root: Path) -> Iterator[tuple[Path, str, str]]:
+    """Yield this process's cgroups and all above them, since any of those may have the limit."""
+    listing = root / "proc/self/cgroup"
+    for line in listing.read_text().splitlines() if listing.exists() else ():
+        _, controllers, own = line.split(":", 2)
+        for controller in _CGROUP_FILES.keys() & controllers.split(","):
+            for each in Path(own), *Path(own).parents:
+                directory = root / "sys/fs/cgroup" / controller / each.relative_to("/")
+                yield directory, *_CGROUP_FILES[controller]
 
 
 class _Cancelled(KeyboardInterrupt):
@@ -121,6 +130,7 @@ class BackgroundWrite:
         try:
             write(self._advance)
         except BaseException as error:
+            release_groups_held_by(error)
             self.error = error
             on_failure()
         finally:

@@ -1,28 +1,35 @@
-"""Communication between the ranks of a run, and joining the process group."""
+"""Communication between the ranks of a run.
+
+Every wait is a collective. So it ends at once if another rank dies, since its sockets close, and at
+the process group's timeout if that rank is frozen or out of reach.
+"""
 
 from __future__ import annotations
 
-import atexit
 import gc
 import logging
 import os
-import sys
+import threading
 import time
-import traceback
-import uuid
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainlib.distributed.groups import (
+    GroupName,
+    close_groups,
+    process_group,
+    release_groups_held_by,
+    start_default_group,
+)
 from trainlib.distributed.guard import CollectiveGuard
-from trainlib.distributed.mailbox import CLOSED, Mailbox, StoreMailbox
+from trainlib.distributed.watchdog import watching_signals
 from trainlib.errors import logger
 from trainlib.utils import torch_compat
 from trainlib.utils.plain import raw_bytes
@@ -30,7 +37,9 @@ from trainlib.utils.plain import raw_bytes
 T = TypeVar("T")
 
 _GRACE_SECONDS = 1.0
+_HEARTBEAT_SECONDS = 0.5
 _MOST_SENT_DIRECTLY = 4096
+_CLOSED = "closed"  # The key that is set in the store when a rank has failed.
 
 
 class Communicator:
@@ -73,11 +82,20 @@ class Communicator:
         """Every rank's value on the main rank, and an empty list on the others."""
         return [value]
 
-    def mailbox(self, name: str) -> Mailbox:
-        return Mailbox()
+    def in_background(self, check: Callable[[], None]) -> Communicator:
+        """A communicator for one other thread. It calls `check` while it waits for a long task."""
+        return self
+
+    def long_task(self) -> AbstractContextManager[None]:
+        """A block with no collectives that may outlast the group's timeout. All leave together."""
+        return nullcontext()
+
+    def interruptible(self) -> AbstractContextManager[None]:
+        """A block in which a second signal ends the process, even inside a collective."""
+        return nullcontext()
 
     def on_main(self, action: Callable[[], T]) -> T:
-        """Run `action` on the main rank. Every rank gets its result, or its exception."""
+        """Run `action` on the main rank, as a long task. All get its result, or its exception."""
         return action()
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
@@ -100,7 +118,7 @@ def connect(device: torch.device) -> Communicator:
     if device.type != "cpu":  # For good, since NCCL uses the current device in the script too.
         torch.accelerator.set_device_index(device)
     if not dist.is_initialized():
-        _start_group(device)
+        start_default_group(device)
     return GroupCommunicator()
 
 
@@ -113,11 +131,100 @@ def _warn_of_separate_tasks() -> None:
         )
 
 
-class GroupCommunicator(Communicator):
+class _HostCommunicator(Communicator):
+    """The collectives of plain values, over one gloo group."""
+
+    def __init__(self, check: Callable[[], None] = lambda: None) -> None:
+        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        self._check = check
+
+    def _host_group(self) -> Any:
+        """Return the group for the next collective."""
+        raise NotImplementedError
+
+    def all_reduce(self, values: Sequence[float]) -> Sequence[float]:
+        return self.start_all_reduce(values)()
+
+    def start_all_reduce(self, values: Sequence[float]) -> Callable[[], Sequence[float]]:
+        return _start_sum(values, self._host_group())
+
+    def all_gather(self, value: T) -> list[T]:
+        values = [value] * self.world_size
+        dist.all_gather_object(values, value, group=self._host_group())
+        return values
+
+    def gather(self, value: T) -> list[T]:
+        values = [value] * self.world_size if self.is_main else None
+        dist.gather_object(value, values, dst=0, group=self._host_group())
+        return values or []
+
+    @contextmanager
+    def long_task(self) -> Iterator[None]:
+        # The ranks count those that are busy, over and over. For a busy one, a thread answers.
+        group, is_done = self._host_group(), threading.Event()
+
+        def beat(group: Any) -> None:
+            with suppress(RuntimeError):  # A rank has died, as the next count will find too.
+                while not is_done.wait(_HEARTBEAT_SECONDS):
+                    _start_sum([1], group)()
+
+        heartbeat = threading.Thread(target=beat, args=(group,), daemon=True)
+        heartbeat.start()
+        try:
+            yield
+        finally:
+            is_done.set()
+            heartbeat.join()
+        while _start_sum([0], group)()[0]:
+            self._check()
+
+    def on_main(self, action: Callable[[], T]) -> T:
+        message: list[Any] = [None, None]
+        with self.long_task():
+            try:
+                message[0] = action() if self.is_main else None
+            except Exception as error:
+                message[1] = error
+        result, failure = message
+        dist.broadcast_object_list(message, src=0, group=self._host_group())
+        if not self.is_main:
+            result, failure = message
+        if failure is not None:
+            raise failure
+        return result  # type: ignore[no-any-return]
+
+
+def _start_sum(values: Sequence[float], group: Any) -> Callable[[], Sequence[float]]:
+    if group.size() * len(values) <= _MOST_SENT_DIRECTLY:
+        # One round of messages, where gloo's all-reduce goes twice round a ring.
+        sent = np.array([values] * group.size(), np.float64)
+        received = np.empty_like(sent)
+        tensors = torch.from_numpy(received), torch.from_numpy(sent)
+        work = dist.all_to_all_single(*tensors, group=group, async_op=True)
+    else:
+        received = np.array([values], np.float64)
+        work = dist.all_reduce(torch.from_numpy(received), group=group, async_op=True)
+
+    def wait() -> list[float]:
+        work.wait()
+        sums: list[float] = received.sum(0).tolist()
+        return sums
+
+    return wait
+
+
+class _BackgroundCommunicator(_HostCommunicator):
+    """Has a group of its own, since collectives are paired by their order alone."""
+
+    def _host_group(self) -> Any:
+        return process_group("background")
+
+
+class GroupCommunicator(_HostCommunicator):
     """Communicates in process groups of its own, so the default one stays as the user left it."""
 
     def __init__(self) -> None:
-        self.rank, self.world_size = dist.get_rank(), dist.get_world_size()
+        super().__init__()
         self.guard = CollectiveGuard(self._serve_others, partial(process_group, "host"))
         logger.addFilter(_from_main)
 
@@ -139,70 +246,25 @@ class GroupCommunicator(Communicator):
 
         return start_of(self.data_rank), start_of(self.data_rank + 1)
 
-    def all_reduce(self, values: Sequence[float]) -> Sequence[float]:
-        return self.start_all_reduce(values)()
+    def in_background(self, check: Callable[[], None]) -> Communicator:
+        return _BackgroundCommunicator(check)
 
-    def start_all_reduce(self, values: Sequence[float]) -> Callable[[], Sequence[float]]:
-        group = self._host_group()
-        if self.world_size * len(values) <= _MOST_SENT_DIRECTLY:
-            # One round of messages, where gloo's all-reduce goes twice round a ring.
-            sent = np.array([values] * self.world_size, np.float64)
-            received = np.empty_like(sent)
-            tensors = torch.from_numpy(received), torch.from_numpy(sent)
-            work = dist.all_to_all_single(*tensors, group=group, async_op=True)
-        else:
-            received = np.array([values], np.float64)
-            work = dist.all_reduce(torch.from_numpy(received), group=group, async_op=True)
-
-        def wait() -> list[float]:
-            work.wait()
-            sums: list[float] = received.sum(0).tolist()
-            return sums
-
-        return wait
-
-    def all_gather(self, value: T) -> list[T]:
-        values = [value] * self.world_size
-        dist.all_gather_object(values, value, group=self._host_group())
-        return values
-
-    def gather(self, value: T) -> list[T]:
-        values = [value] * self.world_size if self.is_main else None
-        dist.gather_object(value, values, dst=0, group=self._host_group())
-        return values or []
-
-    def mailbox(self, name: str) -> Mailbox:
-        return StoreMailbox(process_group("host").get_group_store(), name, self.rank)
-
-    def on_main(self, action: Callable[[], T]) -> T:
-        message: list[Any] = [None, None]
-        if self.is_main:
-            try:
-                message[0] = action()
-            except Exception as error:
-                message[1] = error
-        result, failure = message
-        dist.broadcast_object_list(message, src=0, group=self._host_group())
-        if not self.is_main:
-            result, failure = message
-        if failure is not None:
-            raise failure
-        return result  # type: ignore[no-any-return]
+    def interruptible(self) -> AbstractContextManager[None]:
+        return watching_signals()
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
         self._host_group()
-        by_group: dict[str, list[Tensor]] = {}
+        by_group: dict[GroupName, list[Tensor]] = {}
         for tensor in tensors:
-            name = "host" if tensor.is_cpu else "device"
+            name: GroupName = "host" if tensor.is_cpu else "device"
             by_group.setdefault(name, []).append(_as_bytes(tensor.detach()))
         for name, some in by_group.items():
             torch_compat.broadcast_coalesced(some, process_group(name))
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        # Making a group is a collective itself, so both are made while all ranks are here.
+        # Making the groups is a collective itself, so they are made while all ranks are here.
         process_group("host")
-        process_group("device")
         try:
             with self.guard.watching():
                 yield
@@ -218,22 +280,18 @@ class GroupCommunicator(Communicator):
         with suppress(RuntimeError):  # The store may have died with its host.
             cause = f"Process {self.rank} failed first, with {type(error).__name__}: {error}"
             first = store.compare_set("cause", "", cause.encode(errors="replace")).decode()
-            if store.check([CLOSED]):
+            if store.check([_CLOSED]):
                 error.add_note(first)
             # If all are about to raise this same error, closing now would give them another.
             store.add("failed", 1)
             deadline = time.monotonic() + _GRACE_SECONDS
             while store.add("failed", 0) < self.world_size and time.monotonic() < deadline:
-                if store.check([CLOSED]):
+                if store.check([_CLOSED]):
                     break
                 time.sleep(0.005)
-            store.set(CLOSED, "")
-        _close_groups()
-        # A socket closes with the last reference to its group, and frames hold some.
-        link: BaseException | None = error
-        while link is not None:
-            traceback.clear_frames(link.__traceback__)
-            link = link.__context__
+            store.set(_CLOSED, "")
+        close_groups()
+        release_groups_held_by(error)
         gc.collect()
 
 
@@ -246,60 +304,3 @@ def _as_bytes(tensor: Tensor) -> Tensor:
 
 def _from_main(record: logging.LogRecord) -> bool:
     return not dist.is_initialized() or dist.get_rank() == 0
-
-
-# trainlib's groups for each default group, because the user may destroy theirs and make another.
-_groups: WeakKeyDictionary[Any, dict[str, Any]] = WeakKeyDictionary()
-
-
-def process_group(name: str) -> Any:
-    """The group "device", for gradients, or "host", which is on gloo and never waits for a GPU."""
-    groups = _groups.setdefault(dist.group.WORLD, {})
-    if name not in groups:
-        backend = "gloo" if name == "host" else None
-        groups[name] = dist.new_group(backend=backend, timeout=torch_compat.chosen_timeout())
-    return groups[name]
-
-
-def _close_groups() -> None:
-    for group in _groups.pop(dist.group.WORLD, {}).values():
-        if "nccl" in dist.get_backend(group):
-            group.abort()  # An orderly end would wait for reductions that can never finish.
-        dist.destroy_process_group(group)
-
-
-def _start_group(device: torch.device) -> None:
-    store, rank, size = next(dist.rendezvous("env://"))
-    # torchrun's store outlives a restart, and still holds the dead workers' addresses.
-    prefix = _agree_on_prefix(dist.PrefixStore("trainlib", store), rank, size)
-    dist.init_process_group(
-        dist.get_default_backend_for_device(device),
-        store=dist.PrefixStore(prefix, store),
-        rank=rank,
-        world_size=size,
-    )
-    atexit.register(_end_group)
-
-
-def _agree_on_prefix(store: dist.Store, rank: int, size: int) -> str:
-    """A key prefix for this launch alone. torchrun's restart count may differ between nodes."""
-    own = uuid.uuid4().hex
-    if rank:
-        store.set(f"asks/{rank}", own)
-        name = store.get(f"answer/{own}").decode()
-        store.set(f"{name}/heard/{rank}", "")
-        return name
-    waiting = list(range(1, size))
-    while waiting := [other for other in waiting if not store.check([f"{own}/heard/{other}"])]:
-        # The key may hold a dead worker's id, so keep answering until the new one has heard.
-        for other in waiting:
-            store.set(f"answer/{store.get(f'asks/{other}').decode()}", own)
-        time.sleep(0.01)
-    return own
-
-
-def _end_group() -> None:
-    _groups.clear()
-    # After an uncaught exception, the others may never join an orderly end.
-    if dist.is_initialized() and not hasattr(sys, "last_value"):
-        dist.destroy_process_group()

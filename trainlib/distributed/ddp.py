@@ -13,7 +13,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
-from trainlib.distributed.comm import process_group
+from trainlib.distributed.groups import process_group
 from trainlib.distributed.strategy import (
     DataParallelStrategy,
     GradientReducer,
@@ -22,6 +22,7 @@ from trainlib.distributed.strategy import (
     scaled_backward,
     with_nan_gradient_if_non_finite,
 )
+from trainlib.utils.torch_compat import has_backend
 
 # Up to so many bytes for a rank to send, gloo's ring spends its time waiting for messages.
 _MOST_EXCHANGED = 2**19
@@ -31,8 +32,9 @@ class DDPStrategy(DataParallelStrategy):
     """Every rank holds all the weights and all the optimizer state."""
 
     def prepare(self) -> None:
-        if self.device.type == "cuda" and "nccl" in dist.get_backend():
+        if self.device.type == "cuda" and has_backend("nccl"):
             _refuse_sparse(self.estimator)
+        _refuse_sharded(self.estimator)
         super().prepare()
         self.broadcast_initial([*self.estimator.parameters(), *self.estimator.buffers()])
 
@@ -199,7 +201,7 @@ class _DDPReducer(GradientReducer):
 
 def _is_on_gloo(parameters: list[Tensor]) -> bool:
     is_real_on_cpu = all(each.is_cpu and each.is_floating_point() for each in parameters)
-    return is_real_on_cpu and "gloo" in dist.get_backend(process_group("device"))
+    return is_real_on_cpu and has_backend("gloo", process_group("device"))
 
 
 def _average_in_one_round(group: Any, bucket: dist.GradBucket) -> torch.futures.Future[Tensor]:
@@ -223,6 +225,15 @@ def _refuse_sparse(root: nn.Module) -> None:
             raise ValueError(
                 f"{name} has sparse=True, and NCCL cannot all-reduce sparse gradients; make it "
                 "dense, or call torch.distributed.init_process_group('gloo') before the Trainer"
+            )
+
+
+def _refuse_sharded(root: nn.Module) -> None:
+    for name, parameter in root.named_parameters():
+        if hasattr(parameter, "device_mesh"):  # Importing DTensor is slow.
+            raise ValueError(
+                f"{name} is sharded already. After fully_shard, pass strategy='fsdp'; tensor "
+                "parallelism is not supported, since each process gets other items"
             )
 
 

@@ -33,6 +33,7 @@ from trainlib.distributed.strategy import (
     scaled_backward,
     with_nan_gradient_if_non_finite,
 )
+from trainlib.utils.torch_compat import offloads_to_cpu
 from trainlib.utils.tree import leaves, map_tensors
 
 T = TypeVar("T")
@@ -80,6 +81,7 @@ class FSDPStrategy(DataParallelStrategy):
                 "strategy='fsdp' cannot share an estimator between trainers; keep the first one"
             )
         _refuse_unshardable(root)
+        _refuse_other_parallelism(root, self.comm.world_size)
         self._shard(root)
         root.to(self.device)  # Sharding moves parameters and buffers, but not a metric's state.
         # `loss` may go on using the root's weights after `forward`, and after a gradient penalty.
@@ -396,6 +398,28 @@ def _refuse_double_backward(name: str, gradient: Tensor) -> None:
             f"block {name!r}; keep that part of the model out of nn.ModuleList, and with "
             "sharded=True out of nn.Sequential"
         )
+
+
+def _refuse_other_parallelism(estimator: nn.Module, world_size: int) -> None:
+    """Of the sharding that a user may have applied, only FSDP's over all ranks is supported."""
+    blocks = [each for each in estimator.modules() if isinstance(each, FSDPModule)]
+    if any(map(offloads_to_cpu, blocks)):
+        raise ValueError(
+            "strategy='fsdp' does not support CPUOffloadPolicy; drop offload_policy from "
+            "fully_shard, and to save device memory pass chkpt_kwargs={'sharded': True}"
+        )
+    in_blocks = {id(parameter) for block in blocks for parameter in block.parameters()}
+    for name, parameter in estimator.named_parameters():
+        if isinstance(parameter, DTensor):
+            # FSDP shards along its mesh's last axis, and replicates along any other.
+            *outer, last = (each.is_replicate() for each in parameter.placements)
+            is_fsdp = id(parameter) in in_blocks and all(outer) and not last
+            if not is_fsdp or parameter.device_mesh.size() != world_size:
+                raise ValueError(
+                    f"{name} is not sharded by fully_shard over all {world_size} processes; "
+                    "tensor and pipeline parallelism are not supported, since each process gets "
+                    "other items"
+                )
 
 
 def _refuse_unshardable(estimator: nn.Module) -> None:

@@ -37,7 +37,9 @@ class CheckpointReader:
         if entries.shards:
             self._verify_together(checkpoint, entries.shards)
         like = self._strategy.sharded_parameters()
-        return loading.with_omitted(loading.with_shards_read(contents, checkpoint, entries, like))
+        with self.comm.long_task():
+            contents = loading.with_shards_read(contents, checkpoint, entries, like)
+        return loading.with_omitted(contents)
 
     def read_latest(self, session: Session, *files: str) -> loading.Latest:
         names = self.comm.on_main(session.newest_first)
@@ -70,12 +72,13 @@ class CheckpointReader:
     def _verify_together(self, checkpoint: AnyPath, entries: Mapping[str, Any]) -> None:
         """Each rank checks some of the files."""
         comm, fault = self.comm, None
-        for file in list(entries)[comm.rank :: comm.world_size]:
-            try:
-                verify_file(checkpoint / file, entries[file])
-            except CheckpointError as error:
-                fault = comm.rank, file, str(error)
-                break
+        with comm.long_task():
+            for file in list(entries)[comm.rank :: comm.world_size]:
+                try:
+                    verify_file(checkpoint / file, entries[file])
+                except CheckpointError as error:
+                    fault = comm.rank, file, str(error)
+                    break
         if found := next(filter(None, comm.all_gather(fault)), None):
             rank, file, message = found
             # It is damage only if the main rank finds it too.

@@ -5,7 +5,6 @@ import os
 import secrets
 import time
 from collections.abc import Callable, Iterable, Mapping
-from contextlib import suppress
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from trainlib.checkpoint.policy import SavePoint
 from trainlib.checkpoint.settings import CheckpointSettings
 from trainlib.checkpoint.writer import SessionWriter
 from trainlib.distributed.background_save import BackgroundWrite, HostBuffers
-from trainlib.distributed.mailbox import Mailbox
+from trainlib.distributed.comm import Communicator
 from trainlib.distributed.packing import packed, size_of
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError, SessionError, logger
@@ -33,25 +32,19 @@ _SMALL_CHECKPOINT = 2**19
 
 
 class _Save(NamedTuple):
-    """One checkpoint, ready to be written. `token` tells the ranks' messages about it apart."""
+    """One checkpoint, ready to be written."""
 
     name: CheckpointName
     files: dict[str, Any]
     about: Mapping[str, Any]
     point: SavePoint
     size: int
-    token: str
-    mailbox: Mailbox
-
-
-def _new_token() -> str:
-    return secrets.token_hex(8)
 
 
 class Saver:
     """Saves a session's checkpoints, one at a time.
 
-    Every rank calls its methods, except `join` and `close`, which involve no other rank.
+    Every rank calls its methods, except `join` and `close`, which any one rank may call.
 
     Attributes:
         latest: The newest checkpoint with training state that is known to be whole.
@@ -100,8 +93,9 @@ class Saver:
         probe = directory / comm.on_main(lambda: f".probe-{secrets.token_hex(4)}")
         comm.on_main(lambda: probe.write_bytes(b""))
         deadline = time.monotonic() + SECONDS_TO_APPEAR
-        while not (is_seen := probe.is_file()) and time.monotonic() < deadline:
-            time.sleep(0.05)
+        with comm.long_task():
+            while not (is_seen := probe.is_file()) and time.monotonic() < deadline:
+                time.sleep(0.05)
         seen = comm.all_gather(is_seen)
         comm.on_main(probe.unlink)
         if not all(seen):
@@ -120,21 +114,23 @@ class Saver:
             self._size = size_of(files)
         size = self._size
 
-        def plan() -> tuple[CheckpointName, str, bool]:
-            return self._writer.next_name(point), _new_token(), may_defer and self._defers(size)
+        def plan() -> tuple[CheckpointName, bool]:
+            return self._writer.next_name(point), may_defer and self._defers(size)
 
-        name, token, defers = self._comm.on_main(plan)
+        name, defers = self._comm.on_main(plan)
         contents = self._copy_of(files, size) if defers else self._packed(files, None)
         about, point = copy.deepcopy((about, point))
-        save = _Save(name, contents, about, point, size, token, self._mailbox())
+        save = _Save(name, contents, about, point, size)
         if not defers:
             self._commit_now(save)
             return name
         self._outstanding, self._write, self._has_told_of_failure = save, None, False
-        if self._comm.is_main or self._in_shards:
-            write = self._commit if self._comm.is_main else self._write_own_shards
-            self._thread = self._thread or BackgroundQueue("trainlib checkpoint")
-            self._write = BackgroundWrite(self._thread, partial(write, save), self.on_failure)
+
+        def write(on_written: Callable[[int], None]) -> None:
+            self._commit(save, self._comm.in_background(partial(on_written, 0)), on_written)
+
+        self._thread = self._thread or BackgroundQueue("trainlib checkpoint")
+        self._write = BackgroundWrite(self._thread, write, self.on_failure)
         return name
 
     def _packed(
@@ -162,9 +158,6 @@ class Saver:
         if self._defers(sum(sizes) * (self._comm.world_size if self._in_shards else 1)):
             self._buffers.reserve(sizes)
 
-    def _mailbox(self) -> Mailbox:
-        return self._comm.mailbox(f"saves/{self._storage.directory.name}")
-
     def _defers(self, size: int) -> bool:
         wanted = self._settings.background
         if wanted != "auto":
@@ -176,68 +169,50 @@ class Saver:
         return self._strategy.device.type != "cpu" and self._buffers.has_room_for(int(size * share))
 
     def _commit_now(self, save: _Save) -> None:
-        def commit() -> None:
-            with self._meter.task(f"saving {save.name}", save.size, "bytes") as advance:
-                self._commit(save, advance)
-
-        if self._in_shards and not self._comm.is_main:
-            self._write_own_shards(save, lambda amount: None)
-        self._comm.on_main(commit)
+        with self._meter.task(f"saving {save.name}", save.size, "bytes") as advance:
+            self._commit(save, self._comm, advance)
         if STATE in save.files:
             self.latest = save.name
 
-    def _commit(self, save: _Save, on_written: Callable[[int], None]) -> None:
-        """On the main rank, in either thread."""
-        try:
-            self._writer.commit(save.name, save.about, partial(self._write_all, save, on_written))
+    def _commit(self, save: _Save, comm: Communicator, on_written: Callable[[int], None]) -> None:
+        """Write and commit a checkpoint. Every rank calls it, in either thread."""
+        reports = self._write_shards(save, comm, on_written) if self._in_shards else None
+
+        def write() -> Checksums:
+            sums = _joined(reports) if reports else self._write_files(save, save.files, on_written)
+            self._size = sum(each["bytes"] for each in sums.values())
+            return sums
+
+        def commit() -> None:
+            self._writer.commit(save.name, save.about, write)
             if STATE in save.files:
                 self._writer.prune(save.name, save.point.best_epochs)
-        finally:
-            save.mailbox.post(save.token)
 
-    def _write_all(self, save: _Save, on_written: Callable[[int], None]) -> Checksums:
-        others = range(1, self._comm.world_size) if self._in_shards else ()
-        try:
-            sums = self._write_files(save.name, save.files, on_written)
-        finally:  # Even after an error, since the draft is about to be removed.
-            check = partial(on_written, 0)
-            reports = [save.mailbox.collect(rank, save.token, check) for rank in others]
-        for rank, report in zip(others, reports, strict=True):
-            if isinstance(report, str):
-                raise OSError(f"{report}, in process {rank}")
-            sums |= report
-        self._size = sum(each["bytes"] for each in sums.values())
-        return sums
+        comm.on_main(commit)
+
+    def _write_shards(
+        self, save: _Save, comm: Communicator, on_written: Callable[[int], None]
+    ) -> list[Checksums | str]:
+        """Write this rank's files. The main rank gets each rank's checksums, or its error."""
+        files = [file for file in save.files if comm.is_main or is_shard_file(file)]
+        report: Checksums | str
+        with comm.long_task():
+            try:
+                report = self._write_files(save, files, on_written)
+            except Exception as error:
+                report = str(getattr(error, "strerror", None) or error)
+        return comm.gather(report)
 
     def _write_files(
-        self, name: CheckpointName, files: Mapping[str, Any], on_written: Callable[[int], None]
+        self, save: _Save, files: Iterable[str], on_written: Callable[[int], None]
     ) -> Checksums:
-        draft = self._storage.draft(name)
-        return {file: write_file(draft / file, value, on_written) for file, value in files.items()}
-
-    def _write_own_shards(self, save: _Save, on_written: Callable[[int], None]) -> None:
-        """On any other rank. The main rank raises its error for all."""
-        shards = {file: value for file, value in save.files.items() if is_shard_file(file)}
-        report: Checksums | str = "the write was interrupted"
-        try:
-            report = self._write_files(save.name, shards, on_written)
-        except Exception as error:
-            report = str(getattr(error, "strerror", None) or error)
-        finally:
-            save.mailbox.post(save.token, report)
+        draft = self._storage.draft(save.name)
+        return {file: write_file(draft / file, save.files[file], on_written) for file in files}
 
     # The outstanding save.
 
     def join(self) -> None:
         """Block until the background save has succeeded or failed."""
-        if (save := self._outstanding) is None:
-            return
-        self._join_own_write()
-        if not self._comm.is_main:
-            with suppress(ConnectionError):
-                save.mailbox.collect(0, save.token)
-
-    def _join_own_write(self) -> None:
         save, write = self._outstanding, self._write
         if save is not None and write is not None and not write.is_done:
             with self._meter.task(f"saving {save.name}", save.size, "bytes") as advance:
@@ -246,11 +221,11 @@ class Saver:
     def wait(self) -> None:
         """Wait until it is durable, or raise its error on every rank."""
         if self._outstanding is not None:
+            self.join()
             self._comm.on_main(self._raise_if_failed)
             self.latest, self._outstanding, self._write = self._outstanding.name, None, None
 
     def _raise_if_failed(self) -> None:
-        self.join()
         assert self._write is not None and self._outstanding is not None
         if (error := self._write.error) is not None:
             self._has_told_of_failure = True
@@ -268,9 +243,7 @@ class Saver:
         if self._comm.on_main(lambda: save.name in self._writer.names):
             self.latest = save.name
         elif save.point.is_best:
-            self._commit_now(
-                save._replace(token=self._comm.on_main(_new_token), mailbox=self._mailbox())
-            )
+            self._commit_now(save)
         self._outstanding, self._write = None, None
         return save.point if self.latest == save.name else None
 
@@ -296,15 +269,14 @@ class Saver:
     def save_held(self) -> None:
         if self._held is not None:
             contents, about, point = self._held
-            name, token = self._comm.on_main(lambda: (self._writer.next_name(point), _new_token()))
-            size = size_of(contents)
-            self._commit_now(_Save(name, contents, about, point, size, token, self._mailbox()))
+            name = self._comm.on_main(lambda: self._writer.next_name(point))
+            self._commit_now(_Save(name, contents, about, point, size_of(contents)))
             self._held = None
 
     def close(self) -> None:
         """Call it before the lock is released."""
         try:
-            self._join_own_write()
+            self.join()
         finally:
             thread, self._thread = self._thread, None
             if thread is not None:
@@ -316,3 +288,12 @@ class Saver:
         if isinstance(error, Exception) and not self._has_told_of_failure:
             self._has_told_of_failure = True
             logger.warning("%s", error)  # Another exception has ended the call.
+
+
+def _joined(reports: list[Checksums | str]) -> Checksums:
+    sums: Checksums = {}
+    for rank, report in enumerate(reports):
+        if isinstance(report, str):
+            raise OSError(f"{report}, in process {rank}")
+        sums |= report
+    return sums

@@ -117,13 +117,19 @@ class Checkpointer:
                 self._saver.save_held()
                 self._in_memory.clear()
             yield
+        except BaseException:
+            self._close()
+            raise
+        with self._comm.long_task():  # The last records may still be on their way to a bucket.
+            self._close()
+
+    def _close(self) -> None:
+        self.is_open = False
+        try:
+            if self._saver is not None:
+                self._saver.close()
         finally:
-            self.is_open = False
-            try:
-                if self._saver is not None:
-                    self._saver.close()
-            finally:
-                self.writer.close()
+            self.writer.close()
 
     def retain(self, keep_last: int | None, calls: Iterable[CallState]) -> None:
         """From now on keep so many epochs, and the weights that each of these calls ended with."""

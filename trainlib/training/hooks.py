@@ -1,7 +1,7 @@
 """Calling the callbacks' hooks, and saving the callbacks' state."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -41,7 +41,9 @@ class CallbackList:
         self.wants_step_log = any(comm.all_gather(bool(self._step_log)))  # All ranks make a point.
         self._evaluate = bound("on_evaluate", in_order)
         self._epoch_end = bound("on_epoch_end", in_order)
-        self._train_end = bound("on_train_end", [*callbacks, *reversed(reporters)])
+        self._train_end = bound("on_train_end", callbacks)
+        self._reporters_end = bound("on_train_end", reporters[::-1])
+        self._comm = comm
 
     @property
     def gradient_hooks(self) -> Sequence[Callable[[Optimizer], None]]:
@@ -72,9 +74,19 @@ class CallbackList:
 
     def on_train_end(self, error: BaseException | None) -> None:
         """Each hook runs even if an earlier one raises."""
-        with ExitStack() as stack:
-            for hook in reversed(self._train_end):
-                stack.callback(hook, error)
+        try:
+            _call_all(self._train_end, error)
+        except BaseException:
+            _call_all(self._reporters_end, error)
+            raise
+        with self._comm.long_task() if error is None else nullcontext():  # Logs may be uploaded.
+            _call_all(self._reporters_end, error)
+
+
+def _call_all(hooks: Sequence[Callable[..., None]], error: BaseException | None) -> None:
+    with ExitStack() as stack:
+        for hook in reversed(hooks):
+            stack.callback(hook, error)
 
 
 def _keyed(callbacks: Iterable[Any]) -> dict[str, Any]:

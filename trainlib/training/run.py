@@ -90,6 +90,7 @@ class Run:
                     given.variants(known)  # This may take long, and a signal must not wait for it.
             with (
                 stop.listening(),
+                runner.comm.interruptible(),
                 runner.comm.failing_together(),
                 sessions.open_call(given, known, batch_map, options, overrides) as selected,
             ):

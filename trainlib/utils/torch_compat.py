@@ -370,7 +370,19 @@ def chosen_timeout() -> timedelta | None:
     options = getattr(group._get_backend(group._device_types[0]), "options", None)
     timeout: timedelta | None = getattr(options, "_timeout", None)
     is_nccl_default = timeout == dist.constants.default_pg_nccl_timeout
-    return None if is_nccl_default and "nccl" in dist.get_backend() else timeout
+    return None if is_nccl_default and has_backend("nccl") else timeout
+
+
+def has_backend(name: str, group: Any = None) -> bool:
+    """`get_backend` would say "undefined" of a group that was made with no backend named."""
+    return name in dist.get_backend_config(group)
+
+
+def offloads_to_cpu(block: Any) -> bool:
+    """Whether `fully_shard` was applied to a module with a `CPUOffloadPolicy`."""
+    state = block._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or filter(None, [state._fsdp_param_group])
+    return any(each.offload_to_cpu for group in groups for each in group.fsdp_params)
 
 
 def add_summary(writer: Any, summary: Any, step: float) -> None:
