@@ -52,7 +52,7 @@ def current_state(state: dict[str, Any]) -> dict[str, Any]:
             f"this checkpoint's {STATE} has version {version}, and this trainlib reads up to "
             f"{STATE_VERSION}; upgrade trainlib"
         )
-    return {"version": STATE_VERSION, **_from_version_1(state)} if version == 1 else state
+    return {"version": 2, **_from_version_1(state)} if version == 1 else state
 
 
 # Sessions without an identity. They can be compared with a call only in what they did record.

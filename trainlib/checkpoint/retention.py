@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from typing import NamedTuple
 
-from trainlib.storage.layout import CheckpointName, name_of_epoch
+from trainlib.storage.layout import CheckpointName
 
 _KEPT_WITH_STATE = 2  # One to resume from, and one to fall back to.
 
@@ -39,5 +39,7 @@ def _epochs_to_drop(
     epochs = [name for name in names if name.kind in ("epoch", "partial")]
     # An epoch that was cut short and taken up again counts once.
     numbers = {*sorted({name.number for name in epochs})[-keep_last:], *best_epochs}
-    kept = {names[-1], *(name_of_epoch(epochs, number) for number in numbers)}
+    # As in `name_of_epoch`, the newest whole epoch stands for its number, else the newest partial.
+    of_number = {name.number: name for name in sorted(epochs, key=lambda n: n.kind == "epoch")}
+    kept = {names[-1], *map(of_number.get, numbers)}
     return {name for name in epochs if name not in kept}

@@ -13,7 +13,7 @@ from typing_extensions import TypedDict
 from trainlib.storage.layout import EMA_WEIGHTS, STATE, WEIGHTS
 from trainlib.utils.plain import InMemory
 
-STATE_VERSION = 2
+STATE_VERSION = 3  # The newest. It differs from 2 only in that its history lacks the first rows.
 
 Row: TypeAlias = dict[str, float]
 Sums: TypeAlias = dict[str, tuple[float, float]]  # By name: a weighted total, and its weight.
@@ -233,11 +233,12 @@ class Snapshot(TypedDict, total=False):
 _OWN_FILES = {"weights": WEIGHTS, "ema": EMA_WEIGHTS}
 
 
-def to_files(snapshot: Snapshot) -> dict[str, Any]:
+def to_files(snapshot: Snapshot, has_all_rows: bool = True) -> dict[str, Any]:
     """The weights get files of their own, and all else goes into state.pt."""
     state: dict[str, Any] = dict(snapshot)
     files = {file: state.pop(key) for key, file in _OWN_FILES.items() if key in state}
-    return {**files, STATE: {"version": STATE_VERSION, **state}} if state else files
+    version = 2 if has_all_rows else 3
+    return {**files, STATE: {"version": version, **state}} if state else files
 
 
 def from_files(files: Mapping[str, Any]) -> Snapshot:

@@ -1,13 +1,16 @@
 """Decide when a session is saved, and what a resume reads. Here the ranks meet the disk."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from numbers import Integral
 from typing import Any, Protocol
 
 from torch import Tensor
 
 from trainlib.checkpoint.files import read_manifest
+from trainlib.checkpoint.history import HistoryRecorder
+from trainlib.checkpoint.history_parts import EARLIER_ROWS, HistoryParts
 from trainlib.checkpoint.policy import SavePoint, SavePolicy
 from trainlib.checkpoint.retention import Retention
 from trainlib.checkpoint.schema import CallState, Snapshot, from_files, to_files
@@ -37,8 +40,10 @@ from trainlib.utils.tree import map_tensors, to_cpu
 class Savable(Protocol):
     """What a `Checkpointer` needs of a `TrainState`."""
 
+    history: HistoryRecorder
+
     def save_point(self) -> SavePoint: ...
-    def snapshot(self) -> Snapshot: ...
+    def snapshot(self, without: Collection[str] = ()) -> Snapshot: ...
     def weights_snapshot(self) -> Snapshot: ...
     def model_tensors(self) -> list[Tensor]: ...
     def is_in_last_epoch(self) -> bool: ...
@@ -80,6 +85,7 @@ class Checkpointer:
             storage = self.writer.storage if self._comm.is_main else session.storage
             self._saver = Saver(self.writer, storage, settings, strategy, meter)
         self._reader = CheckpointReader(strategy)
+        self._history_parts = HistoryParts()
         self._in_memory: dict[int, dict[str, Any]] = {}  # By epoch, weights that are not on disk.
         leaves_out = not settings.frozen and self._saver is not None
         self.frozen = FrozenWeights(strategy.estimator, strategy, leaves_out)
@@ -182,7 +188,7 @@ class Checkpointer:
             return
         if self._saver is not None:
             with self.opened():
-                self._save(state.snapshot(), point, may_defer)
+                self._save_with_last_rows(state, point, may_defer)
         elif point.is_best:
             self._keep_in_memory(self._weights_of(state), point)
         self._saved_at = point.position
@@ -202,7 +208,9 @@ class Checkpointer:
         """Write a checkpoint whose weights are never pruned, and give its path."""
         assert self._saver is not None
         self._saver.check_storage_is_shared()
-        name = self._save(snapshot, point._replace(kind="manual"), may_defer=False)
+        self.wait()
+        files, point = self._files_of(snapshot), point._replace(kind="manual")
+        name = self._saver.save(files, self._about(point), point, may_defer=False)
         return str(self.session.storage.path(name))
 
     def hold_unsaved(self, state: Savable | None) -> None:
@@ -242,13 +250,22 @@ class Checkpointer:
 
     # How to save.
 
-    def _save(self, snapshot: Snapshot, point: SavePoint, may_defer: bool) -> CheckpointName:
+    def _save_with_last_rows(self, state: Savable, point: SavePoint, may_defer: bool) -> None:
+        """Write a checkpoint that leaves the history's earlier rows to the session's parts."""
         assert self._saver is not None
+        snapshot, about = state.snapshot(without=("history",)), self._about(point)
         self.wait()
-        return self._saver.save(self._files_of(snapshot), self._about(point), point, may_defer)
+        if self._comm.is_main:  # The other ranks write nothing of what all have in common.
+            if not self.writer.names:  # The session's directory may have been deleted.
+                self._history_parts = HistoryParts()
+            rows, storage = state.history.rows, self.writer.storage
+            snapshot["history"], entry = self._history_parts.split(rows, storage)
+            about |= {EARLIER_ROWS: entry} if entry else {}
+        files = self._files_of(snapshot, has_all_rows=EARLIER_ROWS not in about)
+        self._saver.save(files, about, point, may_defer)
 
-    def _files_of(self, snapshot: Snapshot) -> dict[str, Any]:
-        return self.frozen.left_out_of(to_files(snapshot))
+    def _files_of(self, snapshot: Snapshot, has_all_rows: bool = True) -> dict[str, Any]:
+        return self.frozen.left_out_of(to_files(snapshot, has_all_rows))
 
     def _about(self, point: SavePoint) -> dict[str, Any]:
         """Return the entries of a manifest, but for its files."""
@@ -298,6 +315,9 @@ class Checkpointer:
         carried = "runs", "end", FEATURES, CHANGED_FIELDS
         self.about = {key: manifest[key] for key in carried if key in manifest}
         snapshot = from_files(files)
+        if entry := manifest.get(EARLIER_ROWS):
+            join = partial(self._history_parts.joined, self.session, entry, snapshot["history"])
+            snapshot["history"] = self._comm.on_main(join)
         if progress := snapshot.get("progress"):
             self._saved_at = progress["step"], progress["phase"] == "between epochs"
         return snapshot
