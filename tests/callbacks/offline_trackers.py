@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import sys
 import time
@@ -11,7 +12,7 @@ import torch
 
 import trainlib
 
-from kit.callbacks import AtStep, Crash, crash
+from kit.callbacks import AtStep, Crash, crash, hooks
 from kit.reported_runs import classifier, make, train
 
 
@@ -56,6 +57,7 @@ def mlflow_report():
 
     uri = "sqlite:///runs.db"
     client = mlflow.MlflowClient(uri)
+    shutil.copy("runs.db", "empty.db")  # A store takes seconds to make.
     report = in_two_calls(lambda: trainlib.MLflowTracker("digits", tracking_uri=uri))
     run = client.get_run(report["ids"][0])
     report.update(curve=curve(run.info.run_id), params=run.data.params, status=run.info.status)
@@ -77,6 +79,42 @@ def mlflow_report():
     report["unreachable"] = train(make(trainlib.MLflowTracker(tracking_uri="no-such://"))).epoch
     train(make(tracker := trainlib.MLflowTracker()))
     report["by_default"] = len(mlflow.MlflowClient().get_metric_history(tracker.run_id, "val/loss"))
+    return report | mlflow_changes(uri)
+
+
+def mlflow_changes(uri):
+    """One session goes on while its run is deleted, and then in another store."""
+    import mlflow
+
+    odd = {"..a": 1.0, "top@5": 2.0, "top#5": 3.0, "x" * 229 + "/y": 4.0, "banned": 5.0}
+    config, report = {"a@": 1, "a#": 2}, {"moves": []}
+    log_batch = mlflow.MlflowClient.log_batch
+
+    def stricter(client, run_id, metrics=(), params=()):
+        """A server may have rules of its own. This name comes to break one of MLflow's."""
+        if any(each.key == "banned" for each in metrics):
+            metrics = [*metrics, mlflow.entities.Metric("@", 0, 0, 0)]
+        return log_batch(client, run_id, metrics, params)
+
+    def resume(uri, epochs, **options):
+        tracker = trainlib.MLflowTracker("moved", tracking_uri=uri, tags={"by@": "me"})
+        trainer = make(hooks(on_evaluate=lambda _, row: row.update(odd)), tracker, config=config)
+        train(trainer, max_epochs=epochs, session_name="m", resume_latest=True, **options)
+        client = mlflow.MlflowClient(uri)
+        steps = [each.step for each in client.get_metric_history(tracker.run_id, "val/loss")]
+        report["moves"].append([tracker.run_id, sorted(steps)])
+        return client, client.get_run(tracker.run_id)
+
+    mlflow.MlflowClient.log_batch = stricter
+    for epochs, every in enumerate((1, 2, 1), 1):
+        client, run = resume(uri, epochs, summarize_every=every)
+    report["changed"] = {k: v for k, v in run.data.params.items() if k.startswith("summarize")}
+    report["odd"] = sorted(v for k, v in run.data.metrics.items() if k[0] in "_x" or k[:3] == "top")
+    client.delete_run(run.info.run_id)
+    client.delete_experiment(resume(uri, 4)[1].info.experiment_id)
+    resume(uri, 5)
+    shutil.copy("empty.db", "other.db")
+    resume("sqlite:///other.db", 6)
     return report
 
 

@@ -42,6 +42,13 @@ def test_mlflow():
     assert report["unreachable"] == 3
     assert report["by_default"] == 4
     assert "MLflowTracker failed" in output
+    ids, steps = zip(*report["moves"], strict=True)
+    assert [ids.index(each) for each in ids] == [0, 0, 0, 3, 4, 5]
+    assert list(steps) == [list(range(0, 4 * epochs + 1, 4)) for epochs in range(1, 7)]
+    later = {"summarize_every.from_step_4": "2", "summarize_every.from_step_8": "1"}
+    assert report["changed"] == {"summarize_every": "1", **later}
+    assert report["odd"] == [1, 2, 3, 4]
+    assert "MLflow refuses 'banned'" in output
 
 
 def test_mlflow_loses_no_row_when_its_server_restarts_or_freezes():
@@ -63,6 +70,17 @@ def test_wandb():
     assert report["ids"][0] == report["ids"][1]
     assert "training goes on" not in output
     assert report["scripts_run"] == {"is_used": True, "lr": 7, "steps": [0, 4, 8, 12, "its own"]}
+
+
+def test_wandb_starts_a_run_with_all_rows_if_its_own_is_deleted():
+    script = Path(__file__).with_name("wandb_server.py")
+    done = subprocess.run(
+        [sys.executable, script], capture_output=True, text=True, env=child_environment()
+    )
+    assert done.returncode == 0, done.stderr
+    ids, steps = zip(*json.loads(Path("report.json").read_text()), strict=True)
+    assert ids[0] == ids[1] != ids[2]
+    assert steps == ([0, 4], [0, 4, 8], [0, 4, 8, 12])
 
 
 def test_clearml():

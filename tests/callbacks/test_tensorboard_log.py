@@ -11,7 +11,8 @@ from torch.utils.tensorboard import SummaryWriter
 
 from trainlib import Callback
 
-from kit.callbacks import AtStep, Crash, crash
+from kit.buckets import Bucket, serving
+from kit.callbacks import AtStep, Crash, crash, hooks
 from kit.reported_runs import classifier, make, train
 
 
@@ -83,13 +84,55 @@ class Untraceable(nn.Module):
         return x
 
 
-def test_an_untraceable_model_costs_one_line(caplog, capsys):
-    caplog.set_level(logging.INFO, "trainlib")
+def test_why_a_model_has_no_graph_is_said_only_on_request(caplog, capsys):
+    caplog.set_level(logging.DEBUG, "trainlib")
     trainer = train(make(estimator=classifier(Untraceable())))
-    (line,) = [message for message in caplog.messages if "graph" in message]
-    assert line.endswith("not today")
+    (record,) = [each for each in caplog.records if "graph" in each.message]
+    assert record.message.endswith("not today") and record.levelno == logging.DEBUG
     assert capsys.readouterr().out == ""
     assert_shows_history(trainer.session.tblog_dir, trainer.history)
+
+
+def test_a_model_of_thousands_of_tensors_is_not_traced():
+    layer = nn.Identity()
+    for number in range(2000):
+        layer.register_buffer(f"mask{number}", torch.ones(1), persistent=False)
+    trainer = train(make(estimator=classifier(layer)), max_epochs=1)
+    assert not assert_shows_history(trainer.session.tblog_dir, trainer.history).Tags()["graph"]
+
+
+def with_other_runs(trainer, row):
+    trainer.writer.add_scalars("by/class", {"cat": row["epoch"], "dog": -1}, trainer.step)
+    if row["epoch"] == 1:
+        trainer.writer.add_hparams({"width": 3}, {"score": 0.5}, run_name="trial")
+        trainer.writer.add_embedding(torch.eye(2), global_step=4)
+
+
+def assert_has_other_runs(directory):
+    points = EventAccumulator(f"{directory}/by_class_cat").Reload().Scalars("by/class")
+    assert [(point.step, point.value) for point in points] == [(4 * n, n) for n in range(4)]
+    assert EventAccumulator(f"{directory}/trial").Reload().Scalars("score")[0].value == 0.5
+    assert Path(directory, "00004/default/tensors.tsv").read_text() == "1.0\t0.0\n0.0\t1.0\n"
+    assert "00004/default/tensors.tsv" in Path(directory, "projector_config.pbtxt").read_text()
+
+
+def test_add_scalars_has_no_point_twice_after_a_resume():
+    options = {"chkpt_every": 3, "monitor": (), "session_name": "s", "resume_latest": True}
+    with pytest.raises(Crash):
+        train(make(hooks(on_epoch_end=with_other_runs), AtStep(10, crash)), **options)
+    train(make(hooks(on_epoch_end=with_other_runs)), **options)
+    assert_has_other_runs("tblog/s")
+
+
+@pytest.mark.slow
+def test_all_that_the_writer_makes_goes_to_the_store_of_the_storage_options():
+    with serving() as server, serving() as default:  # A client with no options finds the second.
+        bucket, strays = Bucket(server), []
+        default.before = lambda method, path: strays.append(path)
+        settings = {"tblog_dir": bucket.url, "chkpt_kwargs": {"storage_options": bucket.options}}
+        train(make(hooks(on_epoch_end=with_other_runs), **settings), session_name="s")
+        assert_has_other_runs(bucket.download("s", "copy"))
+    assert not strays and not list(Path().glob("s3*"))
 
 
 class Noise(nn.Module):

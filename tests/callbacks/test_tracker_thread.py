@@ -96,3 +96,34 @@ def test_a_resume_sends_again_only_the_rows_that_it_makes_again():
     train(make(second := Listing(steps)), max_epochs=4, **options)
     assert steps == [0, 4, 8, 12, "closed", 12, 16, "closed"]
     assert second.run_id == first.run_id
+
+
+def test_a_run_that_replaces_a_lost_one_is_found_again_without_a_newer_checkpoint():
+    class Forgetful(Listing):
+        def _open(self, name, run_id):
+            return super()._open(name, None if run_id == first.run_id else run_id)
+
+    options = {"session_name": "s", "resume_latest": True}
+    train(make(first := Forgetful()), max_epochs=2, **options)
+    steps, crash = [], hooks(on_step_end=lambda *_: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        train(make(second := Forgetful(steps), crash), max_epochs=3, **options)
+    train(make(third := Forgetful(steps)), max_epochs=3, **options)
+    assert steps == [0, 4, 8, "closed", 12, "closed"]
+    assert first.run_id != second.run_id == third.run_id
+
+
+def test_one_signal_ends_the_wait_for_every_tracker(answer, monkeypatch):
+    def interrupt(what):
+        if what == 4:
+            ending.wait(60)
+            signal.raise_signal(signal.SIGINT)
+            answer.wait()
+
+    monkeypatch.setattr(tracker, "SECONDS_TO_END", 10**6)
+    monkeypatch.setattr(sender, "SECONDS_AFTER_SIGNAL", 0.05)
+    ending, second = threading.Event(), Listing(before=lambda what: what == 4 and answer.wait())
+    trainer = make(hooks(on_train_end=lambda *_: ending.set()), Listing(before=interrupt), second)
+    with pytest.raises(KeyboardInterrupt):
+        train(trainer)
+    assert trainer.epoch == 3 and "closed" not in second.steps

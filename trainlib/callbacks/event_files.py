@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import tempfile
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
@@ -22,7 +23,7 @@ def event_files(directory: AnyPath, purge_step: int, is_lost: Callable[[], bool]
     """Nothing is written while `is_lost` says that the directory is another trainer's."""
     if isinstance(directory, Path):
         return LocalEventFiles(directory, purge_step, is_lost)
-    return RemoteEventFiles(directory, purge_step, is_lost)
+    return RemoteEventFiles(directory, purge_step, is_lost, Uploader(lambda: not is_lost()))
 
 
 class EventFiles(ABC):
@@ -37,11 +38,12 @@ class EventFiles(ABC):
         self, directory: AnyPath, purge_step: int | None, is_lost: Callable[[], bool]
     ) -> None:
         self._directory, self._is_lost = directory, is_lost
-        self._purge_step = purge_step
+        self._purge_step = self._first_purge_step = purge_step
+        self._logdir = str(directory)
         self._name: str | None = None
 
     def get_logdir(self) -> str:
-        return str(self._directory)
+        return self._logdir
 
     def add_event(self, event: Any) -> None:
         if self._is_lost():
@@ -53,6 +55,15 @@ class EventFiles(ABC):
         self._name = name
         if self._purge_step is not None:  # The next file must not drop what this one holds.
             self._purge_step = max(self._purge_step, event.step + 1)
+
+    @abstractmethod
+    def below(self, name: str) -> EventFiles:
+        """Those of another run, in a subdirectory."""
+
+    @contextmanager
+    def on_a_disk(self) -> Iterator[None]:
+        """A block in which other code may write files of its own into `get_logdir()`."""
+        yield
 
     def flush(self) -> None:
         """Nothing: each event is on its way as soon as it comes."""
@@ -92,6 +103,9 @@ class LocalEventFiles(EventFiles):
 
     _directory: Path
 
+    def below(self, name: str) -> EventFiles:
+        return LocalEventFiles(self._directory / name, self._first_purge_step, self._is_lost)
+
     def _names(self) -> list[str]:
         return [path.name for path in self._directory.glob("*")]
 
@@ -116,13 +130,34 @@ class RemoteEventFiles(EventFiles):
 
     _directory: RemotePath
 
-    def __init__(self, directory: RemotePath, purge_step: int, is_lost: Callable[[], bool]) -> None:
+    def __init__(
+        self,
+        directory: RemotePath,
+        purge_step: int | None,
+        is_lost: Callable[[], bool],
+        uploader: Uploader,
+    ) -> None:
         super().__init__(directory, purge_step, is_lost)
-        self._uploader = Uploader(may_write=lambda: not is_lost())
+        self._uploader = uploader
         self._content = bytearray()
         self._known: list[str] = []
         with suppress(RemoteError):
             self._known = [path.name for path in directory.once().iterdir()]
+
+    def below(self, name: str) -> EventFiles:
+        directory, step = self._directory / name, self._first_purge_step
+        return RemoteEventFiles(directory, step, self._is_lost, self._uploader)
+
+    @contextmanager
+    def on_a_disk(self) -> Iterator[None]:
+        with tempfile.TemporaryDirectory() as self._logdir:
+            try:
+                yield
+            finally:
+                local, self._logdir = Path(self._logdir), str(self._directory)
+            for file in filter(Path.is_file, local.rglob("*")):
+                target = self._directory / file.relative_to(local).as_posix()
+                self._uploader.put(target, partial(bytes, file.read_bytes()))
 
     def close(self) -> None:
         self._uploader.close()

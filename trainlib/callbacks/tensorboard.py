@@ -36,6 +36,7 @@ if TYPE_CHECKING:
 
 # A trace changes settings of the whole process and puts them back, so two must not overlap.
 _tracing = threading.RLock()
+_MOST_TENSORS = 2000  # A graph of so many takes seconds to make, and more could not be read.
 
 
 class TensorBoard(Callback):
@@ -162,6 +163,11 @@ class Model(nn.Module):
 def _add_graph(
     writer: SummaryWriter, estimator: nn.Module, batch: Mapping[str, Any], device: torch.device
 ) -> None:
+    """It was not asked for, so a model that has none is no cause for a message."""
+    inputs = (each for each in leaves(batch) if isinstance(each, Tensor))
+    if len([*estimator.parameters(), *estimator.buffers(), *inputs]) > _MOST_TENSORS:
+        logger.debug("TensorBoard gets no graph of over %d tensors", _MOST_TENSORS)
+        return
     try:
         with (
             preserve_module_state(estimator),
@@ -179,4 +185,4 @@ def _add_graph(
             writer.add_graph(traced, tensors)
     except Exception as error:
         reason = first_line(error)
-        logger.info("TensorBoard gets no graph, because forward cannot be traced: %s", reason)
+        logger.debug("TensorBoard gets no graph, because forward cannot be traced: %s", reason)

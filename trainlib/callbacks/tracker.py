@@ -5,17 +5,18 @@ from __future__ import annotations
 import json
 import secrets
 from abc import ABC, abstractmethod
+from bisect import bisect_right
 from collections import deque
 from collections.abc import Mapping
 from contextlib import ExitStack, suppress
 from functools import partial
-from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trainlib.callback import Callback
 from trainlib.callbacks import sender
 from trainlib.checkpoint.finding import storage_at
+from trainlib.checkpoint.history import History
 from trainlib.checkpoint.session import Session
 from trainlib.checkpoint.writer import is_taken_over
 from trainlib.errors import is_pruning, logger
@@ -51,12 +52,14 @@ class _Delivery:
 
     Attributes:
         points: Those of the step log that wait to be sent. Unlike rows, they are in no history.
+        replaced: The ids of runs that were not found again. A checkpoint may still name one.
     """
 
     def __init__(self, session: str | None) -> None:
         self.session = session
         self.key = secrets.token_hex(4)
         self.run_id: str | None = None
+        self.replaced: list[str] = []
         self.sent_step = self.sent_point_step = -1
         self.points: deque[Mapping[str, float]] = deque(maxlen=_MOST_WAITING_POINTS)
         self._receipt: AnyPath | None = None
@@ -69,15 +72,23 @@ class _Delivery:
         if self._receipt is not None:
             with suppress(*FILE_ERRORS, ValueError, KeyError, TypeError):
                 receipt = json.loads(self._receipt.read_bytes())
+                if self.run_id in (replaced := receipt.get("replaced", [])):
+                    self.move_to(receipt["run_id"])
                 if self.run_id in (None, receipt["run_id"]):
-                    self.run_id = receipt["run_id"]
+                    self.run_id, self.replaced = receipt["run_id"], replaced
                     self.sent_step = max(self.sent_step, min(receipt["sent_step"], last_step))
                     self.sent_point_step = max(self.sent_point_step, receipt["sent_point_step"])
+
+    def move_to(self, run_id: str) -> None:
+        """Go on in another run, which has had nothing yet."""
+        self.replaced += [] if self.run_id is None else [self.run_id]
+        self.sent_step = self.sent_point_step = -1
+        self.run_id = run_id
 
     def write_receipt(self) -> None:
         if self._receipt is not None and not is_taken_over(self._home):
             with suppress(*FILE_ERRORS):
-                names = ("run_id", "sent_step", "sent_point_step")
+                names = ("run_id", "replaced", "sent_step", "sent_point_step")
                 receipt = {name: getattr(self, name) for name in names}
                 self._receipt.write_bytes(json.dumps(receipt).encode())
 
@@ -92,7 +103,6 @@ class Tracker(Callback, ABC):
     def __init__(self) -> None:
         self._delivery = _Delivery(None)
         self._sender: BackgroundQueue | None = None
-        self._queued_step = -1
         self._is_open = False
         self._is_in_call = False
         self._upload_seconds = 0.0
@@ -125,7 +135,7 @@ class Tracker(Callback, ABC):
             return
         last_step = int(trainer.history[-1]["step"]) if len(trainer.history) else -1
         self._delivery.read_receipt(trainer.session, last_step)
-        self._queued_step, self._is_open, self._is_in_call = self._delivery.sent_step, False, True
+        self._is_open, self._is_in_call = False, True
         self._sender = queue = sender.start(type(self).__name__, after=self._sender)
         queue.put(partial(self._begin, self._delivery, settings(trainer.facts), trainer.step))
         queue.put(partial(self._send_points, self._delivery))
@@ -143,13 +153,13 @@ class Tracker(Callback, ABC):
             self._queue_rows(trainer)
 
     def on_train_end(self, trainer: Trainer[Any, Any], error: BaseException | None) -> None:
-        queue, delivery = self._sender, self._delivery
+        queue, delivery, history = self._sender, self._delivery, trainer.history
         if queue is None or not self._is_in_call:
             return
         self._is_in_call, self._upload_seconds = False, 0.0
         directory = None if is_taken_over(trainer.session) else trainer.session.chkpt_path
         queue.finish(
-            partial(self._send_rest, delivery, _rows_after(trainer, delivery.sent_step)),
+            partial(self._send_rest, delivery, history, len(history)),
             partial(self._send_weights, directory, trainer.best_epoch),
             partial(self._end, None if is_pruning(error) else error),
         )
@@ -157,39 +167,49 @@ class Tracker(Callback, ABC):
         grace = sender.SECONDS_AFTER_SIGNAL
 
         def seconds() -> float:
-            return grace if is_interrupted else SECONDS_TO_END + self._upload_seconds
+            # A signal may also have come before this wait, as during another tracker's.
+            is_signalled = trainer._stop is not None and trainer._stop.received is not None
+            return (
+                grace if is_interrupted or is_signalled else SECONDS_TO_END + self._upload_seconds
+            )
 
         faults = []
         if not sender.wait_until(lambda: not queue.is_running, seconds, grace):
             queue.abandon()
             faults.append("has not finished in time, so its run may stay open")
-        if unsent := len(_rows_after(trainer, delivery.sent_step)):
+        if unsent := len(_rows_after(history, len(history), delivery.sent_step)):
             rows = f"the last {unsent} rows of the history"
             faults.append(f"has not sent {rows}; it will if the session trains on")
         if faults:
             logger.warning("%s %s", type(self).__name__, ", and ".join(faults))
 
     def _queue_rows(self, trainer: Trainer[Any, Any]) -> None:
-        """Those that do not fit in the queue stay in the history until there is room."""
+        """If the queue is full, a later job will send them."""
         assert self._sender is not None
-        for row in _rows_after(trainer, self._queued_step):
-            if not self._sender.put(partial(self._send, self._delivery, row), sender.CAPACITY):
-                return
-            self._queued_step = int(row["step"])
+        job = partial(self._send_rows, self._delivery, trainer.history, len(trainer.history))
+        self._sender.put(job, sender.CAPACITY)
 
     # The jobs. Each is given its delivery, since it may end after another session has begun.
 
     def _begin(self, delivery: _Delivery, options: dict[str, Any], step: int) -> None:
-        delivery.run_id = self._open(delivery.session or "", delivery.run_id)
+        run_id = self._open(delivery.session or "", delivery.run_id)
+        if run_id != delivery.run_id:
+            if delivery.run_id is not None:
+                message = "%s cannot go on with the run %s, so the run %s gets the whole history"
+                logger.info(message, type(self).__name__, delivery.run_id, run_id)
+            delivery.move_to(run_id)
         delivery.write_receipt()
         self._describe(options, step)
         self._is_open = delivery is self._delivery
 
-    def _send(self, delivery: _Delivery, row: Mapping[str, float]) -> None:
-        if row["step"] > delivery.sent_step:
-            self._log({"epoch": row["epoch"], **scalars(row)}, int(row["step"]))
-            delivery.sent_step = int(row["step"])
-            delivery.write_receipt()
+    def _send_rows(self, delivery: _Delivery, history: History, count: int) -> None:
+        """Of the first `count`, since training may be in the middle of adding another."""
+        for index in _rows_after(history, count, delivery.sent_step):
+            row = history[index]
+            if row["step"] > delivery.sent_step:
+                self._log({"epoch": row["epoch"], **scalars(row)}, int(row["step"]))
+                delivery.sent_step = int(row["step"])
+                delivery.write_receipt()
 
     def _send_points(self, delivery: _Delivery) -> None:
         while delivery.points:
@@ -201,10 +221,9 @@ class Tracker(Callback, ABC):
             else:
                 delivery.points.popleft()
 
-    def _send_rest(self, delivery: _Delivery, rows: list[Mapping[str, float]]) -> None:
+    def _send_rest(self, delivery: _Delivery, history: History, count: int) -> None:
         if self._is_open:
-            for row in rows:
-                self._send(delivery, row)
+            self._send_rows(delivery, history, count)
             self._send_points(delivery)
 
     def _send_weights(self, directory: AnyPath | None, epoch: int | None) -> None:
@@ -221,7 +240,7 @@ class Tracker(Callback, ABC):
 
     @abstractmethod
     def _open(self, name: str, run_id: str | None) -> str:
-        """Continue the run `run_id`, or start one. Gives its id."""
+        """Continue the run `run_id`, or start one if there is no such run. Gives its id."""
 
     @abstractmethod
     def _describe(self, options: dict[str, Any], step: int) -> None: ...
@@ -247,6 +266,6 @@ def _files_of_weights(storage: Storage, epoch: int) -> dict[AnyPath, int]:
     return {storage.path(name) / file: sizes[file] for file in files}
 
 
-def _rows_after(trainer: Trainer[Any, Any], step: int) -> list[Mapping[str, float]]:
-    later = takewhile(lambda row: row["step"] > step, reversed(trainer.history))
-    return [*reversed(list(later))]
+def _rows_after(history: History, count: int, step: int) -> range:
+    """Return the places of those among the first `count` rows that come after a step."""
+    return range(bisect_right(history, step, hi=count, key=lambda row: int(row["step"])), count)

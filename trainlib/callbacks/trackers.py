@@ -5,12 +5,17 @@ import os
 import re
 import secrets
 import time
-from collections.abc import Mapping
+import zlib
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from itertools import count
 from pathlib import Path
 from typing import Any
 
 from trainlib.callbacks.tracker import Tracker
-from trainlib.errors import optional_import
+from trainlib.errors import first_line, logger, optional_import
+
+_LATER = ".from_step_"
 
 
 class MLflowTracker(Tracker):
@@ -32,33 +37,72 @@ class MLflowTracker(Tracker):
         super().__init__()
         self._mlflow = optional_import("mlflow", type(self).__name__)
         self._experiment, self._uri, self._tags = experiment, tracking_uri, dict(tags or {})
+        self._refused: set[tuple[str, str]] = set()
         # MLflow would draw the jitter of its retries from the `random` that training is using.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_BACKOFF_JITTER", "0")
 
     def _open(self, name: str, run_id: str | None) -> str:
         self._client = client = self._mlflow.MlflowClient(self._uri)
-        if run_id is None:
-            found = client.get_experiment_by_name(self._experiment)
-            home = found.experiment_id if found else client.create_experiment(self._experiment)
-            run_id = str(client.create_run(home, tags=self._tags, run_name=name).info.run_id)
+        home = self._experiment_id()
+        if run_id is None or self._home_of(run_id) != home:
+            tags = {key: self._tags[tag] for tag, key in _mlflow_keys(self._tags).items()}
+            run_id = str(client.create_run(home, tags=tags, run_name=name).info.run_id)
         self._run = run_id
         return run_id
 
+    def _experiment_id(self) -> str:
+        """A deleted experiment keeps its name, so the next one has a number."""
+        name, numbers = self._experiment, count(2)
+        while found := self._client.get_experiment_by_name(name):
+            if found.lifecycle_stage == "active":
+                return str(found.experiment_id)
+            name = f"{self._experiment} ({next(numbers)})"
+        return str(self._client.create_experiment(name))
+
+    def _home_of(self, run_id: str) -> str | None:
+        """Return the id of a run's experiment, or None if the run is deleted or unknown here."""
+        try:
+            info = self._client.get_run(run_id).info
+        except self._mlflow.MlflowException as error:
+            if error.error_code != "RESOURCE_DOES_NOT_EXIST":
+                raise
+            return None
+        return str(info.experiment_id) if info.lifecycle_stage == "active" else None
+
     def _describe(self, options: dict[str, Any], step: int) -> None:
-        client = self._client
-        client.update_run(self._run, status="RUNNING")
-        known, params = client.get_run(self._run).data.params, []
-        for option, value in options.items():
-            key, text = _mlflow_key(option), str(value)[:6000]
-            if key in known and known[key] != text:  # MLflow never changes a parameter.
-                key = f"{key}.from_step_{step}"
-            params += [] if key in known else [self._mlflow.entities.Param(key, text)]
-        client.log_batch(self._run, params=params)
+        self._client.update_run(self._run, status="RUNNING")
+        known, params = self._client.get_run(self._run).data.params, []
+        # MLflow never changes a parameter, so each later value has a name of its own.
+        latest = {key.partition(_LATER)[0]: known[key] for key in sorted(known, key=_age)}
+        for option, key in _mlflow_keys(options).items():
+            if latest.get(key) != (text := str(options[option])[:6000]):
+                key += f"{_LATER}{step}" if key in known else ""
+                while key in known:
+                    key += "_"
+                params.append(self._mlflow.entities.Param(key, text))
+        self._log_batch("params", params)
 
     def _log(self, values: dict[str, float], step: int) -> None:
         now, metric = int(time.time() * 1000), self._mlflow.entities.Metric
-        metrics = [metric(_mlflow_key(name), value, now, step) for name, value in values.items()]
-        self._client.log_batch(self._run, metrics=metrics)
+        keys = _mlflow_keys(values).items()
+        self._log_batch("metrics", [metric(key, values[name], now, step) for name, key in keys])
+
+    def _log_batch(self, kind: str, entries: list[Any]) -> None:
+        """Leave out what the server refuses, which would otherwise hold up all that follows."""
+        entries = [each for each in entries if (kind, each.key) not in self._refused]
+        try:
+            self._client.log_batch(self._run, **{kind: entries})
+        except self._mlflow.MlflowException as error:
+            # A deleted run gives the same code, and its rows wait until it is restored or replaced.
+            is_refusal = error.error_code == "INVALID_PARAMETER_VALUE"
+            if not is_refusal or "'active' state" in str(error) or not self._home_of(self._run):
+                raise
+            if len(entries) > 1:
+                self._log_batch(kind, entries[::2])
+                self._log_batch(kind, entries[1::2])
+                return
+            self._refused.add((kind, entries[0].key))
+            logger.warning("MLflow refuses %r (%s)", entries[0].key, first_line(error))
 
     def _upload(self, files: list[Path], epoch: int | None) -> None:
         for file in files:
@@ -70,10 +114,25 @@ class MLflowTracker(Tracker):
         self._client.set_terminated(self._run, "FINISHED" if error is None else failed)
 
 
-def _mlflow_key(name: str) -> str:
-    """MLflow refuses a whole row if one name has an odd character or is not a plain path."""
-    parts = re.sub(r"[^\w\-. /]", "_", name).split("/")
-    return "/".join(part if part.strip(".") else "_" for part in parts)[:230]
+def _mlflow_keys(names: Iterable[str]) -> dict[str, str]:
+    """Return a key for each name: a plain path with no odd character, and unlike the others'."""
+    keys = {}
+    for name in names:
+        parts = re.sub(r"^\.\.|[^\w\-. /]", "_", str(name)).split("/")
+        keys[name] = "/".join(part if part.strip(".") else "_" for part in parts)[:230].rstrip("/")
+    uses = Counter(keys.values())
+    return {
+        name: key
+        if key == name or uses[key] == 1
+        else f"{key}_{zlib.crc32(ascii(name).encode()):x}"
+        for name, key in keys.items()
+    }
+
+
+def _age(key: str) -> tuple[int, str]:
+    """Sorts the names of one parameter's values from the first to the latest."""
+    found = re.search(rf"{re.escape(_LATER)}(\d+)_*$", key)
+    return int(found[1]) if found else -1, key
 
 
 class WandbTracker(Tracker):
@@ -97,12 +156,22 @@ class WandbTracker(Tracker):
         if self._wandb.run is not None and not wants_own:
             self._run, self._is_own = self._wandb.run, False
         elif not self._is_own or self._run.id != run_id:
-            which = {"id": run_id or self._init.get("id") or secrets.token_hex(8)}
-            defaults = {"name": name, "resume": "allow", "reinit": "create_new"}
-            self._run = self._wandb.init(**{**defaults, **self._init, **which})
-            self._is_own = True
+            self._run, self._is_own = self._own_run(name, run_id), True
         self._defined = set()
         return str(self._run.id)
+
+    def _own_run(self, name: str, run_id: str | None) -> Any:
+        settings = {"name": name, "resume": "allow", "reinit": "create_new", **self._init}
+        new_id = secrets.token_hex(8)
+        if run_id is None:
+            return self._wandb.init(**{**settings, "id": settings.get("id") or new_id})
+        # "allow" would hide that the run is elsewhere, and would time out if it has been deleted.
+        try:
+            return self._wandb.init(**{**settings, "id": run_id, "resume": "must"})
+        except self._wandb.errors.Error as error:
+            if not isinstance(error, self._wandb.errors.UsageError) and "deleted" not in str(error):
+                raise
+        return self._wandb.init(**{**settings, "id": new_id, "resume": "allow"})
 
     def _describe(self, options: dict[str, Any], step: int) -> None:
         # The script's run may have an "lr" of its own, which a sweep does not let anyone change.

@@ -390,23 +390,42 @@ def add_summary(writer: Any, summary: Any, step: float) -> None:
     writer._get_file_writer().add_summary(summary, step)
 
 
-def summary_writer_over(event_writer: Any) -> Any:
-    """A `SummaryWriter` that hands its events to `event_writer` and opens no file of its own."""
+def summary_writer_over(event_files: Any) -> Any:
+    """A `SummaryWriter` that writes through an `EventFiles`, and opens no URL of its own."""
     from torch.utils.tensorboard import FileWriter, SummaryWriter
 
-    file_writer = FileWriter.__new__(FileWriter)
-    file_writer.event_writer = event_writer
+    def file_writer_over(files: Any) -> FileWriter:
+        file_writer = FileWriter.__new__(FileWriter)
+        file_writer.event_writer = files
+        return file_writer
 
     class Writer(SummaryWriter):
-        """Has its file writer already."""
+        """Has its file writers before torch would make them."""
 
-        def _get_file_writer(self) -> FileWriter:
-            writer: Any = self
-            writer.all_writers = writer.all_writers or {self.log_dir: file_writer}
-            writer.file_writer = file_writer
-            return file_writer
+        def _get_file_writer(self: Any) -> Any:
+            self.file_writer = self.file_writer or file_writer_over(event_files)
+            self.all_writers = self.all_writers or {self.log_dir: self.file_writer}
+            return self.file_writer
 
-    return Writer(event_writer.get_logdir())
+        def add_scalars(
+            self: Any, main_tag: str, tag_scalar_dict: Any, *args: Any, **kwargs: Any
+        ) -> None:
+            directory = self._get_file_writer().get_logdir()
+            for tag in tag_scalar_dict:
+                name = f"{main_tag.replace('/', '_')}_{tag}"
+                if (key := f"{directory}/{name}") not in self.all_writers:
+                    self.all_writers[key] = file_writer_over(event_files.below(name))
+            super().add_scalars(main_tag, tag_scalar_dict, *args, **kwargs)
+
+        def add_hparams(self, *args: Any, **kwargs: Any) -> None:
+            with event_files.on_a_disk():
+                super().add_hparams(*args, **kwargs)
+
+        def add_embedding(self, *args: Any, **kwargs: Any) -> None:
+            with event_files.on_a_disk():
+                super().add_embedding(*args, **kwargs)
+
+    return Writer(event_files.get_logdir())
 
 
 # torchmetrics.
