@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import math
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -58,10 +58,11 @@ def plot_history(
     rows = math.ceil(count / columns)
     figure = new_figure("plot_history", (max(6.0, 4.6 * columns), 3.3 * rows + 0.7))
     looks = _Looks(runs, [name for names in panels.values() for name in names])
+    unpacked = [list(run) for run in runs]
     for index, (title, names) in enumerate(panels.items()):
         axes = figure.add_subplot(rows, columns, index + 1, xlabel=x)
         axes.set_title(printable(title), parse_math=False)
-        _draw(axes, runs, names, x, looks)
+        _draw(axes, zip(runs, unpacked, strict=True), names, x, looks)
     for index, heatmap in enumerate(heatmaps, len(panels)):
         _draw_heatmap(figure.add_subplot(rows, columns, index + 1), heatmap)
     if panels:
@@ -168,10 +169,15 @@ class _Looks:
             text.set(text=printable(label), parse_math=False)
 
 
-def _draw(axes: Any, runs: Sequence[History], names: Sequence[str], x: str, looks: _Looks) -> None:
+def _draw(
+    axes: Any,
+    runs: Iterable[tuple[History, list[dict[str, float]]]],
+    names: Sequence[str],
+    x: str,
+    looks: _Looks,
+) -> None:
     drawn: list[float] = []
-    for index, run in enumerate(runs):
-        rows = list(run)
+    for index, (run, rows) in enumerate(runs):
         present = [name for name in names if name in run.names]
         marked = next((name for name in present if name.startswith("val/")), None)
         for name in present:

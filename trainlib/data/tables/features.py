@@ -115,7 +115,7 @@ class Features:
             if (is_target or are_windows) and not is_swapped:
                 return
         lacking = [name for name, at in zip(wanted, places, strict=True) if at is None]
-        added = [name for at, name in enumerate(names) if at not in places]
+        added = [names[at] for at in sorted(set(range(len(names))).difference(places))]
         raise ValueError(
             f"{place} lacks the training data's {listed(lacking)}"
             f"{f' and has {listed(added)} instead' if added else ''}; build it from "

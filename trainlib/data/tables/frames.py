@@ -4,7 +4,7 @@ import datetime
 import math
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from numbers import Number
 from typing import Any
 
@@ -151,6 +151,7 @@ def frame_field(
             raise ValueError(f"classes apply to a field of one column, not to {listed(columns)}")
         if len(columns) == 0:
             raise ValueError("a field needs at least one column")
+        _check_columns(frame, columns)
         return np.column_stack([_numeric_column(frame, name) for name in columns]), None
     return series_field(frame_column(frame, columns), f"column {columns!r}", classes)
 
@@ -207,16 +208,22 @@ def has_own_order(series: Any) -> bool:
 
 
 def frame_column(frame: Any, name: Any) -> Any:
-    names = list(frame.columns)
-    if name not in names:
-        raise ValueError(f"the frame has no column {name!r}; {nearest(name, names)}")
-    if names.count(name) > 1:
-        raise ValueError(f"the frame has {names.count(name)} columns named {name!r}; rename them")
+    _check_columns(frame, [name])
     return frame[name]
 
 
+def _check_columns(frame: Any, names: Iterable[Any]) -> None:
+    """Refuse a name unless the frame has exactly one such column."""
+    counts = Counter(list(frame.columns))
+    for name in names:
+        if not isinstance(name, Hashable) or name not in counts:
+            raise ValueError(f"the frame has no column {name!r}; {nearest(name, counts)}")
+        if counts[name] > 1:
+            raise ValueError(f"the frame has {counts[name]} columns named {name!r}; rename them")
+
+
 def _numeric_column(frame: Any, name: Any) -> NDArray[np.float64]:
-    values = column_values(frame_column(frame, name), f"column {name!r}")
+    values = column_values(frame[name], f"column {name!r}")
     if values.dtype.kind not in "biuf":
         raise TypeError(
             f"column {name!r} is not numeric ({first_non_number(values)}); "
