@@ -10,14 +10,16 @@ from contextvars import ContextVar
 from numbers import Integral, Real
 from typing import Any
 
-from trainlib.utils.redaction import redacted_text
+from trainlib.utils.redaction import escaped, redacted_text
 
 logger = logging.getLogger("trainlib")
 _on_warning: ContextVar[Callable[[str], bool] | None] = ContextVar("on_warning", default=None)
 
 
 def _prepare_record(record: logging.LogRecord) -> bool:
-    if (shown := redacted_text(record.getMessage())) != record.getMessage():
+    text = redacted_text(record.getMessage())
+    lines = text.split("\n") if "\n" in str(record.msg) else [text]  # Only ours may have several.
+    if (shown := "\n".join(map(escaped, lines))) != record.getMessage():
         record.msg, record.args = shown, ()
     on_warning = _on_warning.get()
     return on_warning is None or (record.levelno >= logging.WARNING and on_warning(shown))
@@ -46,15 +48,23 @@ class TrainlibError(Exception):
         super().__init__(*(redacted_text(each) if isinstance(each, str) else each for each in args))
 
 
-class CheckpointError(TrainlibError):
+class _OneLineError(TrainlibError):
+    """Its message has paths and names from outside, which stay text."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        self.args = tuple(escaped(each) if isinstance(each, str) else each for each in self.args)
+
+
+class CheckpointError(_OneLineError):
     """A checkpoint cannot be written, found, trusted or loaded into this estimator."""
 
 
-class SessionError(TrainlibError):
+class SessionError(_OneLineError):
     """A session cannot be created, found or locked."""
 
 
-class NonFiniteError(TrainlibError):
+class NonFiniteError(_OneLineError):
     """A loss or gradient was NaN or infinite. The update was not applied."""
 
 
@@ -84,7 +94,8 @@ def listed(values: Collection[object], most: int = 12) -> str:
 
 def first_line(error: Exception) -> str:
     """An error of another library's, short enough to go inside a message."""
-    return redacted_text(str(error)).strip().partition("\n")[0][:200] or type(error).__name__
+    line = redacted_text(str(error)).strip().partition("\n")[0]
+    return escaped(line[:200]) or type(error).__name__
 
 
 def check_count(name: str, value: object, least: int = 1) -> int:

@@ -27,6 +27,7 @@ from typing_extensions import TypedDict, TypeVar, Unpack
 
 from trainlib.errors import check_callable
 from trainlib.utils.arguments import Arguments, overrides
+from trainlib.utils.text import printable
 from trainlib.utils.tree import map_tensors
 
 
@@ -270,8 +271,9 @@ class Estimator(nn.Module, ABC, Generic[K]):
                 kept = _copy(value) if isinstance(value, Tensor) else map_tensors(_copy, value)
                 link.recorded.append((prefix + name, kept))
         elif not torch.compiler.is_compiling() and link in links_in_use and not _is_part_of_loss():
+            names = printable(", ".join(values))
             raise RuntimeError(
-                f"record({', '.join(values)}) works only inside loss, so it would be lost here; "
+                f"record({names}) works only inside loss, so it would be lost here; "
                 "return the value from metrics, or add it to the row in Callback.on_evaluate"
             )
 

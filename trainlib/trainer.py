@@ -47,6 +47,7 @@ from trainlib.training.splits import as_inputs, completed, divided
 from trainlib.training.state import Overrides, TrainState
 from trainlib.utils.config import plain_config
 from trainlib.utils.rng import draw_seed
+from trainlib.utils.text import printable
 
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
@@ -142,7 +143,7 @@ class Trainer(Generic[I, K]):
         if self._state is not None:
             bests = self._state.early_stopping.bests.items()
             parts += [f"best {name} {brief(b['value'])} at epoch {b['epoch']}" for name, b in bests]
-        return f"<{type(self).__name__} of {'; '.join(parts)}>"
+        return printable(f"<{type(self).__name__} of {'; '.join(parts)}>")
 
     @overload
     def train(

@@ -25,7 +25,7 @@ from trainlib.callback import Callback
 from trainlib.checkpoint.schema import ChangedAttribute
 from trainlib.errors import SessionError
 from trainlib.utils.plain import GENERATORS, generator_state, set_generator_state
-from trainlib.utils.tree import leaves
+from trainlib.utils.tree import leaves, reachable_leaves
 
 Path: TypeAlias = tuple[Any, ...]
 
@@ -273,7 +273,8 @@ def _described(value: Any) -> str:
 
 def _is_cache(value: Any, usage: Usage) -> bool:
     """Whether each batch assigns it before anything reads it."""
-    has_graph = any(isinstance(each, Tensor) and each.grad_fn is not None for each in leaves(value))
+    tensors = (each for each in reachable_leaves(value) if isinstance(each, Tensor))
+    has_graph = any(each.grad_fn is not None for each in tensors)
     is_unread = usage.is_set_per_batch and not usage.is_read
     return not usage.is_carried and (has_graph or usage.is_always_set or is_unread)
 

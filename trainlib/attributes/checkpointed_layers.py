@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trainlib.utils.tree import leaves
+from trainlib.utils.tree import reachable_leaves
 
 
 def checkpointed_layers(root: nn.Module) -> set[nn.Module]:
@@ -42,7 +42,7 @@ class CheckpointedLayer:
     def _before_forward(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         self._was_training = module.training
         has_made_test = type(module).__call__ is not nn.Module.__call__
-        inputs = (each for each in leaves((args, kwargs)) if isinstance(each, Tensor))
+        inputs = (each for each in reachable_leaves((args, kwargs)) if isinstance(each, Tensor))
         # With no gradient to pass on, as in a teacher, there are no activations to save.
         if has_made_test or not torch.is_grad_enabled() or not any(x.requires_grad for x in inputs):
             module.training = False

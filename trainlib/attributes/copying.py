@@ -1,12 +1,13 @@
 """Copy any module, including those that `copy.deepcopy` refuses or copies wrongly."""
 
 import copy
+from collections import ChainMap
 from types import CellType, FunctionType
 from typing import Any, TypeVar
 
 from torch import Tensor, nn
 
-from trainlib.utils.tree import leaves
+from trainlib.utils.tree import reachable_leaves
 
 M = TypeVar("M", bound=nn.Module)
 
@@ -20,7 +21,7 @@ def copy_module(root: M, replaced: dict[int, Any] | None = None) -> M:
     parts = {id(each): each for each in (*root.modules(), *root.parameters(), *root.buffers())}
     cells: list[tuple[CellType, CellType]] = []
     for module in root.modules():
-        for value in leaves(vars(module)):
+        for value in reachable_leaves(vars(module)):
             if isinstance(value, Tensor) and not value.is_leaf:  # Such as a kept attention map.
                 memo.setdefault(id(value), value.detach().clone())
             elif isinstance(value, FunctionType) and id(value) not in memo:
@@ -66,9 +67,18 @@ def _holds(cell: CellType, parts: dict[int, Any]) -> bool:
 def _not_copyable(root: nn.Module, shared: dict[int, Any]) -> list[Any]:
     found = []
     for module in root.modules():
-        for value in leaves(vars(module)):
-            try:
-                copy.deepcopy(value, dict(shared))
-            except Exception:
-                found.append(value)
+        for attribute in vars(module).values():
+            if (error := _error_in_copy(attribute, shared)) is RecursionError:
+                found.append(attribute)
+            elif error is not None:
+                found += [v for v in reachable_leaves(attribute) if _error_in_copy(v, shared)]
     return found
+
+
+def _error_in_copy(value: Any, shared: dict[int, Any]) -> type[Exception] | None:
+    memo: Any = ChainMap({}, shared)  # A copy of it for each value would take quadratic time.
+    try:
+        copy.deepcopy(value, memo)
+    except Exception as error:
+        return type(error)
+    return None

@@ -65,8 +65,9 @@ class Description:
             if not isinstance(value, str) or (value.isidentifier() and "device" not in path):
                 self.settings[path] = str(value)
         elif isinstance(value, Real):
-            if not abs(float(value)) > _LARGEST_SETTING:
-                self.settings[path] = repr(float(value))
+            with suppress(OverflowError):  # No float holds it.
+                if not abs(float(value)) > _LARGEST_SETTING:
+                    self.settings[path] = repr(float(value))
         elif isinstance(value, Tensor):
             if "weight" in path.rpartition(".")[2].rpartition(" ")[2] and _is_weighting(value):
                 self.settings[path] = _summary(value)

@@ -9,6 +9,7 @@ import zlib
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterator
 from enum import Enum
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -31,6 +32,7 @@ from trainlib.utils.plain import (
     raw_bytes,
     set_generator_state,
 )
+from trainlib.utils.tree import CHECKED_DEPTH, check_nesting
 
 _COLLECTIONS = {kind.__name__: kind for kind in (list, tuple, set, frozenset)}
 _MAPPINGS = {kind.__name__: kind for kind in (dict, OrderedDict, Counter)}
@@ -43,7 +45,7 @@ class Unsavable(Exception):
     """Its argument is the part of a value that has no encoding."""
 
 
-def checksum(value: Any, depth: int = 0) -> object:
+def checksum(value: Any, depth: int = 0, seen: dict[int, Any] | None = None) -> object:
     """Equal for equal data. An object that cannot be looked into goes by its identity."""
     if type(value) in SCALARS:
         return type(value), value if value == value else "nan"
@@ -54,15 +56,20 @@ def checksum(value: Any, depth: int = 0) -> object:
         return value.shape, value.dtype, zlib.crc32(value.tobytes())
     if depth == _DEEPEST:
         return id(value)
+    seen = {} if seen is None else seen
+    if id(value) in seen:  # As in a graph, whose paths are too many to follow.
+        return "seen", seen[id(value)][0]
+    seen[id(value)] = len(seen), value
+    inner = partial(checksum, depth=depth + 1, seen=seen)
     if isinstance(value, dict):
-        return checksum(list(value), depth + 1), checksum(list(value.values()), depth + 1)
+        return inner(list(value)), inner(list(value.values()))
     if isinstance(value, list | tuple | deque | set | frozenset):
         is_flat = SCALARS.issuperset(map(type, value))
-        return list(value) if is_flat else [checksum(each, depth + 1) for each in value]
+        return list(value) if is_flat else list(map(inner, value))
     if _is_generator(value):
-        return checksum(generator_state(value), depth + 1)
+        return inner(generator_state(value))
     if has_state_dict(value) and not isinstance(value, nn.Module):
-        return checksum(value.state_dict(), depth + 1)
+        return inner(value.state_dict())
     if isinstance(value, count):
         return repr(value)
     if isinstance(value, Iterator) and not hasattr(value, "fileno"):
@@ -84,6 +91,11 @@ def encoded(value: Any, reference: Callable[[Any], Any], depth: int = 0) -> Any:
         raise Unsavable(value)
     if (known := reference(value)) is not None:
         return known
+    if depth == CHECKED_DEPTH:
+        try:
+            check_nesting(value)
+        except ValueError:
+            raise Unsavable(value) from None
     if isinstance(value, Tensor) and kind in (Tensor, nn.Parameter):
         is_part = is_ordinary(value) and value.untyped_storage().nbytes() > value.nbytes
         return "tensor", value.detach().clone() if is_part else value.detach(), value.is_cpu

@@ -79,7 +79,10 @@ class Session:
     @property
     def config(self) -> dict[str, Any]:
         """The `config` of the trainer that saved its newest checkpoint."""
-        return dict((self.newest_manifest() or self.record()).get("config", {}))
+        config = (self.newest_manifest() or self.record()).get("config", {})
+        if not isinstance(config, dict):
+            raise SessionError(f"cannot read {self._home / RECORD}: 'config' is not an object")
+        return config
 
     @property
     def history(self) -> History:
@@ -91,12 +94,12 @@ class Session:
     @property
     def classes(self) -> dict[Any, list[Any]]:
         """The `classes` of its latest training data, for `ArrayDataset.from_frame`."""
-        return dict(self.record().get("classes", ()))
+        return names_by_field(self.record(), "classes", self._home / RECORD)
 
     @property
     def columns(self) -> dict[Any, Any]:
         """The `columns` of its latest training data: by field, those that it was made from."""
-        return dict(self.record().get("columns", ()))
+        return names_by_field(self.record(), "columns", self._home / RECORD)
 
     def _as_text(self) -> tuple[str, str | None, str | None]:
         return self.name, self.chkpt_dir, self.tblog_dir
@@ -193,6 +196,26 @@ class Session:
             raise
         except CheckpointError:
             return None
+
+
+def names_by_field(record: Mapping[str, Any], key: str, file: AnyPath) -> dict[Any, Any]:
+    """Return the "classes" or "columns" of a record that was read from `file`."""
+
+    def is_sound(pair: Any) -> bool:
+        match pair:
+            case [str() | int() | float(), [*names]]:
+                return all(isinstance(name, str | int | float | None) for name in names)
+            case [str() | int() | float(), str() | int() | float()]:
+                return key == "columns"
+        return False
+
+    pairs = record.get(key, [])
+    if not isinstance(pairs, list) or not all(map(is_sound, pairs)):
+        raise SessionError(
+            f"cannot read {file}: {key!r} must be a list of pairs, each of a field and its "
+            'names, such as [["labels", ["cat", "dog"]]]'
+        )
+    return dict(pairs)
 
 
 def best_epoch(bests: Mapping[str, Any], monitor: str | None) -> int:

@@ -28,6 +28,7 @@ from trainlib.data.tables.features import Features
 from trainlib.data.transforms import Transform, TransformChain, read_transformed, with_empty_caches
 from trainlib.errors import check_callable
 from trainlib.utils.rng import fold_in, seeded
+from trainlib.utils.text import printable
 from trainlib.utils.tree import map_tensors, private_copy
 
 I = TypeVar("I", default=Any)
@@ -72,7 +73,7 @@ class BatchedDataset(Dataset[I], DataSource, ABC, Generic[I, B]):
         return scan_items(self, np.asarray(indices), lambda item: field_of(item, field))
 
     def __repr__(self) -> str:
-        return f"<{type(self).__name__} of {len(self):,} items{self._details()}>"
+        return f"<{type(self).__name__} of {len(self):,} items{printable(self._details())}>"
 
     def _details(self) -> str:
         """What its repr says after the number of items."""

@@ -28,7 +28,7 @@ from trainlib.training.run import Run
 from trainlib.training.splits import DataSplits
 from trainlib.training.state import Overrides
 from trainlib.utils.rng import draw_seed, get_rng_state, reseed, set_rng_state
-from trainlib.utils.tree import leaves
+from trainlib.utils.tree import reachable_leaves
 
 _LEFT_OUT = (Profiler, TimeLimit, Tracker)  # They act outside the run.
 _STEP_HOOKS = ("on_train_start", "on_gradients", "on_step_end")
@@ -137,7 +137,7 @@ def _copies(
     holder.estimator, holder.attributes = estimator, [vars(each) for each in originals]
     replaced: dict[int, Any] = dict(zip(map(id, originals), shells, strict=True))
     for module in holder.modules():
-        for value in leaves(vars(module)):
+        for value in reachable_leaves(vars(module)):
             if isinstance(value, Dataset | DataLoader) or hasattr(type(value), "find_lr"):
                 replaced[id(value)] = value
     copied = copy_module(holder, replaced)

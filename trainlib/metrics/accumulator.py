@@ -27,7 +27,7 @@ from trainlib.metrics.objects import (
 from trainlib.metrics.watch import FIELD, OUTPUT, Watch, pairs_all_items
 from trainlib.utils.devices import reads_are_free
 from trainlib.utils.plain import InMemory
-from trainlib.utils.tree import flattened, join, to_cpu, widened
+from trainlib.utils.tree import CHECKED_DEPTH, check_nesting, flattened, join, to_cpu, widened
 
 Term: TypeAlias = tuple[str, float | Tensor]
 """The name of a mean, and the weight that one value has in it, which may be on the device."""
@@ -384,7 +384,9 @@ def _cannot_resume(name: str) -> ValueError:
     )
 
 
-def unnested(values: Iterable[tuple[str, Any]], unwrap: bool = True) -> Iterator[tuple[str, Any]]:
+def unnested(
+    values: Iterable[tuple[str, Any]], unwrap: bool = True, depth: int = 0
+) -> Iterator[tuple[str, Any]]:
     """The entries of mappings and lists as values of their own, named `name_key` or `name_0`.
 
     With `unwrap`, a `BatchMean` gives its value.
@@ -395,8 +397,12 @@ def unnested(values: Iterable[tuple[str, Any]], unwrap: bool = True) -> Iterator
         elif isinstance(value, BatchMean):
             yield from unnested([(name, value.value)]) if unwrap else [(name, value)]
         else:
+            if depth == CHECKED_DEPTH:
+                check_nesting(value, "a metric")
             entries = value.items() if isinstance(value, Mapping) else enumerate(value)
-            yield from unnested(((f"{name}_{key}", each) for key, each in entries), unwrap)
+            yield from unnested(
+                ((f"{name}_{key}", each) for key, each in entries), unwrap, depth + 1
+            )
 
 
 def is_number(value: object) -> bool:

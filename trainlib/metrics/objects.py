@@ -184,6 +184,6 @@ def _shallow_copies(values: Mapping[str, Any]) -> dict[str, Any]:
 def _is_plain(value: object) -> bool:
     try:
         to_plain(value)
-    except TypeError:
+    except (TypeError, ValueError):
         return False
     return True

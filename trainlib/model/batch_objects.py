@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from trainlib.utils.tree import children, rebuild
+from trainlib.utils.tree import DEEPEST, children, nesting_error, rebuild
 
 # Never opened. An item may refer to its dataset, which is no part of the batch.
 _CLOSED = (str, bytes, int, float, type(None), np.ndarray, type, Dataset, DataLoader)
@@ -41,6 +41,7 @@ class ObjectMover:
         self, is_leaf: Callable[[Any], bool], move: Callable[[Any], Any], device: torch.device
     ) -> None:
         self._is_leaf, self._move, self._device = is_leaf, move, device
+        self._depth = 0
         # Both are by id, and hold the original so that its id is not used again.
         self._copies: dict[int, tuple[Any, Any]] = {}
         self._without_leaves: dict[int, Any] = {}
@@ -49,7 +50,11 @@ class ObjectMover:
         if isinstance(value, _CLOSED):
             return value
         if id(value) not in self._copies:
+            if self._depth == DEEPEST:
+                raise nesting_error("a batch or an output")
+            self._depth += 1
             self._note(value, self._copied(value))
+            self._depth -= 1
         return self._copies[id(value)][1]
 
     def _note(self, value: Any, result: Any) -> None:

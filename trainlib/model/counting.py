@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import PackedSequence
 
 from trainlib.errors import logger
 from trainlib.model.batch_objects import attributes
-from trainlib.utils.tree import children
+from trainlib.utils.tree import CHECKED_DEPTH, check_nesting, children
 
 
 class Field(NamedTuple):
@@ -108,7 +108,7 @@ def _length_of_tensors(kwargs: Mapping[str, Any]) -> int | None:
     return length
 
 
-def fields(value: Any, path: str = "") -> Iterator[Field]:
+def fields(value: Any, path: str = "", depth: int = 0) -> Iterator[Field]:
     if isinstance(value, Tensor | np.ndarray):
         if value.ndim:
             yield Field(path, value, _shape_of(value))
@@ -124,8 +124,10 @@ def fields(value: Any, path: str = "") -> Iterator[Field]:
     elif type(value) not in (dict, tuple) and (count := _declared_count(value)) is not None:
         yield Field(path, value, (count,))
     else:
+        if depth == CHECKED_DEPTH:
+            check_nesting(value, "the batch")
         for key, child in contents.items():
-            yield from fields(child, f"{path}.{key}" if path else str(key))
+            yield from fields(child, f"{path}.{key}" if path else str(key), depth + 1)
 
 
 def _shape_of(array: Any) -> tuple[int, ...]:

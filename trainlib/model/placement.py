@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from trainlib.model.batch_objects import ObjectMover
 from trainlib.utils.devices import is_dense, moved
-from trainlib.utils.tree import children, rebuild
+from trainlib.utils.tree import CHECKED_DEPTH, check_nesting, children, rebuild
 
 
 def resolve_device(device: torch.device | str | int | None) -> torch.device:
@@ -52,7 +52,9 @@ def weights_to_channels_last(module: nn.Module) -> None:
             tensor.data = tensor.data.to(memory_format=torch.channels_last)
 
 
-def to_device(value: Any, device: torch.device, channels_last: bool, pin: bool) -> Any:
+def to_device(
+    value: Any, device: torch.device, channels_last: bool, pin: bool, depth: int = 0
+) -> Any:
     """A batch, or a part of one, with its tensors on `device`."""
     if isinstance(value, Tensor):
         if value.device != device:
@@ -65,7 +67,12 @@ def to_device(value: Any, device: torch.device, channels_last: bool, pin: bool) 
         return value if result is None else result  # It may work in place.
     contents = children(value)
     if contents is not None:
-        parts = {key: to_device(each, device, channels_last, pin) for key, each in contents.items()}
+        if depth == CHECKED_DEPTH:
+            check_nesting(value, "the batch")
+        parts = {
+            key: to_device(each, device, channels_last, pin, depth + 1)
+            for key, each in contents.items()
+        }
         return rebuild(value, parts)
     if isinstance(value, str | int | float) or device.type == "cpu":
         return value

@@ -267,7 +267,7 @@ def _savable(value: Any, outer: tuple[int, ...] = ()) -> Any:
         return type(value)(None if each is _LEFT_OUT else each for each in members)
     try:
         to_plain(value)
-    except TypeError:
+    except (TypeError, ValueError):
         return _LEFT_OUT
     return copy.deepcopy(value)
 

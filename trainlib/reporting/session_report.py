@@ -6,9 +6,17 @@ from typing import Any, TypeVar
 
 from trainlib.checkpoint.files import read_manifest, verify_file
 from trainlib.checkpoint.history import History
-from trainlib.checkpoint.session import Session
+from trainlib.checkpoint.history_parts import EARLIER_ROWS, read_parts
+from trainlib.checkpoint.session import Session, names_by_field
 from trainlib.errors import CheckpointError, SessionError
-from trainlib.storage.layout import MANIFEST, RECORD, STATE, CheckpointName, is_state_file
+from trainlib.storage.layout import (
+    MANIFEST,
+    RECORD,
+    STATE,
+    CheckpointName,
+    DamagedError,
+    is_state_file,
+)
 from trainlib.storage.paths import AnyPath, RemoteError
 from trainlib.utils.redaction import redacted_text
 
@@ -118,6 +126,11 @@ class SessionReport:
                     is_pruned = is_pruned or not was_newest or self._names()[-1:] != [name]
                 if not is_pruned:
                     faults.append(str(error))
+        if was_newest and (entry := manifest.get(EARLIER_ROWS)):
+            try:
+                read_parts(self.path, entry)
+            except DamagedError as error:
+                faults.append(str(error))
         return faults
 
 
@@ -126,6 +139,8 @@ def _record(path: AnyPath) -> dict[str, Any]:
     for key in ("config", "options", "sizes", "versions", "monitor_modes"):
         if not isinstance(record.get(key, {}), dict):
             raise SessionError(f"cannot read {path / RECORD}: {key!r} is not an object")
+    for key in ("classes", "columns"):
+        names_by_field(record, key, path / RECORD)
     return record
 
 

@@ -36,7 +36,7 @@ from trainlib.training.step_log import StepLog
 from trainlib.utils import arguments
 from trainlib.utils.plain import to_plain
 from trainlib.utils.rng import TrainingRNG, fold_in
-from trainlib.utils.tree import leaves
+from trainlib.utils.tree import check_nesting, leaves
 
 # What is saved, in the order in which it is restored. Each name is a key in `checkpoint.schema`
 # and an attribute of `TrainState` that has `state_dict` and `load_state_dict`. `attributes` and
@@ -269,10 +269,12 @@ class TrainState:
     def check_savable(self) -> None:
         """Raise if the user's objects keep something in their state that cannot be saved."""
         for key, state in self.callbacks.state_dict().items():
-            to_plain(state, f"the state of {key.partition('#')[0]}")
+            check_nesting(state, name := f"the state of {key.partition('#')[0]}")
+            to_plain(state, name)
         for key, value in self.estimator.state_dict().items():
             if not isinstance(value, Tensor):
-                to_plain(value, f"the estimator's {key}")
+                check_nesting(value, name := f"the estimator's {key}")
+                to_plain(value, name)
         for each in self.optimizers:
             to_plain(each.optimizer.state_dict(), f"the state dict of {each.kind}")
 

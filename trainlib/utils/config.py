@@ -15,6 +15,7 @@ import numpy as np
 import torch
 
 from trainlib.utils.redaction import redacted
+from trainlib.utils.tree import DEEPEST, nesting_error
 
 Config: TypeAlias = dict[str, Any]
 
@@ -31,7 +32,7 @@ def plain_config(given: object) -> Config:
         raise TypeError(
             f"config must be a mapping, a dataclass or a Namespace, not a {type(given).__name__}"
         )
-    config: Config = redacted(plain_value(given, "config"))
+    config: Config = redacted(plain_value(given, "config", most=_LARGEST))
     if (size := len(json.dumps(config, indent=3))) > _LARGEST:
         raise ValueError(
             f"config takes {size // 1024} KiB as JSON, and the limit is {_LARGEST // 1024}; "
@@ -50,10 +51,43 @@ def _entries(value: Any) -> Mapping[Any, Any] | None:
     return None
 
 
-def plain_value(value: Any, path: str) -> Any:
-    """`path` names the value in errors."""
-    if isinstance(value, np.generic | np.ndarray | torch.Tensor):
-        value = value.tolist()
+def plain_value(root: Any, name: str, most: int = 2**22) -> Any:
+    """`name` is for errors. It may hold `most` values, which are counted before they are copied."""
+    outer: list[int] = []
+    count = 0
+
+    def walk(value: Any, path: str) -> Any:
+        nonlocal count
+        is_array = isinstance(value, np.generic | np.ndarray | torch.Tensor)
+        entries = None if isinstance(value, enum.Enum) else _entries(value)
+        is_list = isinstance(value, Sequence | Set) and not isinstance(
+            value, str | bytes | enum.Enum
+        )
+        if not (is_array or is_list or entries is not None):
+            return _plain_leaf(value, path)
+        count += math.prod(value.shape) if is_array else len(value if entries is None else entries)
+        if count > most:
+            raise ValueError(
+                f"{name} holds over {most:,} values, which is the limit; keep data such as a "
+                "vocabulary in a file, and give its path"
+            )
+        if id(value) in outer or len(outer) == DEEPEST:
+            raise nesting_error(name, holds_itself=id(value) in outer)
+        outer.append(id(value))
+        if is_array:
+            count -= math.prod(value.shape)  # Its list is counted next.
+            result = walk(value.tolist(), path)
+        elif entries is not None:
+            result = {str(key): walk(entries[key], f"{path}[{key!r}]") for key in entries}
+        else:
+            result = [walk(each, f"{path}[{index}]") for index, each in enumerate(value)]
+        outer.pop()
+        return sorted(result, key=repr) if isinstance(value, Set) else result
+
+    return walk(root, name)
+
+
+def _plain_leaf(value: Any, path: str) -> Any:
     if isinstance(value, enum.Enum):
         return value.name
     if value is None or isinstance(value, bool):
@@ -65,11 +99,6 @@ def plain_value(value: Any, path: str) -> Any:
             return kind(value)
     if isinstance(value, (os.PathLike, torch.dtype, torch.device, np.dtype, *_TIMES)):
         return str(value)
-    if (entries := _entries(value)) is not None:
-        return {str(key): plain_value(entries[key], f"{path}[{key!r}]") for key in entries}
-    if isinstance(value, Sequence | Set) and not isinstance(value, bytes):
-        items = [plain_value(each, f"{path}[{index}]") for index, each in enumerate(value)]
-        return sorted(items, key=repr) if isinstance(value, Set) else items
     if hasattr(value, "__qualname__"):  # A class or a function.
         return value.__qualname__
     raise TypeError(

@@ -11,9 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from trainlib.utils.tree import CHECKED_DEPTH, check_nesting
+
 T = TypeVar("T")
 
-_AS_IS = {type(None), bool, int, float, complex, str, torch.dtype, torch.device, torch.Size}
+_AS_IS = {type(None), bool, float, complex, str, torch.dtype, torch.device, torch.Size}
+_SCALARS = _AS_IS | {int}
+_MOST_BITS = 2000  # Of an integer. torch writes one of 256 bytes, but cannot read it.
 _TAG = "__trainlib__"
 
 GENERATORS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
@@ -92,14 +96,18 @@ def set_generator_state(generator: Any, state: Any) -> None:
 
 
 def to_plain(
-    value: Any, path: str = "state", store: Callable[[Tensor], Any] = Tensor.detach
+    value: Any, path: str = "state", store: Callable[[Tensor], Any] = Tensor.detach, depth: int = 0
 ) -> Any:
     """A copy of the containers, with each tensor as `store` gives it. `path` is for errors."""
     if type(value) in _AS_IS:
         return value
+    if type(value) is int:
+        return value if value.bit_length() <= _MOST_BITS else {_TAG: "int", "hex": hex(value)}
+    if depth == CHECKED_DEPTH:
+        check_nesting(value, path)
     if type(value) is dict:  # Most of a snapshot, and so ahead of the slower tests.
-        return _plain_items(value, path, store)
-    if type(value) in (list, tuple) and _AS_IS.issuperset(map(type, value)):
+        return _plain_mapping(value, path, store, depth + 1)
+    if type(value) in (list, tuple) and _are_plain(value):
         return value[:]
     if isinstance(value, Tensor):
         return {_TAG: "unbuilt"} if nn.parameter.is_lazy(value) else store(value)
@@ -113,36 +121,58 @@ def to_plain(
         data = torch.from_numpy(np.frombuffer(value.tobytes(), np.uint8).copy())
         return {_TAG: "array", "dtype": value.dtype.str, "shape": value.shape, "data": data}
     if isinstance(value, deque):
-        return {_TAG: "deque", "items": to_plain(list(value), path, store), "maxlen": value.maxlen}
+        items = to_plain(list(value), path, store, depth)
+        return {_TAG: "deque", "items": items, "maxlen": value.maxlen}
     if isinstance(value, range):
-        return {_TAG: "range", "bounds": [value.start, value.stop, value.step]}
+        return {_TAG: "range", "bounds": to_plain([value.start, value.stop, value.step])}
     if isinstance(value, array):
         return {_TAG: "typed list", "typecode": value.typecode, "items": value.tolist()}
     if isinstance(value, Mapping):
-        return _mapping_like(value, _plain_items(value, path, store))
-    if isinstance(value, Sequence | Set) and not isinstance(value, str | bytes):
-        kind = tuple if isinstance(value, tuple) else set if isinstance(value, Set) else list
-        return kind(each if type(each) in _AS_IS else to_plain(each, path, store) for each in value)
+        return _mapping_like(value, _plain_mapping(value, path, store, depth + 1))
+    if isinstance(value, Set):
+        return {_plain_key(each, path) for each in value}
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        items = [to_plain(each, path, store, depth + 1) for each in value]
+        return tuple(items) if isinstance(value, tuple) else items
     raise TypeError(
         f"{path} is a {type(value).__name__}, which a checkpoint cannot hold; "
         "use tensors, arrays, numbers, text, and lists or dicts of them"
     )
 
 
-def _plain_items(
-    mapping: Mapping[Any, Any], path: str, store: Callable[[Tensor], Any]
+def _are_plain(values: Sequence[Any]) -> bool:
+    kinds = set(map(type, values))
+    return max(map(int.bit_length, values)) <= _MOST_BITS if kinds == {int} else kinds <= _AS_IS
+
+
+def _plain_mapping(
+    mapping: Mapping[Any, Any], path: str, store: Callable[[Tensor], Any], depth: int
 ) -> dict[Any, Any]:
     items = {}
     for key, value in mapping.items():
-        plain = value if type(value) in _AS_IS else to_plain(value, f"{path}[{key!r}]", store)
-        items[key if type(key) in _AS_IS else to_plain(key, path)] = plain
-    return items
+        key = key if type(key) is str else _plain_key(key, path)
+        if type(value) in _AS_IS or (type(value) is int and value.bit_length() <= _MOST_BITS):
+            items[key] = value
+        else:
+            items[key] = to_plain(value, f"{path}[{key!r}]", store, depth)
+    return {_TAG: "pairs", "items": list(items.items())} if _TAG in items else items
+
+
+def _plain_key(key: Any, path: str) -> Any:
+    try:
+        hash(plain := to_plain(key, path))
+    except TypeError:
+        raise TypeError(
+            f"{path} has a {type(key).__name__} as a key or in a set, which a checkpoint cannot "
+            f"hold; use text, numbers of up to {_MOST_BITS} bits, and tuples of them"
+        ) from None
+    return plain
 
 
 def from_plain(value: Any) -> Any:
     """Undo `to_plain`."""
     if type(value) in (list, tuple):
-        return type(value)(each if type(each) in _AS_IS else from_plain(each) for each in value)
+        return type(value)(each if type(each) in _SCALARS else from_plain(each) for each in value)
     if not isinstance(value, dict):
         return value
     match value.get(_TAG):
@@ -157,7 +187,11 @@ def from_plain(value: Any) -> Any:
         case "deque":
             return deque(from_plain(value["items"]), value["maxlen"])
         case "range":
-            return range(*value["bounds"])
+            return range(*from_plain(value["bounds"]))
+        case "int":
+            return int(value["hex"], 16)
+        case "pairs":  # Of a mapping that has the tag among its own keys.
+            return _mapping_like(value, dict(from_plain(value["items"])))
         case "typed list":
             return array(value["typecode"], value["items"])
     return _mapping_like(value, {key: from_plain(each) for key, each in value.items()})

@@ -88,6 +88,13 @@ def redacted_text(text: str) -> str:
     return _ASSIGNMENT.sub(lambda m: f"{m[1]}={HIDDEN}" if _is_secret(m[1], m[2]) else m[0], text)
 
 
+def escaped(text: str) -> str:
+    """The text with control characters spelt out, so that none drives a terminal or ends a line."""
+    if text.isprintable():
+        return text
+    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in text)
+
+
 def unless_secret(error: Exception) -> Exception | None:
     """A cause for `raise ... from`, or None if a traceback would show a secret in its message."""
     return error if redacted_text(str(error)) == str(error) else None

@@ -3,12 +3,12 @@
 import html
 from collections.abc import Iterable, Sequence
 
-from trainlib.utils.redaction import redacted_text
+from trainlib.utils.redaction import escaped, redacted_text
 
 
 def printable(text: object) -> str:
     """With secrets hidden, and control characters spelt out so that none drives the terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in redacted_text(str(text)))
+    return escaped(redacted_text(str(text)))
 
 
 def clock(seconds: float) -> str:

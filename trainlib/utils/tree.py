@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence
 from numbers import Real
 from typing import Any
@@ -12,6 +13,9 @@ from torch import Tensor, nn
 
 HALF_DTYPES = (torch.bfloat16, torch.float16)
 _USUAL_LEAVES = frozenset({Tensor, int, float, str, bool, type(None)})
+DEEPEST = 200  # Python's own limit is met at some 300 levels.
+_MOST_REPEATS = 10**6
+CHECKED_DEPTH = 8  # A walk that gets so deep calls `check_nesting`, and so a usual one never does.
 
 
 def children(value: Any) -> dict[Any, Any] | None:
@@ -45,24 +49,80 @@ def rebuild(like: Any, contents: dict[Any, Any]) -> Any:
     return result
 
 
-def map_leaves(fn: Callable[[Any], Any], value: Any) -> Any:
+def check_nesting(root: Any, name: str = "a batch, an output or a state") -> None:
+    """Refuse a value that a walk would never finish. It looks into each container only once."""
+    known: dict[int, tuple[int, int, Any]] = {}  # Levels, containers, and the value itself.
+    outer: set[int] = set()
+    references = 1
+
+    def measure(value: Any) -> tuple[int, int, Any]:
+        nonlocal references
+        inside = dict(enumerate(value)) if isinstance(value, deque) else children(value)
+        if inside is None:
+            return 0, 0, value
+        if id(value) in outer or len(outer) == DEEPEST:
+            raise nesting_error(name, holds_itself=id(value) in outer)
+        outer.add(id(value))
+        others = (each for each in inside.values() if type(each) not in _USUAL_LEAVES)
+        parts = [known.get(id(each)) or measure(each) for each in others]
+        outer.remove(id(value))
+        references += len(parts)
+        levels = 1 + max((part[0] for part in parts), default=0)
+        known[id(value)] = levels, 1 + sum(part[1] for part in parts), value
+        return known[id(value)]
+
+    levels, containers, _ = measure(root)
+    if levels > DEEPEST:
+        raise nesting_error(name)
+    if containers > references + _MOST_REPEATS:
+        raise ValueError(
+            f"{name} refers to the same lists or dicts so often that a copy would have "
+            f"{containers:,} of them, and the limit is {_MOST_REPEATS:,}; refer to them by number"
+        )
+
+
+def nesting_error(name: str, holds_itself: bool = False) -> ValueError:
+    return ValueError(
+        f"{name} {'holds itself' if holds_itself else 'is nested too deep'}, and the limit is "
+        f"{DEEPEST} levels of lists, dicts and objects; refer to the inner parts by number"
+    )
+
+
+def map_leaves(fn: Callable[[Any], Any], value: Any, depth: int = 0) -> Any:
     contents = children(value)
     if contents is None:
         return fn(value)
-    return rebuild(value, {key: map_leaves(fn, child) for key, child in contents.items()})
+    if depth == CHECKED_DEPTH:
+        check_nesting(value)
+    return rebuild(value, {key: map_leaves(fn, each, depth + 1) for key, each in contents.items()})
 
 
 def map_tensors(fn: Callable[[Tensor], Any], value: Any) -> Any:
     return map_leaves(lambda leaf: fn(leaf) if isinstance(leaf, Tensor) else leaf, value)
 
 
-def leaves(value: Any) -> Iterator[Any]:
+def leaves(value: Any, depth: int = 0) -> Iterator[Any]:
     contents = children(value)
     if contents is None:
         yield value
-    else:
-        for child in contents.values():
-            yield from leaves(child)
+        return
+    if depth == CHECKED_DEPTH:
+        check_nesting(value)
+    for child in contents.values():
+        yield from leaves(child, depth + 1)
+
+
+def reachable_leaves(root: Any) -> Iterator[Any]:
+    """The leaves of a value of any shape, such as a graph. Each container is entered only once."""
+    waiting, seen = [root], {}
+    while waiting:
+        if id(value := waiting.pop()) in seen:
+            continue
+        if (contents := children(value)) is None:
+            yield value
+        else:
+            seen[id(value)] = value
+            waiting += contents.values()
 
 
 def to_cpu(value: Any) -> Any:
@@ -126,13 +186,16 @@ def join_tensors(tensors: list[Tensor], axis: int = 0, where: str = "") -> Tenso
     return torch.cat(tensors, axis)
 
 
-def flattened(name: str, value: Any) -> list[tuple[str, float]]:
+def flattened(name: str, value: Any, depth: int = 0) -> list[tuple[str, float]]:
     """A number as it is; a vector or mapping as `name_0`, `name_1`, ... or `name_key`."""
     if isinstance(value, Tensor | np.ndarray):
         value = value.tolist()
     contents = children(value)
     if contents is not None:
-        return [pair for key, each in contents.items() for pair in flattened(f"{name}_{key}", each)]
+        if depth == CHECKED_DEPTH:
+            check_nesting(value, "a metric")
+        parts = (flattened(f"{name}_{key}", each, depth + 1) for key, each in contents.items())
+        return [pair for part in parts for pair in part]
     if not isinstance(value, Real | np.bool_):
         raise TypeError(f"{name!r} must come to numbers, not a {type(value).__name__}")
     return [(name, float(value))]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from trainlib.data.collation.graphs import GraphList, is_graph
 from trainlib.data.tables.values import check_float_cast, check_mask
-from trainlib.utils.tree import children, rebuild
+from trainlib.utils.tree import CHECKED_DEPTH, check_nesting, children, rebuild
 
 _NUMBERS = (bool, int, float, np.number, np.bool_)
 
@@ -25,7 +25,7 @@ def as_tensor(array: NDArray[Any]) -> Tensor:
     return tensor.clone() if tensor.data_ptr() % 64 else tensor
 
 
-def collate(items: Sequence[Any], path: str = "item") -> Any:
+def collate(items: Sequence[Any], path: str = "item", depth: int = 0) -> Any:
     """Stack numbers, arrays and tensors field by field. Anything else becomes a list."""
     if len(items) == 0:
         raise ValueError("a batch needs at least one item")
@@ -46,9 +46,14 @@ def collate(items: Sequence[Any], path: str = "item") -> Any:
     # A list inside an item holds its objects, such as boxes, and not fields.
     if children(first) is None or (isinstance(first, list) and path != "item"):
         return None if all(item is None for item in items) else list(items)
+    if depth == CHECKED_DEPTH:
+        check_nesting(first, path)
     contents = [children(item) or {} for item in items]
     _check_same(path, "fields", {tuple(sorted(map(str, each))) for each in contents})
-    fields = {key: collate([c[key] for c in contents], f"{path}[{key!r}]") for key in contents[0]}
+    fields = {
+        key: collate([c[key] for c in contents], f"{path}[{key!r}]", depth + 1)
+        for key in contents[0]
+    }
     return rebuild(first, fields)
 
 

@@ -22,7 +22,7 @@ from trainlib.model.predict import resizing
 from trainlib.model.predict.joining import Joiner, Measured
 from trainlib.model.predict.output_rows import OutputRows
 from trainlib.utils.rng import CPU, seeded
-from trainlib.utils.tree import leaves
+from trainlib.utils.tree import check_nesting, leaves
 
 
 class Predictor:
@@ -87,6 +87,7 @@ class Predictor:
         if rows and type(output) is Tensor:  # The usual case, which needs no walk.
             place = rows.place(output, items)
             return self._on_cpu(output, {}) if place is None else place.copy_(output)
+        check_nesting(output, "the output of forward")
         return self._on_cpu(output, rows.places_for(output, items) if rows else {})
 
     # Measuring where the items are.

@@ -11,13 +11,13 @@ from typing import Any, NamedTuple
 from trainlib.checkpoint import loading
 from trainlib.checkpoint.files import read_manifest
 from trainlib.checkpoint.finding import find_session, is_session
-from trainlib.checkpoint.session import Session
+from trainlib.checkpoint.session import Session, names_by_field
 from trainlib.data.tables.features import Features
 from trainlib.distributed.reader import CheckpointReader
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError, SessionError, optional_import
 from trainlib.model.weights.foreign import LoneFile
-from trainlib.storage.layout import CHANGED_FIELDS, EMA_WEIGHTS, FEATURES, MANIFEST, WEIGHTS
+from trainlib.storage.layout import CHANGED_FIELDS, EMA_WEIGHTS, FEATURES, MANIFEST, RECORD, WEIGHTS
 from trainlib.storage.paths import AnyPath, absolute, local_copy, to_path
 
 
@@ -81,17 +81,19 @@ class WeightsReader:
 
 def features_of(source: AnyPath) -> Features:
     """Return those of the weights in a checkpoint or a file, as far as they are recorded."""
+    checkpoint = source.parent if source.name in (WEIGHTS, EMA_WEIGHTS) else source
+    file, record, changed = checkpoint / MANIFEST, None, frozenset[Any]()
     with suppress(CheckpointError, SessionError, TypeError, ValueError):
         if source.name.endswith(".safetensors"):
             return _exported_features(source)
-        checkpoint = source.parent if source.name in (WEIGHTS, EMA_WEIGHTS) else source
-        if (checkpoint / MANIFEST).is_file():
+        if file.is_file():
             manifest = read_manifest(checkpoint)
-            if (record := manifest.get(FEATURES)) is None and is_session(checkpoint.parent):
-                record = Session.at(checkpoint.parent).record()
             changed = frozenset(manifest.get(CHANGED_FIELDS, ()))
-            return replace(Features.from_record(record or {}), changed_fields=changed)
-    return Features()
+            if (record := manifest.get(FEATURES)) is None and is_session(checkpoint.parent):
+                file, record = checkpoint.parent / RECORD, Session.at(checkpoint.parent).record()
+    for key in ("classes", "columns"):  # To pass over a fault would leave other data unaligned.
+        names_by_field(record or {}, key, file)
+    return replace(Features.from_record(record or {}), changed_fields=changed)
 
 
 def _exported_features(file: AnyPath) -> Features:
