@@ -16,6 +16,7 @@ from trainlib import ArrayDataset, Callback, Session, Supervised, Trainer
 from trainlib.cli import main
 
 from kit.buckets import Bucket, serving
+from kit.ranks import launch
 
 FIXTURE = Path(__file__).absolute().parents[1] / "fixtures/format-1-long-history"
 DATA = ArrayDataset(torch.arange(4.0)[:, None], torch.arange(4.0)[:, None] * 2)
@@ -133,6 +134,18 @@ def test_the_parts_go_to_a_bucket(unbroken):
         bucket.system.rm(f"{bucket.name}/run/history.jsonl")
         assert untimed(run(52, settings, monitor=()).history) == unbroken[:53]
         assert len(Session.open(f"{bucket.url}/run", bucket.options).history) == 53
+
+
+def resumed_on_ranks():
+    run(103)
+    return untimed(run(104).history)
+
+
+@pytest.mark.slow
+@pytest.mark.usefixtures("stored")
+def test_every_rank_gets_the_earlier_rows(unbroken):
+    for history in launch(2, resumed_on_ranks):
+        assert history == [pytest.approx(row, rel=1e-4) for row in unbroken[:105]]
 
 
 if __name__ == "__main__" and not FIXTURE.exists():

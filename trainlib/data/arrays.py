@@ -31,7 +31,14 @@ from trainlib.data.tables.features import (
     places_by_name,
     spell_other_numbers,
 )
-from trainlib.data.tables.frames import as_array, frame_field, has_own_order, is_frame, series_field
+from trainlib.data.tables.frames import (
+    as_array,
+    check_fields,
+    frame_field,
+    has_own_order,
+    is_frame,
+    series_field,
+)
 from trainlib.data.tables.values import as_number, check_float_cast, check_mask
 from trainlib.errors import check_names, listed
 from trainlib.utils.arguments import overrides
@@ -114,6 +121,7 @@ class ArrayDataset(BatchedDataset[I, I]):
             raise TypeError(
                 f"from_frame needs a pandas or polars DataFrame, not {type(frame).__name__}"
             )
+        check_fields(frame, fields.values())
         classes = classes or {}
         columns = {key: Column.of_frame(frame, fields[key], classes.get(key)) for key in fields}
         # An unknown name is a typo if it is close to that of a field left to number itself.
@@ -229,6 +237,7 @@ class Column:
         self.classes: Sequence[Any] | None = None
         values = given
         if is_frame(given):
+            check_fields(given, [given.columns])
             values, _ = frame_field(given, list(given.columns))
             is_checked, self.names = True, list(given.columns)
         elif hasattr(given, "to_numpy"):

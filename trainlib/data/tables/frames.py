@@ -25,6 +25,7 @@ from trainlib.data.tables.values import (
 from trainlib.errors import listed, nearest
 
 _TIMES = (datetime.date, datetime.time, datetime.timedelta)
+_ONE_COLUMN = (str, int, np.integer)
 
 
 def is_frame(data: object) -> bool:
@@ -144,16 +145,15 @@ def frame_field(
     """One field of a dataset, and its classes if it has any.
 
     A list of columns gives a float matrix. One column gives a vector: of class numbers if it is
-    text, boolean or categorical.
+    text, boolean or categorical. `check_fields` must have seen the names.
     """
-    if not isinstance(columns, str | int | np.integer):
+    if not isinstance(columns, _ONE_COLUMN):
         if classes is not None:
             raise ValueError(f"classes apply to a field of one column, not to {listed(columns)}")
         if len(columns) == 0:
             raise ValueError("a field needs at least one column")
-        _check_columns(frame, columns)
         return np.column_stack([_numeric_column(frame, name) for name in columns]), None
-    return series_field(frame_column(frame, columns), f"column {columns!r}", classes)
+    return series_field(frame[columns], f"column {columns!r}", classes)
 
 
 def series_field(
@@ -208,11 +208,17 @@ def has_own_order(series: Any) -> bool:
 
 
 def frame_column(frame: Any, name: Any) -> Any:
-    _check_columns(frame, [name])
+    _check_names(frame, [name])
     return frame[name]
 
 
-def _check_columns(frame: Any, names: Iterable[Any]) -> None:
+def check_fields(frame: Any, fields: Iterable[Any]) -> None:
+    """Check the columns of all fields at once, since to list a wide frame's takes long."""
+    lists = ([each] if isinstance(each, _ONE_COLUMN) else each for each in fields)
+    _check_names(frame, (name for names in lists for name in names))
+
+
+def _check_names(frame: Any, names: Iterable[Any]) -> None:
     """Refuse a name unless the frame has exactly one such column."""
     counts = Counter(list(frame.columns))
     for name in names:

@@ -17,7 +17,7 @@ from trainlib.data.fingerprint import digest, sample_positions
 from trainlib.data.lazy import LazyArray
 from trainlib.data.source import BatchContext, Positions, TargetTimes, WindowRows
 from trainlib.data.tables.features import Features
-from trainlib.data.tables.frames import is_categorical, is_frame
+from trainlib.data.tables.frames import check_fields, is_categorical, is_frame
 from trainlib.data.windows.panel import Panel, panel_of
 from trainlib.errors import check_choice, check_count, listed
 
@@ -95,6 +95,7 @@ class WindowDataset(BatchedDataset[tuple[Tensor, Tensor]]):
         span = check_count("lookback", lookback) + check_count("horizon", horizon)
         check_choice("gaps", gaps, ("skip", "ignore"))
         panel = panel_of(frame, time, series, span, check_count("stride", stride), gaps)
+        check_fields(frame, (inputs, targets))
         past, future = (
             Column.of_frame(frame, names, None, panel.order) for names in (inputs, targets)
         )
