@@ -13,25 +13,35 @@ KEY, SECRET = "dummy-key", "dummy-secret"
 
 
 class Server:
-    """It keeps its objects while it is down. `before` is called with each method and path."""
+    """It keeps its objects while it is down.
+
+    `before` is called with each method and path, and may give a status to answer with. `after` is
+    called in the same way once the answer is made, and before it is sent.
+    """
 
     def __init__(self):
         from moto.server import DomainDispatcherApplication, create_backend_app
 
         self._application = DomainDispatcherApplication(create_backend_app)
-        self.before = lambda method, path: None
+        self.before = self.after = lambda method, path: None
         self.port, self._server = 0, None
         self.start()
         self.endpoint = f"http://127.0.0.1:{self.port}"
         self.options = {"key": KEY, "secret": SECRET, "endpoint_url": self.endpoint}
-        self.options["config_kwargs"] = {"retries": {"total_max_attempts": 1}}
 
     def _serve(self, environment, respond):
         method, path = environment["REQUEST_METHOD"], environment["PATH_INFO"]
         if status := self.before(method, path):
+            environment["wsgi.input"].read(int(environment.get("CONTENT_LENGTH") or 0))
             respond(status, [("Content-Length", "0")])
             return []
-        return self._application(environment, respond)
+        answer = self._application(environment, respond)
+        self.after(method, path)
+        return answer
+
+    def reset(self):
+        self.before = self.after = lambda method, path: None
+        self.start()
 
     def start(self):
         from werkzeug.serving import make_server

@@ -3,26 +3,30 @@
 import json
 import os
 import pickle
+import random
 import signal
+import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
 from functools import cache
 from pathlib import Path
 
+import psutil
 import pytest
 import torch
 
 from trainlib import CheckpointError, Profiler, Session, SessionError, Trainer, plot_history
 from trainlib.callbacks.tracker import Tracker
 from trainlib.cli import main
-from trainlib.storage import lease, paths, uploader
+from trainlib.storage import connection, lease, owners, paths, uploader
 
 from kit.buckets import KEY, SECRET, Bucket, serving
 from kit.callbacks import AtEpoch, AtStep, Scores
 from kit.files import curve
-from kit.processes import finish, start
+from kit.processes import finish, start, wait_for
 from kit.resumable_runs import Plain, data, make, named, outcome, train, unbroken, weights
 
 
@@ -34,12 +38,10 @@ def server():
 
 @pytest.fixture
 def bucket(server, monkeypatch):
-    monkeypatch.setattr("s3fs.S3FileSystem.retries", 1)  # Its own tries would only take time.
     monkeypatch.setattr(lease, "RENEWAL_SECONDS", 0.2)
     monkeypatch.setattr(lease, "EXPIRY_SECONDS", 1.5)
     yield Bucket(server)
-    server.before = lambda method, path: None
-    server.start()
+    server.reset()
 
 
 @cache
@@ -58,6 +60,11 @@ def run(bucket, *callbacks, logs=False, **options):
 
 def resumed(bucket, *callbacks, logs=False, **options):
     return train(trainer_in(bucket, *callbacks, logs=logs, init=99), resume_latest=True, **options)
+
+
+def shorten_deadlines(patch):
+    patch.setattr(paths, "RETRY_SECONDS", 0.3)
+    patch.setattr(connection, "ANSWER_SECONDS", 0.3)
 
 
 def committed(bucket):
@@ -176,49 +183,61 @@ def test_damage_is_set_aside_and_kept(bucket, caplog):
 
 def in_another_process(environment, url, options, host):
     os.environ.update(environment)
-    lease.socket.gethostname = lambda: host
+    tempfile.tempdir, lease.RENEWAL_SECONDS = os.getcwd(), 0.2
+    socket.gethostname = lambda: host
     train(make(model=Plain, root=f"{url}/chkpt", storage_options=options), session_name="run")
 
 
 @pytest.mark.parametrize(
     ("file", "host"), [("weights.pt", None), ("state.pt", "another"), ("manifest.json", None)]
 )
-def test_a_kill_during_an_upload(bucket, server, file, host):
+def test_a_kill_during_an_upload(bucket, server, monkeypatch, file, host):
     def kill(method, path):
         if method == "PUT" and path.endswith(f"000002-epoch-2/{file}"):
             os.kill(child.pid, signal.SIGKILL)
             return "500 The sender has died"
 
-    server.before, host = kill, host or lease.socket.gethostname()
+    server.before, host = kill, host or socket.gethostname()
     child = start(in_another_process, server.environment, bucket.url, bucket.options, host)
     assert finish(child) == -signal.SIGKILL
     server.before = lambda method, path: None
     assert committed(bucket) == ["000001-epoch-1"]
+    assert len(list(Path().glob("trainlib-*/*.pt"))) == (file != "manifest.json")
+    monkeypatch.setattr(tempfile, "tempdir", os.getcwd())
+    for left in (".probe", ".probe-0123abcd"):
+        bucket.write(f"chkpt/run/{left}", b"")
+    for key in ("chkpt/run/000002-epoch-2/state.pt", "chkpt/run/mine.tar"):
+        bucket.system.call_s3("create_multipart_upload", Bucket=bucket.name, Key=key)
     assert outcome(resumed(bucket)) == expected()
+    assert not any(key.startswith(".") for key in bucket.keys("chkpt/run"))
+    unfinished = bucket.system.list_multipart_uploads(bucket.name)
+    assert [each["Key"] for each in unfinished] == ["chkpt/run/mine.tar"]
+    assert not list(Path().glob("trainlib-*")) or host == "another"
     assert bucket.keys("chkpt/run/000002-epoch-2") == [] and len(committed(bucket)) == 3
 
 
-def test_training_goes_on_through_an_outage_and_loses_nothing(bucket, server, caplog):
+def test_training_goes_on_through_an_outage_and_loses_nothing(bucket, server):
     def down_for_a_while(trainer):
         server.stop()
         threading.Timer(1.5, server.start).start()
 
     trainer = run(bucket, AtEpoch(2, down_for_a_while), logs=True)
     assert outcome(trainer) == expected() and len(committed(bucket)) == 3
-    assert f"cannot reach {bucket.url}/chkpt/run" in caplog.text and "trying again" in caplog.text
     assert len(curve(bucket.download("logs/run", "logs"), "val/loss")) == 4
     assert len(trainer.session.history) == 4
 
 
 @pytest.mark.parametrize("background", [True, False])
 def test_a_long_outage_raises_with_the_url_and_the_next_call_goes_on(
-    bucket, server, monkeypatch, background
+    bucket, server, request, background
 ):
-    monkeypatch.setattr(paths, "RETRY_SECONDS", 0.3)
-    stop = AtEpoch(2, lambda _: server.stop())
+    patch = pytest.MonkeyPatch()
+    request.addfinalizer(patch.undo)
+    stop = AtEpoch(2, lambda _: (shorten_deadlines(patch), server.stop()))
     trainer = trainer_in(bucket, Scores(3, 2, 1), stop, background=background)
     with pytest.raises(CheckpointError, match=f"{bucket.url}/chkpt/run/000002-epoch-2: cannot re"):
         train(trainer, session_name="run", monitor="score")
+    patch.undo()
     server.start()
     assert committed(bucket) == ["000001-epoch-1"] and main(["verify", f"{bucket.url}/chkpt"]) == 0
     assert outcome(train(trainer, monitor="score"))[:2] == expected()[:2]
@@ -234,6 +253,7 @@ def test_an_outage_is_never_taken_for_damage_or_for_no_session(
     run(bucket, max_epochs=2)
     before = bucket.keys()
     monkeypatch.setattr(paths, "RETRY_SECONDS", 0)
+    monkeypatch.setattr(connection, "ANSWER_SECONDS", 1.5)
     server.before = lambda method, path: (
         "503 Down" if method in ("GET", "HEAD") and path.endswith(failing) else None
     )
@@ -267,15 +287,202 @@ def test_a_second_writer_is_refused(bucket, server):
 
 def test_a_writer_that_has_lost_its_lease_commits_nothing_more(bucket):
     def taken_over(trainer):
-        for _ in range(3):  # A renewal that is under way may overwrite it once.
-            bucket.write("chkpt/run/.lock", b'{"token": "theirs"}')
-            time.sleep(0.15)
+        bucket.write("chkpt/run/.lock", b'{"token": "theirs"}')
 
     with pytest.raises(SessionError, match="another trainer has taken over"):
         run(bucket, AtEpoch(2, taken_over))
     assert committed(bucket) == ["000001-epoch-1"]
     assert b"theirs" in bucket.read("chkpt/run/.lock")
     assert b"failed" not in bucket.read("chkpt/run/session.json")
+
+
+@pytest.mark.parametrize("retries", ["legacy", "standard"])
+def test_a_request_that_the_client_repeats_changes_no_random_number(bucket, server, retries):
+    is_armed, is_repeated = threading.Event(), threading.Event()
+    failed = []
+
+    def fail_once(method, path):
+        if is_armed.is_set() and method == "PUT" and not failed:
+            failed.append(path)
+            return "503 Slow Down"
+        if method == "PUT" and path in failed:
+            is_repeated.set()
+
+    class Noisy(Plain):
+        def loss(self, x, y):
+            if server.before is fail_once and self.progress.step == 5:
+                is_armed.set()  # The lease's renewal, or a save, fails within this step.
+                assert is_repeated.wait(60)
+            return super().loss(x, y + random.random())
+
+    whole = outcome(unbroken(model=Noisy, max_epochs=2))
+    options = {"config_kwargs": {"retries": {"mode": retries}}}
+    trainer = make(model=Noisy, root=bucket.url, storage_options=bucket.options | options)
+    server.before = fail_once
+    assert outcome(train(trainer, max_epochs=2)) == whole and failed
+
+
+def test_an_empty_manifest_is_damage(bucket, caplog):
+    run(bucket, max_epochs=2)
+    bucket.write("chkpt/run/000002-epoch-2/manifest.json", b"")
+    assert outcome(resumed(bucket)) == expected()
+    assert "falling back to 000001-epoch-1" in caplog.text and "cannot reach" not in caplog.text
+
+
+def stale_writer(environment, url, options):
+    os.environ.update(environment)
+    socket.gethostname = lambda: "another"
+    lease.RENEWAL_SECONDS, lease.EXPIRY_SECONDS = 0.2, 1.5
+    trainer = make(model=Plain, root=f"{url}/chkpt", storage_options=options, background=False)
+    with pytest.raises(SessionError, match="another trainer has taken over"):
+        train(trainer, session_name="run", keep_last=1, monitor=[], max_epochs=4)
+
+
+@pytest.mark.parametrize(
+    ("armed_by", "moment", "method", "file"),
+    [
+        ("000002-epoch-2/state.pt", "before", "PUT", "000002-epoch-2/manifest.json"),
+        ("000001-epoch-1/manifest.json", "before", "PUT", ".lock"),
+        ("000002-epoch-2/manifest.json", "after", "GET", ".lock"),
+    ],
+    ids=["in its commit", "in a renewal", "just told that it may prune"],
+)
+def test_a_frozen_writer_that_wakes_changes_nothing(bucket, server, armed_by, moment, method, file):
+    is_armed, is_frozen, may_wake = (threading.Event() for _ in range(3))
+
+    def freeze(seen, path):
+        if is_armed.is_set() and seen == method and path.endswith(file) and not is_frozen.is_set():
+            os.kill(child.pid, signal.SIGSTOP)
+            is_frozen.set()
+            may_wake.wait(60)  # The request, or its answer, is held up as well.
+        if seen == "PUT" and path.endswith(armed_by):
+            is_armed.set()
+        elif is_armed.is_set() and path.endswith("weights.pt"):
+            is_frozen.wait(60)  # Or the writer might finish before its next renewal.
+
+    def contents():
+        keys = [key for key in bucket.keys("chkpt/run") if key[0].isdigit()]
+        return keys, json.loads(bucket.read("chkpt/run/.lock"))["token"]
+
+    def wake(trainer):
+        before = contents()
+        may_wake.set()
+        os.kill(child.pid, signal.SIGCONT)
+        assert finish(child) == 0
+        assert contents() == before
+
+    setattr(server, moment, freeze)
+    child = start(stale_writer, server.environment, bucket.url, bucket.options)
+    try:
+        assert is_frozen.wait(60)
+        taker = trainer_in(bucket, AtEpoch(4, wake), init=99, background=False)
+        train(taker, resume_latest=True, monitor=[], max_epochs=4)
+    finally:
+        may_wake.set()
+        child.kill()
+    assert child.exitcode == 0 and outcome(taker)[0] == expected(4)[0]
+    assert main(["verify", f"{bucket.url}/chkpt"]) == 0
+
+
+def test_a_store_that_refuses_conditional_writes_does_without(bucket, server, monkeypatch):
+    application, refused = server._application, []
+
+    def without_conditions(environment, respond):
+        if environment.keys() & {"HTTP_IF_MATCH", "HTTP_IF_NONE_MATCH"}:
+            length = int(environment.get("CONTENT_LENGTH") or 0)
+            refused.append(environment["wsgi.input"].read(length))
+            respond("501 Not Implemented", [("Content-Length", "0")])
+            return []
+        return application(environment, respond)
+
+    monkeypatch.setattr(server, "_application", without_conditions)
+    assert outcome(run(bucket)) == expected()
+    assert refused and ".lock" not in bucket.keys("chkpt/run")
+
+
+def lease_of(pid, machine):
+    holder = {"token": "theirs", "host": socket.gethostname(), "machine": machine, "pid": pid}
+    return json.dumps({**holder, "time": time.time()}).encode()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="containers are Linux's")
+def test_a_live_lease_of_a_container_with_this_host_name_is_kept(bucket, server):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(os, "readlink", lambda path: "pid:[1]")
+        container = owners.machine()
+
+    def renew(method, path):  # In each container the trainer has the same id.
+        if method == "HEAD" and path.endswith(".lock"):
+            bucket.write("chkpt/run/.lock", lease_of(os.getpid(), container))
+
+    server.before = renew
+    with pytest.raises(SessionError, match="being written by another trainer"):
+        resumed(bucket, session_name="run")
+
+
+def test_the_lease_of_a_killed_writer_that_is_not_reaped_is_taken_at_once(bucket, caplog):
+    caplog.set_level("INFO", "trainlib")
+    with subprocess.Popen(["sleep", "60"]) as writer:
+        writer.kill()
+        wait_for(lambda: psutil.Process(writer.pid).status() == psutil.STATUS_ZOMBIE)
+        bucket.write("chkpt/run/.lock", lease_of(writer.pid, owners.machine()))
+        assert resumed(bucket, session_name="run", max_epochs=1).step == 4
+    assert "starts afresh" in caplog.text and "waiting" not in caplog.text
+
+
+def test_a_store_that_stops_answering_ends_a_save_at_the_deadline(bucket, server):
+    is_silent, has_raised, outlasted = threading.Event(), threading.Event(), []
+
+    def hang(method, path):
+        if method == "PUT" and path.endswith("000002-epoch-2/weights.pt"):
+            is_silent.set()
+        if is_silent.is_set():
+            outlasted.append(not has_raised.wait(14))  # The client itself waits for 15 s.
+            return "503 Too late"
+
+    server.before = hang
+    with pytest.MonkeyPatch.context() as patch:
+        trainer = trainer_in(
+            bucket, AtEpoch(2, lambda _: shorten_deadlines(patch)), background=False
+        )
+        with pytest.raises(CheckpointError, match=r"000002-epoch-2: cannot reach.*does not answer"):
+            train(trainer, session_name="run", max_epochs=2)
+    has_raised.set()
+    assert not any(outlasted)
+
+
+def test_a_slow_upload_outlasts_the_deadline_and_the_lease_is_renewed(bucket, server, monkeypatch):
+    """The upload takes the client's only connection, as the parts of a large file take all ten."""
+    renewals = threading.Semaphore(0)
+
+    def hold(method, path):
+        if method == "PUT" and path.endswith(".lock"):
+            renewals.release()
+        elif method == "PUT" and path.endswith("weights.pt"):
+            while renewals.acquire(blocking=False):
+                pass
+            held.append(all(renewals.acquire(timeout=10) for _ in range(12)))
+
+    def large():
+        model = Plain()
+        model.register_buffer("table", torch.zeros(2**20))
+        return model
+
+    options, held = {**bucket.options, "config_kwargs": {"max_pool_connections": 1}}, []
+    trainer = make(model=large, root=bucket.url, storage_options=options)
+    server.before = hold
+    monkeypatch.setattr(paths, "RETRY_SECONDS", 2.0)
+    monkeypatch.setattr(connection, "ANSWER_SECONDS", 2.0)
+    trainer.save_model()
+    assert held == [True]
+
+
+def test_a_cache_in_the_url_is_left_out(bucket):
+    root, options = f"simplecache::{bucket.url}/chkpt", {"s3": bucket.options}
+    first = train(make(model=Plain, root=root, storage_options=options), max_epochs=1)
+    assert len(first.session.history) == 2
+    second = train(make(model=Plain, root=root, storage_options=options), resume_latest=True)
+    assert outcome(second) == expected() and len(first.session.history) == 4
 
 
 def test_an_existing_name_is_refused_and_a_failed_start_leaves_nothing(bucket):

@@ -1,12 +1,13 @@
 """Writing and reading the single files of a checkpoint, each against its size and checksum."""
 
+import errno
 import io
 import os
 import zlib
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 import torch
 from torch import Tensor
@@ -18,12 +19,26 @@ from trainlib.storage.layout import (
     MANIFEST,
     STATE,
     DamagedError,
+    PrunedError,
     is_shard_file,
     parse_manifest,
 )
-from trainlib.storage.paths import AnyPath, local_copy, read_range, written_locally
+from trainlib.storage.paths import (
+    AnyPath,
+    RemoteError,
+    file_size,
+    is_dir,
+    is_file,
+    local_copy,
+    read_range,
+    reading,
+    written_locally,
+)
 from trainlib.utils.plain import from_plain, raw_bytes
 
+T = TypeVar("T")
+
+_MOST_LOOKS = 20
 _PIECE = 2**18  # Bytes that are still in the processor's cache when their checksum is done.
 
 
@@ -115,14 +130,40 @@ class _ChecksummingFile:
         """Nothing: `write_file` does that once."""
 
 
-def read_manifest(checkpoint: AnyPath) -> dict[str, Any]:
-    file = checkpoint / MANIFEST
+@contextmanager
+def reading_from_checkpoint(file: AnyPath) -> Iterator[None]:
+    """Tell apart a checkpoint that has been pruned, one that lacks the file, and a failed read."""
     try:
-        content = read_range(file, 0, LARGEST_MANIFEST + 1) if file.is_file() else None
-        if content is None or len(content) > LARGEST_MANIFEST:
-            raise ValueError("it is missing, or larger than 1 MiB")
+        with reading(file):
+            yield
+    except (FileNotFoundError, RemoteError) as error:
+        is_local, is_missing = isinstance(file, Path), isinstance(error, FileNotFoundError)
+        if not is_local and not is_missing:
+            raise
+        # NFS calls a file stale that is deleted while it is open.
+        if not (is_dir(file.parent) if is_local else is_file(file.parent / MANIFEST)):
+            raise PrunedError(f"{file.parent} is no checkpoint, or has been pruned") from error
+        if is_missing and not is_file(file):
+            raise DamagedError(f"{file} is missing") from error
+        raise RemoteError(f"cannot read {file}: {error.__cause__ or error}") from error
+
+
+def looking_again(read: Callable[[], T]) -> T:
+    """Repeat `read`, which chooses a checkpoint, if a running trainer prunes that meanwhile."""
+    for _ in range(_MOST_LOOKS - 1):
+        with suppress(PrunedError):
+            return read()
+    return read()
+
+
+def read_manifest(checkpoint: AnyPath) -> dict[str, Any]:
+    try:
+        with reading_from_checkpoint(file := checkpoint / MANIFEST):
+            if (size := file_size(file)) > LARGEST_MANIFEST:
+                raise ValueError("it is larger than 1 MiB")
+            content = read_range(file, 0, size)
         return current_manifest(parse_manifest(content, checkpoint))
-    except (OSError, ValueError, RecursionError) as error:
+    except (ValueError, RecursionError) as error:
         raise DamagedError(f"{file} is not a sound manifest: {error}") from error
 
 
@@ -146,19 +187,15 @@ def verify_file(file: AnyPath, expected: Mapping[str, int]) -> None:
 def verified(file: AnyPath, expected: Mapping[str, int]) -> Iterator[Path]:
     """A local copy that matches its entry in the manifest. `torch.load` checks no sums itself."""
     with ExitStack() as stack:
-        try:
-            is_link_out = isinstance(file, Path) and file.resolve().parent != file.parent.resolve()
-            if not file.is_file() or is_link_out:
-                raise DamagedError(f"{file} is missing, or is a link out of its directory")
-            path = stack.enter_context(local_copy(file))
-            if (size := path.stat().st_size) != expected["bytes"]:
+        with reading_from_checkpoint(file):
+            if (size := file_size(file)) != expected["bytes"]:
                 raise DamagedError(f"{file} has {size} bytes, not {expected['bytes']}")
-            found = 0
+            if isinstance(file, Path) and _is_link_out(file):
+                raise DamagedError(f"{file} is a link out of its directory")
+            path, found = stack.enter_context(local_copy(file)), 0
             with path.open("rb") as opened:
                 while piece := opened.read(2**20):
                     found = zlib.crc32(piece, found)
-        except OSError as error:
-            raise CheckpointError(f"cannot read {file}: {error.strerror or error}") from error
         if found != expected["crc32"]:
             raise DamagedError(
                 f"{file} is damaged: its checksum is {found}, not {expected['crc32']}"
@@ -166,11 +203,18 @@ def verified(file: AnyPath, expected: Mapping[str, int]) -> Iterator[Path]:
         yield path
 
 
+def _is_link_out(file: Path) -> bool:
+    return file.resolve(strict=True).parent != file.parent.resolve(strict=True)
+
+
 def load_file(path: Path, shown: AnyPath) -> Any:
     """`shown` is the file that `path` is a copy of."""
     try:
         return from_plain(torch.load(path, map_location="cpu", weights_only=True))
     except Exception as error:
+        if isinstance(error, OSError) and error.errno != errno.EINVAL:  # A seek in a short file.
+            with reading_from_checkpoint(shown):
+                raise
         reason, advice = type(error).__name__, "save a state dict, not a pickled object"
         with suppress(Exception):
             if objects := torch.serialization.get_unsafe_globals_in_checkpoint(path):

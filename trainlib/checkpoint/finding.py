@@ -2,7 +2,6 @@
 
 import os
 import secrets
-from collections.abc import Iterable
 from contextlib import suppress
 from datetime import UTC, datetime
 from pathlib import Path
@@ -11,7 +10,7 @@ from trainlib.errors import SessionError, listed, nearest
 from trainlib.storage.base import Storage
 from trainlib.storage.layout import RECORD, CheckpointName
 from trainlib.storage.local import LocalStorage
-from trainlib.storage.paths import AnyPath
+from trainlib.storage.paths import AnyPath, RemoteError, is_dir, is_file, reading
 from trainlib.storage.remote import RemoteStorage
 
 
@@ -37,19 +36,26 @@ def new_session_name() -> str:
 
 
 def is_session(path: AnyPath) -> bool:
-    with suppress(OSError):
-        if (path / RECORD).is_file():
+    try:
+        if is_file(path / RECORD):
             return True
         # The names come first, so that a whole bucket is never listed.
-        inside = path.iterdir() if path.is_dir() else ()
-        is_likely = any(CheckpointName.parse(each.name) for each in inside)
+        is_likely = any(CheckpointName.parse(each.name) for each in _inside(path))
         return is_likely and bool(storage_at(path).names())
-    return False
+    except RemoteError as error:
+        if isinstance(path, Path) and isinstance(error.__cause__, PermissionError):
+            return False  # It is someone else's, as lost+found is.
+        raise
 
 
 def sessions_in(root: AnyPath | None) -> list[AnyPath]:
-    inside: Iterable[AnyPath] = root.iterdir() if root and root.is_dir() else ()
-    return sorted(filter(is_session, inside), key=lambda path: path.name)
+    return sorted(filter(is_session, _inside(root) if root else ()), key=lambda path: path.name)
+
+
+def _inside(path: AnyPath) -> list[AnyPath]:
+    with suppress(FileNotFoundError), reading(path):
+        return list(path.iterdir()) if is_dir(path) else []
+    return []
 
 
 def find_session(root: AnyPath | None, session: AnyPath | None) -> AnyPath:

@@ -13,11 +13,11 @@ from pathlib import Path
 from trainlib.checkpoint.history import History, packed, unpacked
 from trainlib.checkpoint.schema import HistoryState, Row
 from trainlib.checkpoint.session import Session
-from trainlib.errors import CheckpointError, SessionError, logger
+from trainlib.errors import SessionError, logger
 from trainlib.storage.base import Storage
 from trainlib.storage.layout import HISTORY, DamagedError
 from trainlib.storage.local import sync_directory, write_durably
-from trainlib.storage.paths import FILE_ERRORS, AnyPath
+from trainlib.storage.paths import FILE_ERRORS, AnyPath, reading
 
 EARLIER_ROWS = "earlier_rows"  # The entry of a manifest.
 _ROWS = 50  # In each part. It is part of the format.
@@ -35,7 +35,7 @@ class HistoryParts:
             # So does the last, which is replaced if its epoch was cut short.
             while self._count + _ROWS < len(history) and not storage.is_taken_over():
                 text = json.dumps(history[self._count : self._count + _ROWS])
-                _write(_part(storage.directory, self._count), text)
+                _write(_part(storage.guarded_directory(), self._count), text)
                 self._crc32 = zlib.crc32(text.encode(), self._crc32)
                 self._count += _ROWS
         entry = {"count": self._count, "crc32": self._crc32} if self._count else {}
@@ -59,11 +59,10 @@ def read_parts(directory: AnyPath, entry: Mapping[str, int]) -> list[Row]:
     for first in range(0, entry["count"], _ROWS):
         file = _part(directory, first)
         try:
-            rows += json.loads(content := file.read_bytes())
+            with reading(file):
+                rows += json.loads(content := file.read_bytes())
         except (FileNotFoundError, ValueError, TypeError, RecursionError) as error:
             raise DamagedError(f"{file} is missing or damaged") from error
-        except OSError as error:
-            raise CheckpointError(f"cannot read {file}: {error.strerror or error}") from error
         crc32 = zlib.crc32(content, crc32)
     if crc32 != entry["crc32"]:
         raise DamagedError(f"a file in {_part(directory, 0).parent} is damaged")
@@ -75,9 +74,7 @@ def _recovered(session: Session, following: Row, error: DamagedError) -> list[Ro
     count, step = int(following["epoch"]), int(following["step"])
     try:
         rows = session.history[:count]
-    except SessionError as unread:
-        if isinstance(unread.__cause__, OSError):
-            raise
+    except SessionError:
         rows = []
     if [row["epoch"] for row in rows] == list(range(count)):
         logger.warning("%s, so the first %d rows are taken from %s", error, count, HISTORY)

@@ -20,7 +20,7 @@ from trainlib.storage.layout import (
     DamagedError,
     shard_files,
 )
-from trainlib.storage.paths import AnyPath, local_copy
+from trainlib.storage.paths import AnyPath, is_dir, is_file, local_copy
 from trainlib.utils.plain import Shards
 from trainlib.utils.tree import leaves, map_leaves
 
@@ -120,15 +120,15 @@ def read_latest(
 
 def is_checkpoint(path: AnyPath) -> bool:
     """Tell a checkpoint's directory from a file. Anything else is an error."""
-    if path.is_file():
+    if is_file(path):
         return False
-    if not path.is_dir():
+    if not is_dir(path):
         raise CheckpointError(
             f"there is no file {path}; pass an epoch's number, 'best', 'latest' or a path"
         )
     if is_session(path):
         raise CheckpointError(f"{path} is a session; use load_model('best', session=...)")
-    if not (path / MANIFEST).exists() and not CheckpointName.parse(path.name):
+    if not is_file(path / MANIFEST) and not CheckpointName.parse(path.name):
         raise CheckpointError(
             f"{path} has no {MANIFEST}, so it is no checkpoint; name the file of weights in it"
         )
@@ -136,7 +136,7 @@ def is_checkpoint(path: AnyPath) -> bool:
 
 
 def manifest_that_lists(path: AnyPath) -> dict[str, Any] | None:
-    if CheckpointName.parse(path.parent.name) and (path.parent / MANIFEST).is_file():
+    if CheckpointName.parse(path.parent.name) and is_file(path.parent / MANIFEST):
         manifest = read_manifest(path.parent)
         return manifest if path.name in manifest["files"] else None
     return None

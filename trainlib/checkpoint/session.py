@@ -11,7 +11,7 @@ from contextlib import suppress
 from functools import cached_property
 from typing import Any, Literal
 
-from trainlib.checkpoint.files import read_manifest
+from trainlib.checkpoint.files import looking_again, read_manifest
 from trainlib.checkpoint.finding import session_at, storage_at
 from trainlib.checkpoint.history import History
 from trainlib.checkpoint.migrations import current_record
@@ -22,10 +22,11 @@ from trainlib.storage.layout import (
     RECORD,
     STATE,
     CheckpointName,
+    PrunedError,
     are_valid_bests,
     name_of_epoch,
 )
-from trainlib.storage.paths import AnyPath, RemoteError, to_path
+from trainlib.storage.paths import AnyPath, RemoteError, reading, to_path
 from trainlib.utils.redaction import redacted_text
 
 
@@ -146,7 +147,8 @@ class Session:
         """Read session.json."""
         file = self._home / RECORD
         try:
-            record = json.loads(file.read_bytes())
+            with reading(file):
+                record = json.loads(file.read_bytes())
             if not isinstance(record, dict):
                 raise ValueError("it is not a JSON object")
         except (OSError, ValueError, RecursionError) as error:
@@ -171,7 +173,7 @@ class Session:
         if found := name_of_epoch(names, number):
             return found
         saved = sorted({name.number for name in names if name.kind != "step"})
-        raise CheckpointError(
+        raise (PrunedError if epoch == "best" else CheckpointError)(
             f"epoch {number} was not saved in {self._home}, or has been pruned; "
             f"the saved epochs are {listed(saved, 30)}"
         )
@@ -187,12 +189,14 @@ class Session:
 
     def newest_manifest(self) -> dict[str, Any] | None:
         """Read the manifest of the newest checkpoint that has a sound one."""
-        return next(filter(None, map(self._sound_manifest, self.newest_first())), None)
+        return looking_again(
+            lambda: next(filter(None, map(self._sound_manifest, self.newest_first())), None)
+        )
 
     def _sound_manifest(self, name: CheckpointName) -> dict[str, Any] | None:
         try:
             return read_manifest(self.storage.path(name))
-        except RemoteError:
+        except (RemoteError, PrunedError):
             raise
         except CheckpointError:
             return None
@@ -229,9 +233,10 @@ def best_epoch(bests: Mapping[str, Any], monitor: str | None) -> int:
 
 
 def _read_history(file: AnyPath, session_name: str) -> History:
-    rows = []
+    rows, text = [], ""
     try:
-        text = file.read_bytes().decode("utf-8-sig") if file.exists() else ""
+        with suppress(FileNotFoundError), reading(file):
+            text = file.read_bytes().decode("utf-8-sig")
         for line in filter(str.strip, text.splitlines(keepends=True)):
             try:
                 row = json.loads(line)
@@ -243,5 +248,5 @@ def _read_history(file: AnyPath, session_name: str) -> History:
                 raise ValueError("a row lacks its epoch or step")
             rows.append({name: math.nan if value is None else value for name, value in row.items()})
         return History(rows, session_name)
-    except (OSError, ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
+    except (ValueError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise SessionError(f"cannot read {file}: {error}") from error

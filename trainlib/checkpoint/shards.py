@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from trainlib.checkpoint.files import reading_from_checkpoint
 from trainlib.storage.layout import DamagedError
 from trainlib.storage.paths import AnyPath, read_range
 from trainlib.utils.plain import Shards
@@ -68,7 +69,8 @@ def _read_box(
     shape = [*lengths[:1], *part["shape"][1:]]
     row_bytes = math.prod(shape[1:]) * dtype.itemsize
     offset, length = part["offset"] + sum(start[:1]) * row_bytes, math.prod(shape) * dtype.itemsize
-    content = read_range(file := checkpoint / part["file"], offset, length)
+    with reading_from_checkpoint(file := checkpoint / part["file"]):
+        content = read_range(file, offset, length)
     if len(content) != length:
         raise DamagedError(f"{file} ends in the middle of a shard")
     rows = torch.from_numpy(np.frombuffer(content, np.uint8).copy()).view(dtype).view(shape)

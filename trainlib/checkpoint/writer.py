@@ -79,6 +79,8 @@ class SessionWriter:
             self._create(storage)
             if storage is self._home:
                 self._lock(storage)
+            if storage is self._checkpoints and not self._has_listed:
+                storage.check_commits()
         except FILE_ERRORS as error:
             # A log that cannot be written stops only a new session whose path is wrong.
             is_new = not self._may_exist or self._home in self._created
@@ -139,7 +141,7 @@ class SessionWriter:
         """Close, and remove the directories that `open` created, unless a checkpoint is there."""
         self.close()
         with suppress(*FILE_ERRORS):
-            if self._created and self._home is not None and not self._home.names():
+            if self._created and self._home and not (self._home.names() or self._home.is_locked()):
                 for storage in self._created:
                     storage.remove()
 

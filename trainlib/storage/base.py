@@ -22,6 +22,10 @@ class Storage(ABC):
     directory: AnyPath
     first_free_serial = 1
 
+    def guarded_directory(self) -> AnyPath:
+        """`directory` for writing. In a bucket it refuses changes once the lease is lost."""
+        return self.directory
+
     def path(self, name: CheckpointName) -> AnyPath:
         return self.directory / str(name)
 
@@ -45,6 +49,9 @@ class Storage(ABC):
 
     @abstractmethod
     def check_writable(self) -> None: ...
+
+    def check_commits(self) -> None:
+        """For the one writer. Raise if no checkpoint could ever be committed here."""
 
     @abstractmethod
     def remove(self) -> None:

@@ -23,6 +23,7 @@ FROZEN = "frozen.pt"
 FEATURES = "features"  # The entry of a manifest that names the columns and classes of the weights.
 CHANGED_FIELDS = "changed_fields"  # That which lists the fields whose columns they take changed.
 LARGEST_MANIFEST = 2**20
+PROBE = re.compile(r"\.probe(-\w{8})?", re.ASCII)  # The names with which a directory is tried out.
 
 _REQUIRED_FIELDS = {"epoch": int, "step": int, "time": str, "identities": list}
 _NAME = re.compile(r"(\d{6,})-(epoch|partial|step|manual)-(\d+)", re.ASCII)
@@ -32,6 +33,10 @@ _SHARD_FILE = re.compile(r"(weights|state)-\d+\.bin", re.ASCII)
 
 class DamagedError(CheckpointError):
     """The checkpoint is not as it was written, so a resume may fall back to an earlier one."""
+
+
+class PrunedError(CheckpointError):
+    """The checkpoint is gone, so a reader may look for the one that has taken its place."""
 
 
 class CheckpointName(NamedTuple):

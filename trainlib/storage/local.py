@@ -1,5 +1,6 @@
 """A session's directory on a file system, where a checkpoint is committed by a rename."""
 
+import errno
 import os
 import secrets
 import shutil
@@ -11,11 +12,12 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from trainlib.errors import CheckpointError
+from trainlib.errors import CheckpointError, SessionError
 from trainlib.storage.base import Checksums, Storage
 from trainlib.storage.layout import (
     HISTORY,
     MANIFEST,
+    PROBE,
     RECORD,
     CheckpointName,
     is_own_file,
@@ -23,9 +25,12 @@ from trainlib.storage.layout import (
     manifest_text,
 )
 from trainlib.storage.lock import Lock, is_locked, taken_over
+from trainlib.storage.paths import is_file, reading
 
 _DRAFT, _PRUNING = ".draft-", ".pruning-"
 _RENAME_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0, 2.0)
+# gcsfuse says that too many files are open.
+_NO_RENAMES = (errno.ENOSYS, errno.ENOTSUP, errno.EPERM, errno.EXDEV, errno.EMFILE)
 
 
 class LocalStorage(Storage):
@@ -41,15 +46,18 @@ class LocalStorage(Storage):
         return self.directory / str(name)
 
     def names(self) -> list[CheckpointName]:
-        paths = self.directory.iterdir() if self.directory.is_dir() else ()
-        names = (CheckpointName.parse(path.name) for path in paths if path.is_dir())
-        return sorted(name for name in names if name)
+        with suppress(FileNotFoundError), reading(self.directory):
+            entries = list(os.scandir(self.directory))  # At one moment, though a writer prunes.
+            named = ((CheckpointName.parse(entry.name), entry) for entry in entries)
+            return sorted(name for name, entry in named if name and entry.is_dir())
+        return []
 
     def names_with(self, file: str) -> list[CheckpointName]:
-        return [name for name in self.names() if (self.path(name) / file).exists()]
+        return [name for name in self.names() if is_file(self.path(name) / file)]
 
     def sizes(self, name: CheckpointName) -> dict[str, int]:
-        return {file.name: file.stat().st_size for file in self.path(name).iterdir()}
+        with reading(path := self.path(name)):
+            return {file.name: file.stat().st_size for file in path.iterdir()}
 
     def create(self) -> bool:
         self.directory.parent.mkdir(parents=True, exist_ok=True)
@@ -61,19 +69,40 @@ class LocalStorage(Storage):
         return True
 
     def check_writable(self) -> None:
-        tempfile.TemporaryFile(dir=self.directory).close()
+        tempfile.TemporaryFile(prefix=".probe-", dir=self.directory).close()
+
+    def check_commits(self) -> None:
+        probe, renamed = (self.directory / f".probe-{secrets.token_hex(4)}" for _ in range(2))
+        try:
+            probe.mkdir()
+            (probe / MANIFEST).touch()  # Some mounts rename empty directories only.
+            probe.rename(renamed)
+        except OSError as error:  # Any other trouble may pass, and a save will tell of it.
+            if error.errno in _NO_RENAMES:
+                raise SessionError(
+                    f"cannot keep checkpoints in {self.directory}: its file system cannot rename a "
+                    f"directory ({error.strerror}). If it is a mounted bucket, as with gcsfuse or "
+                    "Mountpoint, give the bucket's gs:// or s3:// URL as chkpt_dir"
+                ) from error
+        finally:
+            for path in (probe, renamed):
+                shutil.rmtree(path, ignore_errors=True)
 
     def remove(self) -> None:
         shutil.rmtree(self.directory, ignore_errors=True)
 
     def lock(self) -> None:
-        self._lock = Lock(self.directory)
+        self._lock = Lock(self.directory, waits=True)
         for path in list(self.directory.iterdir()):
             prefix, _, rest = path.name.partition("-")
             if f"{prefix}-" == _DRAFT and CheckpointName.parse(rest):
                 shutil.rmtree(path)
             elif f"{prefix}-" == _PRUNING and CheckpointName.parse(rest):
                 _remove_checkpoint(path)
+            elif PROBE.fullmatch(path.name) and path.is_dir():
+                shutil.rmtree(path)
+            elif PROBE.fullmatch(path.name):
+                path.unlink(missing_ok=True)
         for file in (RECORD, HISTORY):
             self._text_draft(file).unlink(missing_ok=True)
 
@@ -91,7 +120,7 @@ class LocalStorage(Storage):
         return False
 
     def _confirm(self) -> None:
-        """Call it before each change, since the directory may have been deleted and made anew."""
+        """Call it before each change, since the directory may be another writer's by now."""
         if self._lock is not None and self._lock.is_replaced():
             raise taken_over(self.directory)
 

@@ -3,11 +3,18 @@
 import errno
 import os
 import sys
+import time
+from contextlib import suppress
 from pathlib import Path
 
 from trainlib.errors import SessionError, logger
+from trainlib.storage.owners import machine
+from trainlib.storage.paths import reading
 
 LOCK = ".lock"
+SECONDS_FOR_PROCESS = 2.0  # One that is being killed keeps its lock for a moment.
+SECONDS_FOR_MACHINE = 100.0  # An NFS server keeps those of a client that has crashed for 90 s.
+_NO_LOCKS = (errno.ENOLCK, errno.ENOSYS, errno.ENOTSUP, errno.EOPNOTSUPP, errno.EINVAL)
 
 # A POSIX lock belongs to the process, so forked workers do not inherit it. The price is that it
 # does not exclude this process itself, and that closing any handle on the file would release it.
@@ -49,31 +56,61 @@ def taken_over(directory: object) -> SessionError:
 
 
 class Lock:
-    """Marks a directory as being written, from construction until `release`."""
+    """Marks a directory as being written, from construction until `release`.
 
-    def __init__(self, directory: Path) -> None:
+    The holder signs the file. So it finds out if another has got in all the same: because a server
+    gave its lock away while it was cut off, or because locks hold within one machine only.
+    """
+
+    def __init__(self, directory: Path, waits: bool = False) -> None:
+        """With `waits`, a holder that may have died is given time to go."""
         self._path = directory.resolve() / LOCK
         if self._path in _held:
             raise busy(directory)
         self._descriptor = os.open(self._path, os.O_RDWR | os.O_CREAT, 0o666)
         try:
-            _take(self._descriptor)
-        except OSError as error:
-            if _is_refusal(error):
-                os.close(self._descriptor)
-                raise busy(directory) from None
-            logger.warning(
-                "%s cannot be locked (%s); run one job on it at a time", directory, error
-            )
+            self._acquire(directory, waits)
+            self._status = os.fstat(self._descriptor)
+            if sys.platform != "win32":
+                with suppress(OSError):  # The disk may be full.
+                    os.pwrite(self._descriptor, f"{machine()} {os.urandom(8).hex()}".encode(), 0)
+                self.renew()  # NFS sends what was written whenever a lock is taken.
+            self._own_signature = self._signature()
+        except BaseException:
+            os.close(self._descriptor)
+            raise
         _held.add(self._path)
-        self._status = os.fstat(self._descriptor)
+
+    def _acquire(self, directory: Path, waits: bool) -> None:
+        deadline = None
+        while True:
+            try:
+                return _take(self._descriptor)
+            except OSError as error:
+                if error.errno in _NO_LOCKS:
+                    message = "%s cannot be locked (%s); run one job on it at a time"
+                    return logger.warning(message, directory, error)
+                if not _is_refusal(error):
+                    raise
+            if waits and deadline is None:
+                is_here = self._signature()[:16] in (b"", machine().encode())
+                seconds = SECONDS_FOR_PROCESS if is_here else SECONDS_FOR_MACHINE
+                logger.info("waiting up to %.0f s to see if %s is in use", seconds, directory)
+                deadline = time.monotonic() + seconds
+            if deadline is None or time.monotonic() > deadline:
+                raise busy(directory)
+            time.sleep(0.1)
+
+    def _signature(self) -> bytes:
+        return b"" if sys.platform == "win32" else os.pread(self._descriptor, 64, 0)
 
     def is_replaced(self) -> bool:
-        """Whether its path now names another file. If it names none, this raises `OSError`.
+        """Whether another has signed it, or its path names another file. If none, it raises.
 
         The open descriptor keeps the system from giving this file's inode to a new one.
         """
-        return not os.path.samestat(self._status, os.stat(self._path))
+        is_same_file = os.path.samestat(self._status, os.stat(self._path))
+        return not is_same_file or self._signature() != self._own_signature
 
     def renew(self) -> None:
         """Take it again. POSIX drops it when any handle on the file closes, as in `copytree`."""
@@ -85,6 +122,9 @@ class Lock:
                 raise busy(self._path.parent) from None
 
     def release(self) -> None:
+        with suppress(OSError):
+            if self._own_signature and self._signature() == self._own_signature:
+                os.ftruncate(self._descriptor, 0)
         _held.discard(self._path)
         os.close(self._descriptor)
 
@@ -95,8 +135,9 @@ def is_locked(directory: Path) -> bool:
     if path in _held:
         return True
     try:
-        descriptor = os.open(path, os.O_RDONLY)
-    except OSError:
+        with reading(path):
+            descriptor = os.open(path, os.O_RDONLY)
+    except FileNotFoundError:
         return False
     try:
         _test(descriptor)

@@ -2,92 +2,33 @@
 
 from __future__ import annotations
 
+import errno
 import os
 import re
-import tempfile
-import time
+import stat
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, TypeAlias, TypeVar
 
-from trainlib.errors import CheckpointError, first_line, logger
+from trainlib.errors import first_line
+from trainlib.storage.connection import Call, Connection
+from trainlib.storage.connection import RemoteError as RemoteError
+from trainlib.storage.owners import scratch_directory
+from trainlib.utils.background import cancelled_by
 from trainlib.utils.redaction import redacted_text, unless_secret
 
 T = TypeVar("T")
 
 RETRY_SECONDS = 120.0
-_SECONDS_GIVEN_UP = 60.0  # So long, a request is tried only once, or an error would take ages.
+FILE_ERRORS = (OSError, RemoteError)
 _URL = re.compile(r"[a-z][a-z0-9+]+(?=://|::)", re.IGNORECASE)
 _FLATTENED_URL = re.compile(r"([a-z][a-z0-9+]+):[/\\]")
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR, errno.ELOOP, errno.ENAMETOOLONG)
 
 
-class RemoteError(CheckpointError):
-    """A store cannot be reached, or has refused. It says nothing of what the store holds."""
-
-
-FILE_ERRORS = (OSError, RemoteError)
-
-
-class _Connection:
-    """A file system of fsspec's, whose requests are tried again through an outage."""
-
-    def __init__(self, system: Any) -> None:
-        self._system = system
-        self._impatient_until = 0.0
-
-    def request(
-        self, url: str, action: Callable[[Any], T], patient: bool, check: Callable[[], None]
-    ) -> T:
-        """Of all errors, only `FileNotFoundError` passes. `check` is called between tries."""
-        started, pause = time.monotonic(), 0.0
-        retries = patient and started >= self._impatient_until
-        while True:
-            try:
-                self._system.invalidate_cache()  # Other processes write there too.
-                result = action(self._system)
-            except FileNotFoundError:
-                raise
-            except Exception as error:
-                cause = unless_secret(error)
-                if _is_refusal(error):
-                    raise RemoteError(f"cannot use {url}: {first_line(error)}") from cause
-                if not retries or time.monotonic() - started > RETRY_SECONDS:
-                    if retries:
-                        self._impatient_until = time.monotonic() + _SECONDS_GIVEN_UP
-                    raise RemoteError(f"cannot reach {url}: {first_line(error)}") from cause
-                if not pause:
-                    message = "cannot reach %s (%s); trying again for up to %.0f s"
-                    logger.warning(message, url, first_line(error), RETRY_SECONDS)
-            else:
-                self._impatient_until = 0.0
-                return result
-            pause = min(2 * pause or 0.25, 5.0)
-            time.sleep(pause)
-            check()
-
-
-def _is_refusal(error: Exception) -> bool:
-    """Whether waiting would not help. Each driver has its own classes for missing credentials."""
-    is_wrong = isinstance(error, PermissionError | ValueError | TypeError | NotImplementedError)
-    return is_wrong or re.search("Credential|Authent|Validation", type(error).__name__) is not None
-
-
-def _files_below(system: Any, key: str) -> dict[str, Any]:
-    """The details of each file, by key. fsspec's default `find` takes an outage for no files."""
-    protocols = {system.protocol} if isinstance(system.protocol, str) else set(system.protocol)
-    if protocols & {"s3", "gcs"}:  # Their own `find` raises, and needs no request per directory.
-        return dict(system.find(key, detail=True))
-    found = {}
-    for info in system.ls(key, detail=True):
-        if info["type"] != "directory":
-            found[info["name"]] = info
-        elif info["name"].strip("/") != key.strip("/"):
-            with suppress(FileNotFoundError):  # It has just been pruned.
-                found |= _files_below(system, info["name"])
-    return found
-
-
+@dataclass(frozen=True, eq=False, repr=False)
 class RemotePath:
     """A URL, with those methods of `Path` that an object store can offer.
 
@@ -95,8 +36,11 @@ class RemotePath:
     the URL, so that the text can be opened again; messages and `repr` hide it.
     """
 
-    def __init__(self, connection: _Connection, url: str, key: str, patient: bool = True) -> None:
-        self._connection, self._url, self._key, self._patient = connection, url, key, patient
+    _connection: Connection
+    _url: str
+    _key: str
+    _patient: bool = True
+    _guard: Callable[[], None] | None = None
 
     def __str__(self) -> str:
         return self._url
@@ -111,7 +55,7 @@ class RemotePath:
         return hash(self._url)
 
     def __truediv__(self, name: str) -> RemotePath:
-        return RemotePath(self._connection, f"{self._url}/{name}", f"{self._key}/{name}")
+        return replace(self, _url=f"{self._url}/{name}", _key=f"{self._key}/{name}")
 
     @property
     def name(self) -> str:
@@ -121,20 +65,29 @@ class RemotePath:
     def parent(self) -> RemotePath:
         if self._url.rpartition("/")[0].endswith(":/"):
             return self
-        url, key = self._url.rpartition("/")[0], self._key.rpartition("/")[0]
-        return RemotePath(self._connection, url, key)
+        return replace(self, _url=self._url.rpartition("/")[0], _key=self._key.rpartition("/")[0])
+
+    @property
+    def is_in_repository(self) -> bool:
+        """Whether each write would be a commit on the Hugging Face Hub."""
+        return "hf" in self._connection.protocols and not self._key.startswith("buckets/")
 
     def once(self) -> RemotePath:
-        """The same path, whose requests fail at once in an outage."""
-        return RemotePath(self._connection, self._url, self._key, patient=False)
+        """The same path, whose requests fail soon in an outage."""
+        return replace(self, _patient=False)
 
-    def _request(self, action: Callable[[Any], T], check: Callable[[], None] = lambda: None) -> T:
-        return self._connection.request(self._url, action, self._patient, check)
+    def guarded(self, guard: Callable[[], None]) -> RemotePath:
+        """The same path, at and below which `guard` is called before each try of a change."""
+        return replace(self, _guard=guard)
+
+    def _request(self, action: Callable[[Call], T], size: int = 0, changes: bool = False) -> T:
+        seconds, guard = RETRY_SECONDS if self._patient else 0.0, self._guard if changes else None
+        return self._connection.request(self._url, self._key, action, seconds, size, guard)
 
     def _info(self) -> Mapping[str, Any]:
         # fsspec's own `exists` and `isfile` take an outage for a missing file.
         with suppress(FileNotFoundError):
-            return dict(self._request(lambda system: system.info(self._key)))
+            return dict(self._request(lambda call: call("info", self._key)))
         return {}
 
     def exists(self) -> bool:
@@ -148,52 +101,123 @@ class RemotePath:
 
     def iterdir(self) -> list[RemotePath]:
         with suppress(FileNotFoundError):
-            keys = self._request(lambda system: system.ls(self._key, detail=False))
+            keys = self._request(lambda call: call("ls", self._key, detail=False))
             return [self / name for name in sorted(set(map(self._relative, keys))) if name]
         return []
 
     def sizes(self) -> dict[str, int]:
         """Of every file below it, by relative path."""
         with suppress(FileNotFoundError):
-            found = self._request(lambda system: _files_below(system, self._key))
+            found = self._request(lambda call: self._files_below(call, self._key))
             sizes = {self._relative(key): int(info["size"]) for key, info in found.items()}
             return {name: size for name, size in sizes.items() if name}
         return {}
+
+    def _files_below(self, call: Call, key: str) -> dict[str, Any]:
+        """The details of each file, by key. fsspec's own `find` takes an outage for no files."""
+        if self._connection.protocols & {"s3", "gcs"}:  # Theirs raises, and is one request.
+            return dict(call("find", key, detail=True))
+        found = {}
+        for info in call("ls", key, detail=True):
+            if info["type"] != "directory":
+                found[info["name"]] = info
+            elif info["name"].strip("/") != key.strip("/"):
+                with suppress(FileNotFoundError):  # It has just been pruned.
+                    found |= self._files_below(call, info["name"])
+        return found
 
     def _relative(self, key: str) -> str:
         return key.strip("/").removeprefix(self._key.strip("/")).strip("/")
 
     def read_bytes(self, start: int | None = None, end: int | None = None) -> bytes:
-        return bytes(self._request(lambda system: system.cat_file(self._key, start=start, end=end)))
+        def read(call: Call) -> bytes:
+            return bytes(call("cat_file", self._key, start=start, end=end))
+
+        return self._request(read, size=(end or 0) - (start or 0))
 
     def write_bytes(self, content: bytes) -> None:
-        self._write(lambda system: system.pipe_file(self._key, content))
+        self._write(lambda call: call("pipe_file", self._key, content), len(content))
 
-    def upload(self, file: Path, check: Callable[[], None] = lambda: None) -> None:
-        self._write(lambda system: system.put_file(str(file), self._key), check)
+    def upload(self, file: Path) -> None:
+        self._write(lambda call: call("put_file", str(file), self._key), file.stat().st_size)
 
-    def _write(
-        self, write: Callable[[Any], None], check: Callable[[], None] = lambda: None
-    ) -> None:
-        def with_directory(system: Any) -> None:
+    def _write(self, write: Callable[[Call], None], size: int) -> None:
+        def with_directory(call: Call) -> None:
             try:
-                write(system)
+                write(call)
             except FileNotFoundError:  # Some stores have directories, as SFTP has.
-                system.info(re.split(r"(?<=.)/", self._key)[0])  # But no bucket is ever made.
-                system.makedirs(self.parent._key, exist_ok=True)
-                write(system)
+                call("info", re.split(r"(?<=.)/", self._key)[0])  # But no bucket is ever made.
+                call("makedirs", self.parent._key, exist_ok=True)
+                write(call)
 
         try:
-            self._request(with_directory, check)
+            self._request(with_directory, size, changes=True)
         except FileNotFoundError as error:
             raise RemoteError(f"cannot write {self}: there is no such bucket") from error
 
     def download(self, file: Path) -> None:
-        self._request(lambda system: system.get_file(self._key, str(file)))
+        size = self._info().get("size") or 0
+        self._request(lambda call: call("get_file", self._key, str(file)), size)
 
     def unlink(self, missing_ok: bool = True) -> None:
         with suppress(FileNotFoundError):
-            self._request(lambda system: system.rm_file(self._key))
+            self._request(lambda call: call("rm_file", self._key), changes=True)
+
+    def version(self) -> str | None:
+        """Text that changes with the file, or is empty if the store has none. None if missing."""
+        info = self._info()
+        return str(info.get("generation") or info.get("ETag") or "") if info else None
+
+    def replace_version(self, version: str | None, content: bytes | None) -> bool:
+        """Write the file, or with None delete it, unless it is no longer at that version.
+
+        That is one step where the store has conditional writes, and otherwise two.
+        """
+        if self._request(lambda call: self._replace_atomically(call, version, content)):
+            return True
+        if self.version() != version:
+            return False
+        if content is None:
+            self.unlink()
+        else:
+            self.write_bytes(content)
+        return True
+
+    def _replace_atomically(self, call: Call, version: str | None, content: bytes | None) -> bool:
+        """False if the condition does not hold, or the store or its driver does not know it."""
+        key, protocols = self._key, self._connection.protocols
+        try:
+            if version is None and content is not None:
+                call("pipe_file", key, content, mode="create")
+            elif version and "s3" in protocols and content is None:
+                bucket, _, rest = key.partition("/")
+                call("call_s3", "delete_object", Bucket=bucket, Key=rest, IfMatch=version)
+            elif version and "s3" in protocols:
+                call("pipe_file", key, content, IfMatch=version)
+            elif version and "gcs" in protocols and content is not None:
+                call("pipe_file", key, content, if_generation_match=int(version))
+            else:
+                return False
+        except (FileExistsError, FileNotFoundError, TypeError, NotImplementedError):
+            return False
+        except OSError as error:
+            if error.errno in (errno.EINVAL, errno.ENOSYS) or "Mismatch" in type(error).__name__:
+                return False
+            raise
+        return True
+
+    def abort_uploads(self, is_own: Callable[[str], bool]) -> None:
+        """Of S3's unfinished multipart uploads below it, drop those with such a relative path."""
+        bucket, _, prefix = f"{self._key}/".partition("/")
+
+        def abort(call: Call) -> None:
+            found = call("call_s3", "list_multipart_uploads", Bucket=bucket, Prefix=prefix)
+            for upload in found.get("Uploads", ()):
+                if is_own(upload["Key"].removeprefix(prefix)):
+                    call("abort_mpu", bucket, upload["Key"], upload["UploadId"])
+
+        if "s3" in self._connection.protocols:
+            self._request(abort, changes=True)
 
 
 AnyPath: TypeAlias = Path | RemotePath
@@ -208,6 +232,7 @@ def to_path(
         _refuse_flattened_url(text)
         return Path(text)
     import fsspec  # Here, because most runs have no URL.
+    from fsspec.implementations.cached import CachingFileSystem
     from fsspec.implementations.local import LocalFileSystem
 
     shown = redacted_text(text)
@@ -217,9 +242,11 @@ def to_path(
         raise ImportError(f"{shown} needs a driver for fsspec: {first_line(error)}") from error
     except ValueError as error:
         raise ValueError(f"cannot use {shown}: {first_line(error)}") from unless_secret(error)
+    while isinstance(system, CachingFileSystem):  # It would answer with old leases and histories.
+        system = system.fs
     if isinstance(system, LocalFileSystem):
         return Path(key)
-    return RemotePath(_Connection(system), text.rstrip("/"), key.rstrip("/"))
+    return RemotePath(Connection(system), text.rstrip("/"), key.rstrip("/"))
 
 
 def _refuse_flattened_url(text: str) -> None:
@@ -247,13 +274,49 @@ def local_path(location: str | os.PathLike[str], what: str) -> Path:
 
 
 @contextmanager
+def reading(path: AnyPath) -> Iterator[None]:
+    """A block that raises `FileNotFoundError` for what is not there, and no other `OSError`."""
+    try:
+        yield
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) or error.errno in _ABSENT:
+            raise FileNotFoundError(errno.ENOENT, os.strerror(errno.ENOENT), str(path)) from error
+        raise RemoteError(f"cannot read {path}: {error.strerror or error}") from error
+
+
+def _info(path: AnyPath) -> Mapping[str, Any]:
+    """Since Python 3.14, the methods of `Path` take any error for absence."""
+    if isinstance(path, RemotePath):
+        return path._info()
+    with suppress(FileNotFoundError), reading(path):
+        status = path.stat()
+        kinds = {stat.S_IFREG: "file", stat.S_IFDIR: "directory"}
+        return {"type": kinds.get(stat.S_IFMT(status.st_mode)), "size": status.st_size}
+    return {}
+
+
+def is_file(path: AnyPath) -> bool:
+    return _info(path).get("type") == "file"
+
+
+def is_dir(path: AnyPath) -> bool:
+    return _info(path).get("type") == "directory"
+
+
+def file_size(path: AnyPath) -> int:
+    if (info := _info(path)).get("type") != "file":
+        raise FileNotFoundError(path)
+    return int(info["size"])
+
+
+@contextmanager
 def local_copy(file: AnyPath) -> Iterator[Path]:
     """The file itself, or a download of the same name that lasts for the block."""
     if isinstance(file, Path):
         yield file
         return
-    with tempfile.TemporaryDirectory(prefix="trainlib-") as directory:
-        file.download(copy := Path(directory, file.name))
+    with scratch_directory("trainlib") as directory:
+        file.download(copy := directory / file.name)
         yield copy
 
 
@@ -263,14 +326,15 @@ def written_locally(file: AnyPath, check: Callable[[], None] = lambda: None) -> 
     if isinstance(file, Path):
         yield file
         return
-    with tempfile.TemporaryDirectory(prefix="trainlib-") as directory:
-        yield (draft := Path(directory, file.name))
-        file.upload(draft, check)
+    with scratch_directory("trainlib") as directory:
+        yield (draft := directory / file.name)
+        with cancelled_by(check):
+            file.upload(draft)
 
 
 def read_range(file: AnyPath, start: int, length: int) -> bytes:
-    if isinstance(file, RemotePath):
-        return file.read_bytes(start, start + length)
+    if isinstance(file, RemotePath):  # A store refuses an empty range.
+        return file.read_bytes(start, start + length) if length else b""
     with file.open("rb") as opened:
         opened.seek(start)
         return opened.read(length)

@@ -2,10 +2,30 @@
 
 import threading
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeAlias
 
+from trainlib.utils.client_rng import isolate_clients
+
 Job: TypeAlias = Callable[[], None]
+
+_check: ContextVar[Job] = ContextVar("check", default=lambda: None)
+
+
+@contextmanager
+def cancelled_by(check: Job) -> Iterator[None]:
+    """A block whose waits for a store end once `check` raises. No signal reaches a thread."""
+    token = _check.set(check)
+    try:
+        yield
+    finally:
+        _check.reset(token)
+
+
+def raise_if_cancelled() -> None:
+    _check.get()()
 
 
 class BackgroundQueue:
@@ -94,6 +114,7 @@ class BackgroundQueue:
         if self._is_abandoned:
             return False
         try:
+            isolate_clients()
             job()
         except Exception as error:
             if self.error is None:

@@ -4,7 +4,6 @@ import inspect
 import json
 import logging
 import os
-import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stderr, suppress
@@ -20,6 +19,7 @@ from trainlib.attributes.copying import copy_module
 from trainlib.errors import TrainlibError, check_choice, listed, logger, optional_import
 from trainlib.model.export.branches import ValueReads, is_in_torch, sizes_on_other_branches
 from trainlib.storage.local import retry_rename
+from trainlib.storage.owners import scratch_directory
 from trainlib.utils.arguments import arguments_of
 from trainlib.utils.rng import seeded
 from trainlib.utils.torch_compat import remove_compiled_wrappers, uncompiled_name
@@ -53,8 +53,8 @@ def export(
     if path.is_dir():
         raise ValueError(f"{path} is a directory; give the name of a file")
     path.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".export-", dir=path.parent) as directory:
-        draft = Path(directory, path.name)
+    with scratch_directory(".export", path.parent) as directory:
+        draft = directory / path.name
         if path.suffix == ".safetensors":
             _write_weights(estimator, draft, metadata)
         else:
@@ -75,7 +75,11 @@ def _write_weights(estimator: nn.Module, path: Path, metadata: Metadata) -> None
     # Copies, because the format refuses tied weights.
     state = {key: value.contiguous() for key, value in to_cpu(state).items()}
     safetensors = optional_import("safetensors.torch", "exporting to .safetensors")
+    path.touch()
+    usual_mode = path.stat().st_mode  # safetensors makes a file that only its owner may read.
     safetensors.save_file(state, path, metadata={"format": "pt", **metadata})
+    with suppress(OSError):  # Some mounts have no modes.
+        path.chmod(usual_mode)
     torch.testing.assert_close(safetensors.load_file(path), state, rtol=0, atol=0, equal_nan=True)
 
 

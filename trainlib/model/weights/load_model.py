@@ -3,13 +3,12 @@
 import json
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from dataclasses import replace
 from numbers import Integral
 from typing import Any, NamedTuple
 
 from trainlib.checkpoint import loading
-from trainlib.checkpoint.files import read_manifest
+from trainlib.checkpoint.files import looking_again, read_manifest
 from trainlib.checkpoint.finding import find_session, is_session
 from trainlib.checkpoint.session import Session, names_by_field
 from trainlib.data.tables.features import Features
@@ -17,8 +16,17 @@ from trainlib.distributed.reader import CheckpointReader
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError, SessionError, optional_import
 from trainlib.model.weights.foreign import LoneFile
-from trainlib.storage.layout import CHANGED_FIELDS, EMA_WEIGHTS, FEATURES, MANIFEST, RECORD, WEIGHTS
-from trainlib.storage.paths import AnyPath, absolute, local_copy, to_path
+from trainlib.storage.layout import (
+    CHANGED_FIELDS,
+    EMA_WEIGHTS,
+    FEATURES,
+    MANIFEST,
+    RECORD,
+    WEIGHTS,
+    CheckpointName,
+    PrunedError,
+)
+from trainlib.storage.paths import AnyPath, RemoteError, absolute, local_copy, reading, to_path
 
 
 class Loaded(NamedTuple):
@@ -52,6 +60,9 @@ class WeightsReader:
                 "load 'best' after training, or name a session's directory"
             )
         found = self._find(session)
+        return looking_again(lambda: self._read_epoch(found, epoch, monitor, file))
+
+    def _read_epoch(self, found: Session, epoch: Any, monitor: str | None, file: str) -> Loaded:
         if epoch == "latest":
             name, files, _ = self._reader.read_latest(found, file)
             return Loaded(files, found.storage.path(name))
@@ -83,17 +94,31 @@ def features_of(source: AnyPath) -> Features:
     """Return those of the weights in a checkpoint or a file, as far as they are recorded."""
     checkpoint = source.parent if source.name in (WEIGHTS, EMA_WEIGHTS) else source
     file, record, changed = checkpoint / MANIFEST, None, frozenset[Any]()
-    with suppress(CheckpointError, SessionError, TypeError, ValueError):
+    try:
         if source.name.endswith(".safetensors"):
-            return _exported_features(source)
-        if file.is_file():
-            manifest = read_manifest(checkpoint)
-            changed = frozenset(manifest.get(CHANGED_FIELDS, ()))
-            if (record := manifest.get(FEATURES)) is None and is_session(checkpoint.parent):
-                file, record = checkpoint.parent / RECORD, Session.at(checkpoint.parent).record()
+            with reading(source):
+                return _exported_features(source)
+        manifest = _manifest_for(checkpoint)
+        changed = frozenset(manifest.get(CHANGED_FIELDS, ()))
+        if (record := manifest.get(FEATURES)) is None and is_session(checkpoint.parent):
+            file, record = checkpoint.parent / RECORD, Session.at(checkpoint.parent).record()
+    except RemoteError:
+        raise
+    except (CheckpointError, SessionError, TypeError, ValueError):
+        pass  # None are recorded.
     for key in ("classes", "columns"):  # To pass over a fault would leave other data unaligned.
         names_by_field(record or {}, key, file)
     return replace(Features.from_record(record or {}), changed_fields=changed)
+
+
+def _manifest_for(checkpoint: AnyPath) -> dict[str, Any]:
+    """Return its own, or the session's newest if it has been pruned since its weights were read."""
+    try:
+        return read_manifest(checkpoint)
+    except PrunedError:
+        if not CheckpointName.parse(checkpoint.name):
+            raise
+        return Session.at(checkpoint.parent).newest_manifest() or {}
 
 
 def _exported_features(file: AnyPath) -> Features:
