@@ -1,4 +1,6 @@
 import logging
+import signal
+import threading
 from pathlib import Path
 
 import pytest
@@ -13,6 +15,7 @@ from trainlib import Callback
 
 from kit.buckets import Bucket, serving
 from kit.callbacks import AtStep, Crash, crash, hooks
+from kit.processes import wait_for
 from kit.reported_runs import classifier, make, train
 
 
@@ -133,6 +136,24 @@ def test_all_that_the_writer_makes_goes_to_the_store_of_the_storage_options():
         train(make(hooks(on_epoch_end=with_other_runs), **settings), session_name="s")
         assert_has_other_runs(bucket.download("s", "copy"))
     assert not strays and not list(Path().glob("s3*"))
+
+
+@pytest.mark.slow
+def test_a_signal_ends_the_wait_for_a_store_that_does_not_answer(monkeypatch, caplog):
+    monkeypatch.setattr("trainlib.storage.uploader.SECONDS_TO_END", 10**6)
+    monkeypatch.setattr("trainlib.callbacks.sender.SECONDS_AFTER_SIGNAL", 0.05)
+    answer, interrupt = threading.Event(), AtStep(2, lambda *_: signal.raise_signal(signal.SIGINT))
+    with serving() as server:
+        bucket = Bucket(server)
+        server.before = lambda method, path: "tfevents" in path and not answer.wait()
+        settings = {"tblog_dir": bucket.url, "chkpt_kwargs": {"storage_options": bucket.options}}
+        try:
+            with pytest.raises(KeyboardInterrupt):
+                train(make(interrupt, **settings))
+        finally:
+            answer.set()
+        wait_for(lambda: all(each.name != "TensorBoard" for each in threading.enumerate()))
+    assert "its last events have not been uploaded" in caplog.text
 
 
 class Noise(nn.Module):

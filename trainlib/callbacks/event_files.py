@@ -23,7 +23,7 @@ def event_files(directory: AnyPath, purge_step: int, is_lost: Callable[[], bool]
     """Nothing is written while `is_lost` says that the directory is another trainer's."""
     if isinstance(directory, Path):
         return LocalEventFiles(directory, purge_step, is_lost)
-    return RemoteEventFiles(directory, purge_step, is_lost, Uploader(lambda: not is_lost()))
+    return RemoteEventFiles(directory, purge_step, is_lost)
 
 
 class EventFiles(ABC):
@@ -135,10 +135,11 @@ class RemoteEventFiles(EventFiles):
         directory: RemotePath,
         purge_step: int | None,
         is_lost: Callable[[], bool],
-        uploader: Uploader,
+        uploader: Uploader | None = None,
     ) -> None:
         super().__init__(directory, purge_step, is_lost)
-        self._uploader = uploader
+        self._is_outermost = uploader is None
+        self._uploader = uploader or Uploader(may_write=lambda: not is_lost())
         self._content = bytearray()
         self._known: list[str] = []
         with suppress(RemoteError):
@@ -160,7 +161,8 @@ class RemoteEventFiles(EventFiles):
                 self._uploader.put(target, partial(bytes, file.read_bytes()))
 
     def close(self) -> None:
-        self._uploader.close()
+        if self._is_outermost:  # The others share its uploader, and its one deadline.
+            self._uploader.close()
 
     def _names(self) -> list[str]:
         return self._known

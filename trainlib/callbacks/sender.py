@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 from trainlib.data.loading.workers import STOP_SIGNALS
 from trainlib.errors import logger
@@ -34,6 +35,20 @@ def wait_until(is_done: Callable[[], bool], seconds: Callable[[], float], grace:
                 return False
             time.sleep(_POLL_SECONDS)
     return True
+
+
+def wait_at_end(
+    queue: BackgroundQueue, seconds: Callable[[], float], trainer: Any, error: BaseException | None
+) -> bool:
+    """Whether a queue has ended in time. It gets less if the call was interrupted by a signal."""
+    is_interrupted = error is not None and not isinstance(error, Exception)
+
+    def allowed() -> float:
+        # The signal may also have come since, as while another callback was waiting.
+        is_signalled = trainer._stop is not None and trainer._stop.received is not None
+        return SECONDS_AFTER_SIGNAL if is_interrupted or is_signalled else seconds()
+
+    return wait_until(lambda: not queue.is_running, allowed, SECONDS_AFTER_SIGNAL)
 
 
 @contextmanager

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -16,6 +17,7 @@ from torch import Tensor, nn
 
 from trainlib.attributes.preserve import preserve_module_state
 from trainlib.callback import Callback
+from trainlib.callbacks import sender
 from trainlib.callbacks.event_files import disk_errors_reported, event_files, retried
 from trainlib.checkpoint.writer import is_taken_over
 from trainlib.errors import first_line, logger, warn_unwritten
@@ -24,6 +26,7 @@ from trainlib.reporting.columns import scalars
 from trainlib.reporting.facts import settings
 from trainlib.reporting.heatmap import heatmap
 from trainlib.reporting.matrices import separate
+from trainlib.storage.paths import RemotePath
 from trainlib.utils import torch_compat
 from trainlib.utils.arguments import arguments_of
 from trainlib.utils.rng import seeded
@@ -110,11 +113,17 @@ class TensorBoard(Callback):
         if writer is None:
             return
         with self._failure_reported(), self._guard:
-            if self._is_own:
-                self.writer = None
-                writer.close()
-            else:
+            if not self._is_own:
                 writer.flush()
+                return
+            self.writer = None
+            if not isinstance(trainer.session.tblog_path, RemotePath):
+                writer.close()
+                return
+            (queue := sender.start("TensorBoard", after=None)).finish(writer.close)
+            # The uploads have a deadline of their own, which only a signal shortens.
+            if not sender.wait_at_end(queue, lambda: math.inf, trainer, error):
+                raise TimeoutError("its last events have not been uploaded")
 
     def _add_scalars(self, names: Iterable[str], row: Mapping[str, float]) -> None:
         from tensorboard.compat.proto.summary_pb2 import Summary

@@ -163,18 +163,10 @@ class Tracker(Callback, ABC):
             partial(self._send_weights, directory, trainer.best_epoch),
             partial(self._end, None if is_pruning(error) else error),
         )
-        is_interrupted = error is not None and not isinstance(error, Exception)
-        grace = sender.SECONDS_AFTER_SIGNAL
-
-        def seconds() -> float:
-            # A signal may also have come before this wait, as during another tracker's.
-            is_signalled = trainer._stop is not None and trainer._stop.received is not None
-            return (
-                grace if is_interrupted or is_signalled else SECONDS_TO_END + self._upload_seconds
-            )
-
         faults = []
-        if not sender.wait_until(lambda: not queue.is_running, seconds, grace):
+        if not sender.wait_at_end(
+            queue, lambda: SECONDS_TO_END + self._upload_seconds, trainer, error
+        ):
             queue.abandon()
             faults.append("has not finished in time, so its run may stay open")
         if unsent := len(_rows_after(history, len(history), delivery.sent_step)):
