@@ -7,6 +7,7 @@ python benchmarks/growth.py [NAME ...]
 
 import argparse
 import contextlib
+import gc
 import io
 import shutil
 import tempfile
@@ -28,6 +29,8 @@ DATA = ArrayDataset(torch.randn(8, 2), torch.randn(8, 2))
 
 
 def seconds(job: Callable[[], object]) -> float:
+    gc.collect()
+    gc.freeze()  # Or the larger size alone would pay for a collection over all of torch.
     started = time.process_time()
     job()
     return time.process_time() - started
