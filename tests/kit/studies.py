@@ -2,12 +2,16 @@
 
 import os
 import signal
+import time
 
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.utils.data import IterableDataset
 
 from trainlib import ArrayDataset, Callback, Estimator, Study
+
+from kit.processes import wait_for
 
 
 class Classifier(Estimator):
@@ -58,3 +62,27 @@ class KillAt(Callback):
         if (trainer.session.name, trainer.step) == self.place:
             os.kill(self.pid, signal.SIGKILL)
             signal.pause()
+
+
+class Fatal(Callback):
+    """Kills the process that trains the member of width 5."""
+
+    def on_step_end(self, trainer, values):
+        if (trainer.config["width"], trainer.step) == (5, 2):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+
+class SlowStep(Callback):
+    """The second step lasts until its trainer is asked to stop, and then some more."""
+
+    def on_step_end(self, trainer, values):
+        if trainer.step == 2:
+            (trainer.session.chkpt_path / "slow").touch()
+            wait_for(lambda: any(trainer._stop.flags()))
+            time.sleep(0.1 * trainer.config["width"] - 0.4)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        assert torch.utils.data.get_worker_info() is not None
+        return iter([items(8, seed=1).batch(range(8))])

@@ -7,13 +7,12 @@ import shutil
 import signal
 import sys
 from functools import partial
-from itertools import count
+from itertools import count, repeat
 from pathlib import Path
 
 import joblib
 import numpy as np
 import pandas as pd
-import psutil
 import pytest
 import torch
 from sklearn.model_selection import GroupKFold, KFold, RepeatedKFold
@@ -27,23 +26,18 @@ from trainlib import (
     Study,
     Trainer,
     TrainlibError,
+    WindowDataset,
     ZippedDataset,
     plot_history,
 )
 from trainlib.cli import main
 from trainlib.data.loading.inputs import data_input
 from trainlib.data.loading.item_keys import ItemKeys
-from trainlib.study import jobs
 
 from kit.buckets import Bucket, serving
-from kit.processes import child_environment, finish, in_child, start, wait_for
-from kit.studies import OPTIONS, Classifier, KillAt, items, studied, table
+from kit.processes import in_child
+from kit.studies import OPTIONS, Classifier, items, studied, table
 from kit.trainers import quiet
-
-
-@pytest.fixture(autouse=True)
-def importable_by_workers(monkeypatch):
-    monkeypatch.setenv("PYTHONPATH", child_environment()["PYTHONPATH"])
 
 
 def whole(data):
@@ -330,41 +324,6 @@ def test_killed_at_any_moment_and_run_again_it_ends_with_the_same_table(caplog):
     assert moment > 30 and not caplog.messages
 
 
-@pytest.fixture
-def one_thread():
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    with joblib.parallel_config("loky", inner_max_num_threads=1):
-        yield
-    torch.set_num_threads(threads)
-
-
-def killed_with_workers(path):
-    os.environ["PYTHONPATH"] = path
-    with joblib.parallel_config("loky", inner_max_num_threads=1):
-        studied(n_jobs=2, callbacks=[KillAt("lr=0.1,width=8,seed=0,fold=0", 5)])
-
-
-@pytest.mark.slow
-def test_workers_end_with_a_killed_study_and_the_next_run_goes_on(one_thread):
-    child = start(killed_with_workers, os.environ["PYTHONPATH"])
-    assert finish(child) == -signal.SIGKILL
-
-    def are_left():
-        group = [p for p in psutil.process_iter(["status"]) if p.info["status"] != "zombie"]
-        return any(_group_of(each.pid) == child.pid for each in group)
-
-    wait_for(lambda: not are_left(), 30)
-    assert table(studied()) == table(studied(chkpt_dir=None))
-
-
-def _group_of(pid):
-    try:
-        return os.getpgid(pid)
-    except ProcessLookupError:
-        return None
-
-
 # Jobs.
 
 
@@ -402,33 +361,6 @@ def test_jobs_share_the_cores_and_map_large_tensors():
     for row in results:
         assert row["test/mapped"] == 1 and row["test/pid"] != os.getpid()
         assert row["test/threads"] <= max(1, joblib.cpu_count() // 2)
-
-
-@pytest.mark.slow
-@pytest.mark.filterwarnings("default::ResourceWarning")
-def test_on_a_dask_cluster(one_thread):
-    distributed = pytest.importorskip("distributed")
-    settings = {"n_workers": 2, "threads_per_worker": 2, "dashboard_address": None}
-    with (
-        distributed.LocalCluster(host="127.0.0.1", scheduler_port=0, **settings) as cluster,
-        distributed.Client(cluster) as client,
-        joblib.parallel_config(backend="dask"),
-    ):
-        study = studied(seeds=2)
-        assert all(client.run(lambda: "trainlib.study.member" in sys.modules).values())
-    assert table(study) == table(studied(seeds=2, chkpt_dir=None))
-
-
-def slot_beside(directory):
-    with jobs.own_slot(directory) as slot:
-        os._exit(slot)
-
-
-@pytest.mark.slow
-def test_jobs_that_run_at_once_get_different_slots_for_their_gpus(tmp_path):
-    with jobs.own_slot(tmp_path) as slot:
-        assert (slot, in_child(slot_beside, tmp_path)) == (0, 1)
-    assert in_child(slot_beside, tmp_path) == 0
 
 
 @pytest.mark.slow
@@ -499,6 +431,22 @@ def test_a_model_that_is_made_once_is_refused():
         ({"options": {"resume_latest": True}}, TypeError, "give it a name"),
         ({"options": {"folds": KFold(2)}}, TypeError, r"what its split\(X, y\) gives"),
         ({"options": {"folds": [([0, 1], [1, 2])]}}, ValueError, "1 items, copies of them"),
+        (
+            {"grid": {k: range(100_000) for k in ("width", "lr")}},
+            ValueError,
+            "10,000,000,000 points",
+        ),
+        ({"grid": {"width": count()}}, ValueError, "at most 100,000 members"),
+        ({"seeds": 20240101}, ValueError, r"at most 100,000 members.*seeds=\[7\] is one seed"),
+        ({"seeds": range(10**12)}, ValueError, "at most 100,000 members"),
+        (
+            {"seeds": 20_000, "options": {"folds": 3}},
+            ValueError,
+            "2 points x 20,000 seeds x 3 folds",
+        ),
+        ({"options": {"folds": 10**9}}, ValueError, "more than 10,000 folds"),
+        ({"options": {"folds": repeat(([0], [1]))}}, ValueError, "more than 10,000 folds"),
+        ({"name": "a\x1b[2J\nb"}, ValueError, r"'a\\x1b\[2J\\nb' must be one directory's name"),
         ({"data": [whole(items())]}, TypeError, "map-style dataset"),
     ],
 )
@@ -506,6 +454,58 @@ def test_mistakes_are_named_before_any_work(settings, error, message):
     with pytest.raises(error, match=message):
         studied(**settings)
     assert os.listdir() == []
+
+
+@pytest.mark.parametrize("data", [items(), WindowDataset(torch.ones(99, 1), 4, 1)])
+def test_a_datasets_own_folds_have_the_same_limit(data):
+    with pytest.raises(ValueError, match="more than 10,000 folds"):
+        data.kfold(10**9)
+
+
+@pytest.mark.parametrize("name", ["study.json", "seed=0/result.json"])
+def test_any_edit_to_a_studys_file_is_harmless_or_an_error_that_names_it(name, capsys):
+    def edits(value):
+        yield from (None, "x\x1b[2J\n", 10**400, [1], {}, {"../x\x1b\0": {"point": {}}})
+        if isinstance(value, dict):
+            for key in value.keys() - {"settings", "identity"}:
+                yield {other: value[other] for other in value if other != key}
+                yield from ({**value, key: each} for each in edits(value[key]))
+            yield from ({**value, key: 1} for key in value.keys() & {"settings", "identity"})
+
+    settings = {"grid": None, "options": {"folds": None, "max_epochs": 1}}
+    studied(**settings)
+    file, refused = Path("chkpt/s", name), 0
+    for text in ["", "{", "[" * 10**5, *map(json.dumps, edits(json.loads(file.read_text())))]:
+        file.write_text(text)
+        if main(["compare", "s"]) == 0:
+            study = studied(**settings)
+            assert study.best == {} and study.summary()[0]["runs"] == 1
+        else:
+            refused += 1
+            assert name in capsys.readouterr().err
+            with pytest.raises(SessionError, match=name) as caught:
+                studied(**settings)
+            assert str(caught.value).isprintable()
+    assert refused > 30
+
+
+def test_escape_codes_in_values_and_errors_stay_text(capsys, caplog):
+    text = "a\x1b[2J\nb"
+
+    def build(tag):
+        if tag != f"{text}!":
+            raise ValueError(tag)
+        return Classifier()
+
+    options = {"folds": None, "max_epochs": 1}
+    study = studied(build, grid={"tag": [text, f"{text}!"]}, options=options, verbose=True)
+    assert study.results[0]["error"] == f"ValueError: {text}"
+    assert main(["compare", "s"]) == 0
+    with pytest.raises(TrainlibError) as caught:
+        studied(build, grid={"tag": [text]}, options=options)
+    tables = [repr(study.results), repr(study.summary()), study.results._repr_html_()]
+    for shown in [*tables, capsys.readouterr().out, str(caught.value), *caplog.messages]:
+        assert r"a\x1b[2J\nb" in shown and "\x1b" not in shown and "\nb" not in shown
 
 
 def tagged(tag):

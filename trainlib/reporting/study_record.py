@@ -6,13 +6,16 @@ A study is a directory of sessions with a study.json. Each finished member has a
 import json
 import math
 import statistics
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
+from trainlib.checkpoint.finding import check_session_name
 from trainlib.checkpoint.history import History
 from trainlib.checkpoint.session import Session
-from trainlib.errors import SessionError
+from trainlib.errors import SessionError, check_choice
 from trainlib.storage.paths import AnyPath
+from trainlib.utils.text import printable
 
 PLAN, RESULT = "study.json", "result.json"
 STUDY_FORMAT = 1
@@ -120,21 +123,31 @@ def studies_in(root: AnyPath) -> list[AnyPath]:
 
 
 def read_plan(study: AnyPath) -> dict[str, Any]:
-    plan = _read_object(study / PLAN, ("format", "settings", "members"))
-    if plan["format"] != STUDY_FORMAT:
-        raise SessionError(
-            f"{study} has format {plan['format']}, and this trainlib reads up to {STUDY_FORMAT}; "
-            "upgrade trainlib"
-        )
-    return plan
+    with _parsed(study / PLAN) as plan:
+        _require(plan, format=int)
+        if plan["format"] > STUDY_FORMAT:
+            raise SessionError(
+                f"{study / PLAN} has format {plan['format']}, and this trainlib reads up to "
+                f"{STUDY_FORMAT}; upgrade trainlib"
+            )
+        _require(plan, settings=dict, members=dict)
+        for name, about in plan["members"].items():
+            check_session_name(name)
+            _require(about, point=dict)
+        return plan
 
 
 def read_result(session: AnyPath) -> dict[str, Any] | None:
     """None if the member has not finished."""
     if not (session / RESULT).is_file():
         return None
-    result = _read_object(session / RESULT, ("best_epoch", "monitor", "mode", "scores"))
-    return {**result, "scores": {name: float(value) for name, value in result["scores"].items()}}
+    with _parsed(session / RESULT) as result:
+        _require(result, best_epoch=int | None, monitor=str | None, mode=str | None, scores=dict)
+        _require({"identity": {}, **result}, identity=dict)  # Release 0.1.0 wrote none.
+        if result["best_epoch"] is not None:
+            check_choice("mode", result["mode"], ("min", "max"))
+            check_choice("monitor", result["monitor"], result["scores"])
+        return {**result, "scores": {key: float(value) for key, value in result["scores"].items()}}
 
 
 def read_study(study: AnyPath) -> StudyRecord:
@@ -146,13 +159,22 @@ def read_study(study: AnyPath) -> StudyRecord:
     return StudyRecord(study.name, members)
 
 
-def _read_object(file: AnyPath, keys: Sequence[str]) -> dict[str, Any]:
+@contextmanager
+def _parsed(file: AnyPath) -> Iterator[dict[str, Any]]:
+    """Give the file's content to a block that checks it, and name the file in any error."""
     try:
-        content = dict(json.loads(file.read_bytes()))
-        if missing := [key for key in keys if key not in content]:
-            raise ValueError(f"it lacks {missing[0]!r}")
-    except (OSError, ValueError, TypeError, RecursionError) as error:
+        yield json.loads(file.read_bytes())
+    except OSError as error:  # The file may well be sound.
+        raise SessionError(printable(f"cannot read {file}: {error}")) from error
+    except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise SessionError(
-            f"cannot read {file}: {error}; delete it to have it made anew"
+            printable(f"cannot read {file}: {error}; mend it, or delete it to have it made anew")
         ) from error
-    return content
+
+
+def _require(content: object, **types: Any) -> None:
+    for key, kind in types.items():
+        if not isinstance(content, dict) or key not in content:
+            raise ValueError(f"it lacks {key!r}")
+        if not isinstance(content[key], kind):
+            raise ValueError(f"its {key!r} cannot be a {type(content[key]).__name__}")

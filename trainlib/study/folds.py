@@ -1,6 +1,7 @@
 """Which items a member trains on, stops by, and is scored on."""
 
 from collections.abc import Iterable, Mapping
+from itertools import islice
 from numbers import Integral
 from typing import Any, NamedTuple, TypeAlias
 
@@ -10,7 +11,13 @@ from trainlib.data.dataset import BatchedDataset, DatasetView
 from trainlib.data.loading.item_keys import ItemKeys
 from trainlib.data.loading.trained_on import count_shared
 from trainlib.data.source import Indices, Positions
-from trainlib.data.splitting.split import Key, encode_key, key_for_subset
+from trainlib.data.splitting.split import (
+    MOST_FOLDS,
+    Key,
+    check_fold_limit,
+    encode_key,
+    key_for_subset,
+)
 from trainlib.errors import listed
 from trainlib.options import Options
 
@@ -41,7 +48,8 @@ def folds_of(
             "folds must be None, a number, or pairs of training and test indices, "
             f"not {type(folds).__name__}{advice}"
         )
-    pairs = [(dataset._as_positions(a), dataset._as_positions(b)) for a, b in folds]
+    check_fold_limit(len(given := list(islice(folds, MOST_FOLDS + 1))))
+    pairs = [(dataset._as_positions(a), dataset._as_positions(b)) for a, b in given]
     if not pairs:
         raise ValueError("folds is empty; a generator gives its pairs only once, so make it a list")
     for number, (train, test) in enumerate(pairs):

@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import math
 import re
 import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -17,6 +18,7 @@ Grid: TypeAlias = Mapping[str, Any] | Sequence[Mapping[str, Any]]
 
 TRAIN_DATA = "train_data"
 _LONGEST_LABEL = 120
+_MOST_MEMBERS = 100_000
 
 
 class Point(NamedTuple):
@@ -52,10 +54,25 @@ class Member(NamedTuple):
         return ",".join(filter(None, [label, f"seed={self.seed}", fold]))
 
 
+def check_size(**counts: int) -> None:
+    if math.prod(counts.values()) > _MOST_MEMBERS:
+        factors = " x ".join(f"{count:,} {what}" for what, count in counts.items() if count > 1)
+        raise ValueError(
+            f"a study has at most {_MOST_MEMBERS:,} members, and this one has at least {factors}; "
+            "use fewer. seeds=7 is a count, and seeds=[7] is one seed"
+        )
+
+
+def _within_limit(values: Iterable[Any]) -> list[Any]:
+    """All of them, or enough to show that they are too many. They may have no end."""
+    return list(itertools.islice(values, _MOST_MEMBERS + 1))
+
+
 def seeds_of(given: int | Iterable[int]) -> list[int]:
     if not isinstance(given, Iterable):
-        return list(range(check_count("seeds", given)))
-    seeds = [check_count("each seed", seed, 0) for seed in given]
+        check_size(seeds=check_count("seeds", given))
+        return list(range(given))
+    seeds = [check_count("each seed", seed, 0) for seed in _within_limit(given)]
     if not seeds or len(set(seeds)) < len(seeds):
         raise ValueError(f"seeds must be a count, or a list of different seeds, not {seeds}")
     return seeds
@@ -65,14 +82,16 @@ def wants_train_data(build: Callable[..., Any]) -> bool:
     return TRAIN_DATA in inspect.signature(build).parameters
 
 
-def points_of(grid: Grid | None, build: Callable[..., Any]) -> list[Point]:
+def points_of(grid: Grid | None, build: Callable[..., Any], seeds: int) -> list[Point]:
     check_callable("build", build)
     if hasattr(build, "state_dict") and not isinstance(build, type):
         raise TypeError(
             "a Study needs a function or a class that makes a new estimator for each member, "
             f"not a {type(build).__name__} that is already made"
         )
-    points = [_point(values, build) for values in _combinations(grid)]
+    points = [
+        _point(values, build) for values in _combinations({} if grid is None else grid, seeds)
+    ]
     seen: set[str] = set()
     for point in points:
         if (key := point_key(point.plain)) in seen:
@@ -86,18 +105,19 @@ def points_of(grid: Grid | None, build: Callable[..., Any]) -> list[Point]:
     return hidden if len({point_key(each.plain) for each in hidden}) == len(points) else points
 
 
-def _combinations(grid: Grid | None) -> list[Mapping[str, Any]]:
-    if grid is None:
-        return [{}]
+def _combinations(grid: Grid, seeds: int) -> list[Mapping[str, Any]]:
     if not isinstance(grid, Mapping):
         if not (isinstance(grid, Sequence) and all(isinstance(each, Mapping) for each in grid)):
             raise TypeError(f"grid must be a mapping of lists, or a list of points, not {grid!r}")
+        check_size(points=len(grid), seeds=seeds)
         found = list(grid)
     else:
         for key, values in grid.items():
             if isinstance(values, str | Mapping) or not isinstance(values, Iterable):
                 raise TypeError(f"grid[{key!r}] must list its values, as in [{values!r}]")
-        found = [dict(zip(grid, each, strict=True)) for each in itertools.product(*grid.values())]
+        lists = [_within_limit(values) for values in grid.values()]
+        check_size(points=math.prod(map(len, lists)), seeds=seeds)
+        found = [dict(zip(grid, each, strict=True)) for each in itertools.product(*lists)]
     if not found:
         raise ValueError("the grid has no point, because one of its lists is empty")
     return found

@@ -1,173 +1,169 @@
-"""Running members through joblib: sharing the data, the cores and the GPUs between jobs."""
+"""Running members through joblib, so that neither a signal nor a dead worker loses the others."""
 
-import io
-import itertools
+import math
 import os
 import pickle
 import shutil
-import socket
-import tempfile
-import threading
-import time
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import cache, cached_property
-from pathlib import Path
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from itertools import takewhile
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
 
-from trainlib.errors import SessionError
-from trainlib.storage.lock import Lock
+from trainlib.checkpoint.finding import storage_at
+from trainlib.distributed.comm import Communicator
+from trainlib.study.control import StopFile, attempt
 from trainlib.study.grid import Member
 from trainlib.study.member import Outcome, Plan
-from trainlib.utils.plain import is_ordinary, raw_bytes
+from trainlib.study.shared_plan import SharedPlan
+from trainlib.study.worker import Origin, run_job, start_worker
+from trainlib.training.signals import StopRequest
 
-_SMALLEST_SHARED = 2**20  # joblib maps arrays of more bytes than this into its workers.
-
-# Random number generators belong to the process, so threads of a worker take turns.
-_one_at_a_time = threading.RLock()
-
-
-class _Origin(NamedTuple):
-    """The process in which the study runs, and a name for this call of `train`."""
-
-    host: str
-    pid: int
-    token: str
-
-    @property
-    def slots(self) -> Path:
-        return Path(tempfile.gettempdir(), f"trainlib-study-{self.token}")
+# What loky, Ray and Dask raise when they have lost a worker.
+_DEATHS = (
+    "TerminatedWorkerError",
+    *("RayActorError", "OutOfMemoryError"),
+    *("KilledWorker", "FutureCancelledError"),
+)
+# A backend that returns no generator gets so many members at a time for each of its workers.
+_PER_WORKER = 4
 
 
-def outcomes(plan: Plan, members: Sequence[Member], n_jobs: int) -> Iterator[tuple[int, Outcome]]:
-    """Each member's index and outcome, as they finish."""
-    import joblib  # Here, because it is slow to import.
+class _Death(NamedTuple):
+    """A worker's. No backend says which member it had, so all that may have begun are suspects."""
 
-    parcel, origin = SharedPlan(plan), _Origin(socket.gethostname(), os.getpid(), uuid.uuid4().hex)
-    # joblib itself limits each worker's threads to its share of the cores.
-    parallel = joblib.Parallel(n_jobs, return_as="generator_unordered", batch_size=1, mmap_mode="c")
-    try:
-        yield from parallel(
-            joblib.delayed(_run)(parcel, origin, *job) for job in enumerate(members)
+    error: Exception
+    suspects: list[Member]
+
+
+class Jobs:
+    """Trains members, and calls `report` as each of them ends."""
+
+    def __init__(self, plan: Plan, n_jobs: int, report: Callable[[Member, Outcome], None]) -> None:
+        self._plan, self._shared = plan, SharedPlan(plan)
+        self._n_jobs, self._report = n_jobs, report
+        self._ended: set[str] = set()
+
+    def run(self, members: Sequence[Member]) -> None:
+        """After a death the suspects run half at a time, until one kills a worker on its own."""
+        suspects: list[Member] = []
+        while due := self._due(members):
+            group = suspects[: math.ceil(len(suspects) / 2)] or due
+            if (death := self._dispatch(group)) is None:
+                suspects = suspects[len(group) :]
+            elif suspects and len(group) == 1:
+                self._end(group[0], Outcome.of_death(death.error))
+                suspects = []
+            else:
+                suspects = death.suspects
+        if (directory := self._plan.directory()) is not None:
+            StopFile(directory, "").remove()
+
+    def _due(self, members: Sequence[Member]) -> list[Member]:
+        return [each for each in members if each.name not in self._ended]
+
+    def _end(self, member: Member, outcome: Outcome) -> None:
+        self._ended.add(member.name)
+        self._report(member, outcome)
+
+    def _dispatch(self, group: list[Member]) -> _Death | None:
+        origin, stop = Origin(os.getpid(), uuid.uuid4().hex), StopRequest(Communicator(), False)
+        backend, parallel = _backend_and_parallel(self._n_jobs, origin)
+        with ExitStack() as stack, parallel:
+            if (workers := backend.effective_n_jobs(self._n_jobs)) == 1:
+                for member in group:
+                    self._end(member, self._run_here(member))
+                return None
+            stack.enter_context(stop.listening())
+            origin.scratch.mkdir()
+            stack.callback(shutil.rmtree, origin.scratch, ignore_errors=True)
+            at_once = len(group) if parallel.return_generator else _PER_WORKER * workers
+            try:
+                self._run_in_workers(parallel, group, at_once, origin, stop)
+            except Exception as error:
+                if not any(kind.__name__ in _DEATHS for kind in type(error).__mro__):
+                    raise
+                begun = workers if parallel.return_generator else at_once
+                return _Death(error, self._due(group)[:begun])
+            if stop.received:  # The signal is about to end this process, which then tidies nothing.
+                backend.abort_everything(ensure_ready=False)
+        return None
+
+    def _run_in_workers(
+        self, parallel: Any, group: list[Member], at_once: int, origin: Origin, stop: StopRequest
+    ) -> None:
+        """A signal, or an exception that ends the study, first lets each running member save."""
+        from joblib import delayed
+
+        stop_file = origin.stop_file(self._plan)
+        endings: list[BaseException] = []
+
+        def is_stopping() -> bool:
+            return bool(stop.received or endings)
+
+        try:
+            with stop_file.polling(is_stopping, stop_file.set):
+                for start in range(0, len(group), at_once):
+                    due = takewhile(lambda _: not is_stopping(), range(start, len(group))[:at_once])
+                    jobs = (delayed(run_job)(self._shared, origin, at, group[at]) for at in due)
+                    for index, outcome in parallel(jobs):
+                        if isinstance(outcome, BaseException):
+                            endings.append(outcome)
+                        elif outcome.result is not None or not is_stopping():
+                            self._end(group[index], outcome)
+        except BaseException:
+            stop_file.set()  # Dask's workers would otherwise train on.
+            if not endings:
+                raise
+        if is_stopping():
+            stop_file.remove()
+        if endings and not stop.received:
+            raise endings[0]
+
+    def _run_here(self, member: Member) -> Outcome:
+        """A member that keeps killing the study's own process, at one place, goes to a worker."""
+        import joblib
+
+        device = self._plan.trainer_arguments.get("device")
+        if (directory := self._plan.directory()) is None or not self._plan.can_resume:
+            return self._plan.run(member, device)
+        newest = str(max(storage_at(directory / member.name).names(), default=None))
+        with attempt(directory, member.name, newest) as is_fatal:
+            if is_fatal:
+                threads, found = torch.get_num_threads(), []
+                in_worker = joblib.parallel_config("loky", inner_max_num_threads=threads)
+                with in_worker, suppress(pickle.PicklingError):
+                    if joblib.effective_n_jobs(2) == 2:
+                        Jobs(self._plan, 2, lambda _, outcome: found.append(outcome)).run([member])
+                        return found[0]
+            return self._plan.run(member, device)
+
+
+def _backend_and_parallel(n_jobs: int, origin: Origin) -> tuple[Any, Any]:
+    from joblib import parallel  # Here, because it is slow to import.
+
+    backend, settings = parallel.get_active_backend()[0], {}
+    if type(backend) is parallel.MultiprocessingBackend:  # It waits for ever for a dead worker.
+        backend = parallel.LokyBackend(
+            nesting_level=backend.nesting_level, **backend.backend_kwargs
         )
-    finally:
-        shutil.rmtree(origin.slots, ignore_errors=True)
+    if isinstance(backend, parallel.LokyBackend):
+        own = [backend.backend_kwargs.get(key) for key in ("initializer", "initargs")]
+        settings = {"initializer": start_worker, "initargs": (origin.pid, *own)}
+    elif type(backend).__name__ == "DaskDistributedBackend":
+        backend.submit = partial(_submit_to_dask, backend)
+    form = "generator_unordered" if backend.supports_return_generator else "list"
+    # joblib itself limits each worker's threads to its share of the cores.
+    return backend, parallel.Parallel(
+        n_jobs, backend, return_as=form, batch_size=1, mmap_mode="c", **settings
+    )
 
 
-def _run(parcel: "SharedPlan", origin: _Origin, index: int, member: Member) -> tuple[int, Outcome]:
-    is_here = socket.gethostname() == origin.host
-    if is_here and os.getppid() == origin.pid:
-        _end_with_parent()
-    device = parcel.plan.trainer_arguments.get("device")
-    with _one_at_a_time:
-        if (is_here and os.getpid() == origin.pid) or (count := _cards_to_share(device)) < 2:
-            return index, parcel.plan.run(member, device)
-        with own_slot(origin.slots) as slot:
-            return index, parcel.plan.run(member, slot % count)
-
-
-@cache
-def _end_with_parent() -> None:
-    """A worker that outlived a killed study would keep the next run out of its session."""
-
-    def watch(parent: int) -> None:
-        while os.getppid() == parent:
-            time.sleep(0.1)
-        os._exit(1)
-
-    threading.Thread(target=watch, args=(os.getppid(),), daemon=True).start()
-
-
-def _cards_to_share(device: Any) -> int:
-    """The accelerators of this machine, unless the user has named one device."""
-    is_open = device is None or (isinstance(device, str) and device != "cpu" and ":" not in device)
-    return torch.accelerator.device_count() if is_open and torch.accelerator.is_available() else 0
-
-
-_last_slot = [0]
-
-
-@contextmanager
-def own_slot(directory: Path) -> Iterator[int]:
-    """A low number that no other process of this machine has now. A worker keeps its own."""
-    for slot in itertools.chain(_last_slot, itertools.count()):
-        (directory / str(slot)).mkdir(parents=True, exist_ok=True)
-        with suppress(SessionError):
-            lock = Lock(directory / str(slot))
-            break
-    _last_slot[0] = slot
-    try:
-        yield slot
-    finally:
-        lock.release()
-
-
-class SharedPlan:
-    """A plan that is pickled once, with its large tensors and arrays beside it as NumPy arrays.
-
-    joblib shares such arrays with its workers, where it would copy a tensor for each member.
-    """
-
-    def __init__(self, plan: Plan) -> None:
-        self.plan = plan
-
-    @cached_property
-    def _packed(self) -> tuple[NDArray[np.uint8], list[NDArray[Any]]]:
-        import cloudpickle
-
-        arrays: list[NDArray[Any]] = []
-        seen: dict[int, tuple[Any, tuple[Any, ...]]] = {}
-
-        class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-            """Puts a reference in the place of each large tensor or array."""
-
-            def persistent_id(self, value: Any) -> tuple[Any, ...] | None:
-                if id(value) not in seen and (array := _shareable(value)) is not None:
-                    like = (value.dtype, tuple(value.shape)) if isinstance(value, Tensor) else ()
-                    seen[id(value)] = value, (len(arrays), *like)
-                    arrays.append(array)
-                return seen[id(value)][1] if id(value) in seen else None
-
-        Pickler(content := io.BytesIO()).dump(self.plan)
-        return np.frombuffer(content.getvalue(), np.uint8), arrays
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _unpacked, self._packed
-
-    def __sizeof__(self) -> int:
-        """Dask sends a large argument to its workers once, and a small one with every task."""
-        return _SMALLEST_SHARED
-
-
-def _shareable(value: Any) -> NDArray[Any] | None:
-    if type(value) is np.ndarray and not value.dtype.hasobject:
-        return value if value.nbytes > _SMALLEST_SHARED else None
-    is_data = type(value) is Tensor and is_ordinary(value) and not value.requires_grad
-    if is_data and value.is_cpu and value.nbytes > _SMALLEST_SHARED:
-        array: NDArray[Any] = raw_bytes(value).numpy()
-        return array
-    return None
-
-
-def _unpacked(content: NDArray[np.uint8], arrays: list[NDArray[Any]]) -> SharedPlan:
-    @cache
-    def restored(index: int, *like: Any) -> Any:
-        array = np.asarray(arrays[index])
-        if not like:
-            return array
-        dtype, shape = like
-        return torch.from_numpy(np.require(array, requirements="W")).view(dtype).view(shape)
-
-    class Unpickler(pickle.Unpickler):
-        """Reads what the study's own process has sent."""
-
-        def persistent_load(self, reference: tuple[Any, ...]) -> Any:
-            return restored(*reference)
-
-    return SharedPlan(Unpickler(io.BytesIO(content.tobytes())).load())
+def _submit_to_dask(backend: Any, job: Any, callback: Callable[[BaseException], None]) -> Any:
+    """joblib calls back only for a job that has run, and so hangs on one that Dask has given up."""
+    future = type(backend).submit(backend, job, callback)
+    future.add_done_callback(lambda done: done.exception() and callback(done.exception()))
+    return future

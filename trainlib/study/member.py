@@ -4,6 +4,7 @@ import copy
 import json
 import traceback
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -14,17 +15,19 @@ from trainlib.checkpoint.finding import storage_at
 from trainlib.checkpoint.history import History
 from trainlib.data.loading.inputs import data_input
 from trainlib.data.tables.features import Features
-from trainlib.errors import SessionError, TrainlibError, only_warnings
+from trainlib.errors import SessionError, TrainlibError, is_pruning, only_warnings
 from trainlib.estimator import Estimator
 from trainlib.model.provenance import note_features
 from trainlib.reporting.study_record import RESULT
 from trainlib.storage.paths import AnyPath, to_path
+from trainlib.study.control import StopFile
 from trainlib.study.folds import Data, Fold, as_scored, training_part
 from trainlib.study.grid import TRAIN_DATA, Member, wants_train_data
 from trainlib.trainer import Trainer
 from trainlib.training.resume.identity import Definition, Identity, brief, differences
 from trainlib.utils.config import plain_value
 from trainlib.utils.rng import seeded
+from trainlib.utils.text import printable
 from trainlib.utils.tree import to_cpu
 
 _TRANSFORMS = ("train_transform", "val_transform", "train_batch_transform")
@@ -53,6 +56,11 @@ class Outcome(NamedTuple):
     history: History | None = None
     weights: Mapping[str, Any] | None = None
     is_paused: bool = False
+
+    @classmethod
+    def of_death(cls, cause: object) -> "Outcome":
+        error = " ".join(f"its worker has died: {cause}".split())
+        return cls(None, error, error)
 
 
 class Plan(NamedTuple):
@@ -104,13 +112,11 @@ class Plan(NamedTuple):
         if "identity" in result:
             estimator = self._built(member, self._training_part(member)[0])
             if changes := differences(result["identity"], self.identity_of(member, estimator)):
-                raise SessionError(
-                    f"the study {self.directory()} was begun in another way: for {member.name}, "
-                    f"{'; '.join(changes.values())}. Its members could not be compared with new "
-                    "ones, so give another name, or delete it"
+                raise other_way(
+                    self.directory(), f"for {member.name}, {'; '.join(changes.values())}"
                 )
 
-    def run(self, member: Member, device: Any) -> Outcome:
+    def run(self, member: Member, device: Any, stop: StopFile | None = None) -> Outcome:
         """Train it, or go on from its newest checkpoint, and score it."""
         warnings: list[str] = []
 
@@ -120,25 +126,35 @@ class Plan(NamedTuple):
 
         with only_warnings(collect):
             try:
-                outcome = self._trained(member, device)
-            except SharedWeightsError:
-                raise
+                outcome = self._trained(member, device, stop)
             except Exception as error:
-                outcome = Outcome(None, f"{type(error).__name__}: {error}", traceback.format_exc())
+                if self._ends_study(error, member):
+                    raise
+                trace = traceback.format_exc().replace(str(error), printable(error))
+                outcome = Outcome(None, f"{type(error).__name__}: {error}", trace)
         return outcome._replace(warnings=warnings)
 
-    def _trained(self, member: Member, device: Any) -> Outcome:
+    def _ends_study(self, error: Exception, member: Member) -> bool:
+        """A member that another process is training has not failed, and its point may be best."""
+        if isinstance(error, SessionError) and (directory := self.directory()) is not None:
+            return storage_at(directory / member.name).is_locked()
+        return isinstance(error, SharedWeightsError) or is_pruning(error)
+
+    def _trained(self, member: Member, device: Any, stop: StopFile | None) -> Outcome:
         train, options = self._training_part(member)
         callbacks = copy.deepcopy(list(self.trainer_arguments.get("callbacks", ())))
         trainer = self._trainer(member, train, device=device, callbacks=callbacks)
         _refuse_shared_weights(trainer.estimator)
         directory, identity = self.directory(), self.identity_of(member, trainer.estimator)
         options |= {"session_name": member.name, "resume_latest": directory is not None}
-        with seeded(member.seed):
+        with (
+            seeded(member.seed),
+            stop.polling(stop.is_set, trainer.stop) if stop else nullcontext(),
+        ):
             trainer.train(train, self.batch_map, **options)
         has_expired = any(isinstance(each, TimeLimit) and each.has_expired for each in callbacks)
-        is_unfinished = trainer.facts.get("state") == "stopped" and has_expired and self.can_resume
-        if is_unfinished or trainer.step == 0:
+        goes_on = (has_expired and self.can_resume) or (stop is not None and stop.was_set)
+        if (trainer.facts.get("state") == "stopped" and goes_on) or trainer.step == 0:
             return Outcome(None, f"stopped at step {trainer.step}, before its end", is_paused=True)
         result = _result_of(trainer) | {"identity": identity}
         if trainer.best_epoch is not None:
@@ -181,6 +197,13 @@ class Plan(NamedTuple):
         config = {**self.trainer_arguments["config"], **member.point.plain}
         own = {"seed": member.seed, "verbose": False, "config": config, **changes}
         return Trainer(estimator, **{**self.trainer_arguments, **own})
+
+
+def other_way(study: object, changes: str) -> SessionError:
+    return SessionError(
+        f"the study {study} was begun in another way: {printable(changes)}. Its members could not "
+        "be compared with new ones, so give another name, or delete it"
+    )
 
 
 def _result_of(trainer: Trainer[Any, Any]) -> dict[str, Any]:

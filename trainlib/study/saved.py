@@ -1,8 +1,8 @@
 """A study's own file, which keeps a later run from mixing its members with those of other data."""
 
 import json
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -15,10 +15,11 @@ from trainlib.data.sequence import as_view
 from trainlib.errors import SessionError
 from trainlib.options import Options
 from trainlib.reporting.study_record import PLAN, STUDY_FORMAT, is_study, read_plan
+from trainlib.storage.base import Storage
 from trainlib.storage.paths import FILE_ERRORS, AnyPath
 from trainlib.study.folds import Folds, folds_of, training_part
 from trainlib.study.grid import Member
-from trainlib.study.member import Plan
+from trainlib.study.member import Plan, other_way
 from trainlib.utils.config import differences, plain_value
 
 # These change no result, so people may change them to get a study going again.
@@ -45,16 +46,48 @@ def has_older_folds(plan: Plan, folds: Folds) -> bool:
     with suppress(ValueError):
         older = folds_of(plan.dataset._view(), folds, plan.options, legacy_split=True)
         return bool(
-            saved[_FOLDS] == _fingerprint_of_folds(plan._replace(folds=older, legacy_split=True))
+            saved.get(_FOLDS)
+            == _fingerprint_of_folds(plan._replace(folds=older, legacy_split=True))
         )
     return False
 
 
-def record_plan(directory: AnyPath, plan: Plan, members: Sequence[Member]) -> None:
-    """Add the members to study.json, unless it was written for other data or options."""
+@contextmanager
+def opened(directory: AnyPath, plan: Plan, members: Sequence[Member]) -> Iterator[None]:
+    """The block in which this process alone runs the study. study.json then has its members."""
     if is_session(directory):
         raise SessionError(f"{directory} is a session; give the study another name")
-    settings, known = _settings(plan), {}
+    settings, storage = _settings(plan), storage_at(directory)
+    with ExitStack() as stack:
+        try:
+            storage.create()
+            stack.callback(storage.unlock)
+            _lock(storage)
+            text = json.dumps(_merged(directory, plan, settings, members), indent=1) + "\n"
+            storage_at(directory).replace_text(PLAN, text)  # A bucket's writer would only queue it.
+        except FILE_ERRORS as error:
+            raise SessionError(
+                f"cannot write to {directory}: {error}; choose another chkpt_dir, or None to do "
+                "without"
+            ) from error
+        yield
+
+
+def _lock(storage: Storage) -> None:
+    try:
+        storage.lock()
+    except SessionError as error:
+        raise SessionError(
+            f"the study {storage.directory} is running already; wait for it to end, or give this "
+            "one another name"
+        ) from error
+
+
+def _merged(
+    directory: AnyPath, plan: Plan, settings: dict[str, Any], members: Sequence[Member]
+) -> dict[str, Any]:
+    """What study.json holds with these members, unless it was written for other data or options."""
+    known = {}
     if is_study(directory):
         saved, own = read_plan(directory), dict(settings)
         if _OLD_CHECKSUM in saved["settings"]:
@@ -62,23 +95,11 @@ def record_plan(directory: AnyPath, plan: Plan, members: Sequence[Member]) -> No
         shared = saved["settings"].keys() & own.keys()  # A later release may have more.
         old, new = ({key: each[key] for key in shared} for each in (saved["settings"], own))
         if changes := differences(old, new):
-            raise SessionError(
-                f"the study {directory} was begun in another way: {'; '.join(sorted(changes))}. "
-                "Its members could not be compared with new ones, so give another name, or "
-                "delete it"
-            )
+            raise other_way(directory, "; ".join(sorted(changes)))
         known = saved["members"]
     for each in members:
         known[each.name] = {"point": each.point.plain, "seed": each.seed, "fold": each.fold}
-    content = {"format": STUDY_FORMAT, "settings": settings, "members": known}
-    storage = storage_at(directory)
-    try:
-        storage.create()
-        storage.replace_text(PLAN, json.dumps(content, indent=1) + "\n")
-    except FILE_ERRORS as error:
-        raise SessionError(
-            f"cannot write to {directory}: {error}; choose another chkpt_dir, or None to do without"
-        ) from error
+    return {"format": STUDY_FORMAT, "settings": settings, "members": known}
 
 
 def _settings(plan: Plan) -> dict[str, Any]:

@@ -6,7 +6,8 @@ import inspect
 import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from itertools import chain
+from contextlib import nullcontext
+from itertools import chain, islice
 from typing import Any, Generic, Literal, TypeVar, overload
 
 import numpy as np
@@ -21,6 +22,7 @@ from trainlib.checkpoint.session import Session
 from trainlib.checkpoint.settings import CheckpointKwargs
 from trainlib.data.dataset import BatchedDataset, DatasetView, I
 from trainlib.data.sequence import ExternalData, PairDataset, TorchDataset, as_view, is_map_style
+from trainlib.data.splitting.split import MOST_FOLDS
 from trainlib.errors import TrainlibError, check_names
 from trainlib.estimator import Estimator, K
 from trainlib.options import Options, PassOptions, TrainOptions
@@ -29,14 +31,15 @@ from trainlib.reporting.study_record import MemberRecord, StudyRecord, read_resu
 from trainlib.storage.paths import absolute, to_path
 from trainlib.study.averaging import mean_by_item, rows_in
 from trainlib.study.folds import Folds, folds_of
-from trainlib.study.grid import Grid, Member, Point, points_of, seeds_of
-from trainlib.study.jobs import outcomes
+from trainlib.study.grid import Grid, Member, Point, check_size, points_of, seeds_of
+from trainlib.study.jobs import Jobs
 from trainlib.study.member import Outcome, Plan
 from trainlib.study.progress import Progress
-from trainlib.study.saved import has_older_folds, record_plan
+from trainlib.study.saved import has_older_folds, opened
 from trainlib.supervised import SupervisedBatch
 from trainlib.trainer import Location, Trainer
 from trainlib.utils.config import plain_config
+from trainlib.utils.text import printable
 from trainlib.utils.tree import map_tensors
 
 B = TypeVar("B")
@@ -99,7 +102,8 @@ class Study(Generic[I, K]):
             raise ValueError(
                 f"n_jobs must be a number of jobs, or -1 for all cores, not {n_jobs!r}"
             )
-        self._build, self._points, self._seeds = build, points_of(grid, build), seeds_of(seeds)
+        self._build, self._seeds = build, seeds_of(seeds)
+        self._points = points_of(grid, build, len(self._seeds))
         self._given_name, self._name, self._n_jobs = name, name or "", n_jobs
         self._arguments: dict[str, Any] = dict(trainer_arguments)
         self._arguments["callbacks"] = tuple(trainer_arguments.get("callbacks", ()))
@@ -172,7 +176,8 @@ class Study(Generic[I, K]):
     ) -> None:
         """Train and score every member that has not finished.
 
-        A member that fails gets its `error` in `results`. If all fail, it raises.
+        A member that fails gets its `error` in `results`. If all fail, it raises. So it does
+        if the study is running in another process, or if a callback raises `optuna.TrialPruned`.
 
         Args:
             dataset: A map-style dataset.
@@ -189,13 +194,16 @@ class Study(Generic[I, K]):
         self._name, self._members = self._given_name or new_session_name(), []
         self._plan = plan = self._plan_for(as_view(dataset), batch_map, folds, options)
         numbers = [None] if folds is None else range(len(plan.folds))
+        check_size(points=len(self._points), seeds=len(self._seeds), folds=len(numbers))
         members = [Member(p, s, f) for p in self._points for s in self._seeds for f in numbers]
-        self._members = list(zip(members, self._outcomes_of(plan, members), strict=True))
+        directory = plan.directory()
+        with nullcontext() if directory is None else opened(directory, plan, members):
+            self._members = list(zip(members, self._outcomes_of(plan, members), strict=True))
         if all(each.result is None and not each.is_paused for _, each in self._members):
             member, outcome = self._members[0]
             raise TrainlibError(
                 f"all {len(members)} members have failed. The first, {member.name}, ended with\n\n"
-                f"{outcome.traceback}"
+                + "\n".join(map(printable, outcome.traceback.split("\n")))
             )
 
     def _plan_for(
@@ -203,7 +211,7 @@ class Study(Generic[I, K]):
     ) -> Plan:
         arguments = self._own_arguments()
         can_resume = self._given_name is not None and arguments["chkpt_dir"] is not None
-        folds = list(folds) if isinstance(folds, Iterator) else folds
+        folds = list(islice(folds, MOST_FOLDS + 1)) if isinstance(folds, Iterator) else folds
         plan = Plan(self._build, whole, batch_map, [], options, arguments, can_resume)
         if can_resume and has_older_folds(plan, folds):
             plan = plan._replace(legacy_split=True)
@@ -236,20 +244,21 @@ class Study(Generic[I, K]):
     def _outcomes_of(self, plan: Plan, members: list[Member]) -> list[Outcome]:
         done: dict[str, Outcome] = {}
         if (directory := plan.directory()) is not None:
-            record_plan(directory, plan, members)
             results = {each.name: read_result(directory / each.name) for each in members}
             done = {name: Outcome(result) for name, result in results.items() if result}
             finished = (each for each in members if each.name in done)
             for member in {id(each.point): each for each in finished}.values():
                 plan.refuse_other_result(member, results[member.name] or {})
-        due = [each for each in members if each.name not in done]
         progress = Progress(
             self._name, len(members), len(done), self._arguments.get("verbose", True)
         )
+
+        def report(member: Member, outcome: Outcome) -> None:
+            done[member.name] = outcome
+            progress.add(member, outcome)
+
         with progress.shown():
-            for index, outcome in outcomes(plan, due, self._n_jobs):
-                done[due[index].name] = outcome
-                progress.add(due[index], outcome)
+            Jobs(plan, self._n_jobs, report).run([m for m in members if m.name not in done])
         return [done[each.name] for each in members]
 
     @property
@@ -340,9 +349,9 @@ class Study(Generic[I, K]):
 
     def _best_point(self) -> Point:
         self._trained_plan()
-        means, monitors = {}, set()
-        for index, point in enumerate(self._points):
-            results = [outcome.result for member, outcome in self._members if member.point is point]
+        means, monitors, size = {}, set(), len(self._members) // len(self._points)
+        for index, point in enumerate(self._points):  # A point's members stand side by side.
+            results = [each.result for _, each in self._members[index * size : (index + 1) * size]]
             finished = [each for each in results if each is not None]
             if len(finished) < len(results):
                 continue

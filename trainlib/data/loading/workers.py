@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import signal
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -79,7 +80,8 @@ class BatchReader:
             start = partial(_start_worker, self._options.get("worker_init_fn"))
             options = {**self._options, "worker_init_fn": start, "persistent_workers": True}
             self._dataloader = dataloader_over(view, self._sampler, options, self._worker_seeds)
-        return iter(self._dataloader)
+        with _able_to_start_workers():
+            return iter(self._dataloader)
 
     def read_adjacent(self, requests: Iterable[BatchRequest], starts: range) -> Iterator[Any]:
         """As `read`, for requests that follow one another from `starts` and may be read ahead."""
@@ -137,7 +139,8 @@ class WorkerShield:
         own = loader.worker_init_fn
         loader.worker_init_fn = partial(_start_worker, own, readers=_readers[loader])
         try:
-            yield
+            with _able_to_start_workers():
+                yield
         finally:
             loader.worker_init_fn = own
 
@@ -145,6 +148,25 @@ class WorkerShield:
         if self._loader is not None and self._is_raised:
             _readers[self._loader].value -= 1
             self._is_raised = False
+
+
+@contextmanager
+def _able_to_start_workers() -> Iterator[None]:
+    """Let a job of joblib's or Dask's start workers, as a script would.
+
+    torch cannot use loky's start method. A daemon may have no children, but ours exit with it.
+    """
+    process, method = multiprocessing.current_process(), multiprocessing.get_start_method(True)
+    if not (is_daemon := process.daemon) and method != "loky":
+        yield
+        return
+    process.daemon = False
+    multiprocessing.set_start_method("fork" if sys.platform == "linux" else "spawn", force=True)
+    try:
+        yield
+    finally:
+        process.daemon = is_daemon
+        multiprocessing.set_start_method(method, force=True)
 
 
 def _start_worker(then: Callable[[int], None] | None, worker: int, readers: Any = None) -> None:

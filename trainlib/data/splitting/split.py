@@ -27,6 +27,7 @@ from trainlib.utils.tree import children
 OneKey: TypeAlias = int | str | Callable[[Any], Any] | ArrayLike
 Key: TypeAlias = OneKey | Sequence[OneKey]
 
+MOST_FOLDS = 10_000  # Each fold holds the positions of all the items.
 _SCAN_BATCH_SIZE = 256
 # A longer list is taken to hold one value per item.
 _MAX_KEYS = 8
@@ -128,7 +129,7 @@ class Splitter:
 
     def folds(self, k: int) -> Iterator[tuple[Positions, Positions]]:
         """The training and validation positions of each fold."""
-        check_count("k", k, 2)
+        check_fold_limit(check_count("k", k, 2))
         if self._by_time is not None:
             yield from self._by_time.folds(k)
             return
@@ -226,6 +227,11 @@ class Splitter:
                 len(present),
                 listed([self._strata.value_of(code) for code in small[:5]]),
             )
+
+
+def check_fold_limit(count: int) -> None:
+    if count > MOST_FOLDS:
+        raise ValueError(f"there are more than {MOST_FOLDS:,} folds, which is the limit; use fewer")
 
 
 def _parts_by_class(classes: IntArray, parts: IntArray, fractions: Fractions) -> NDArray[np.bool_]:
