@@ -1,13 +1,16 @@
 """A study of 16 small models, in one job and in two, against skorch under `GridSearchCV`.
 
-    python benchmarks/study.py [--rounds 5] [--accuracy]
+    python benchmarks/study.py [--rounds 5] [--accuracy] [--growth]
 
 Each trains an MLP on digits for 20 epochs, with a tenth held out for validation: four points, four
 folds. trainlib writes its checkpoints and logs, and skorch writes nothing. Before each timed run,
 one of a single epoch starts the workers. `--accuracy` scores the scikit-learn estimators.
+`--growth` times a study's own work for 200 and for 2,000 members of one step each.
 """
 
 import argparse
+import contextlib
+import io
 import statistics
 import tempfile
 import time
@@ -27,6 +30,7 @@ from sklearn.preprocessing import StandardScaler
 from torch import nn
 
 from trainlib import ArrayDataset, Study, Supervised
+from trainlib.cli import main
 from trainlib.sklearn import TrainlibClassifier, TrainlibRegressor
 
 WIDTHS, RATES, FOLDS, EPOCHS, BATCH_SIZE = [64, 128], [1e-3, 1e-2], 4, 20, 64
@@ -103,6 +107,40 @@ def speed(rounds: int) -> None:
         )
 
 
+def own_costs(points: int) -> dict[str, float]:
+    """The process's CPU seconds for each part of a study with two folds."""
+    data, times = ArrayDataset(torch.randn(40, 64), torch.arange(40) % 10), {}
+
+    def timed(name: str, work: Callable[[], Any]) -> Any:
+        started = time.process_time()
+        result = work()
+        times[name] = time.process_time() - started
+        return result
+
+    with tempfile.TemporaryDirectory() as root:
+        grid = {"width": [4], "lr": np.linspace(0.001, 0.1, points).tolist()}
+        make = partial(
+            Study, build, grid=grid, name="s", chkpt_dir=root, tblog_dir=None, verbose=False
+        )
+        study = timed("planning", make)
+        timed("training", lambda: study.train(data, folds=2, max_epochs=1))
+        timed("reopening", lambda: make().train(data, folds=2, max_epochs=1))
+        timed("results", lambda: repr(study.results))
+        timed("summary", lambda: repr(study.summary()))
+        timed("best", lambda: study.best)
+        with contextlib.redirect_stdout(io.StringIO()):
+            timed("trainlib compare", lambda: main(["compare", f"{root}/s"]))
+    return times
+
+
+def growth() -> None:
+    own_costs(2)  # What is imported on first use is not counted.
+    usual, tenfold = own_costs(100), own_costs(1000)
+    print(f"{'members':<18}{200:>10}{2000:>12}")
+    for name, seconds in usual.items():
+        print(f"{name:<18}{seconds:8.4f} s{tenfold[name]:10.4f} s{tenfold[name] / seconds:7.1f}x")
+
+
 def accuracy() -> None:
     print(f"{'':<16}{'trainlib':>10}{'scikit-learn':>14}")
     for name in ("iris", "wine", "breast_cancer", "digits", "diabetes"):
@@ -126,8 +164,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description="Time a study, or score the estimators.")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--accuracy", action="store_true")
+    parser.add_argument("--growth", action="store_true")
     arguments = parser.parse_args()
     if arguments.accuracy:
         accuracy()
+    elif arguments.growth:
+        growth()
     else:
         speed(arguments.rounds)

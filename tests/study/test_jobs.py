@@ -164,7 +164,7 @@ def assert_saved_in_the_slow_step(*widths):
     [
         (os.killpg, signal.SIGTERM, -signal.SIGTERM),
         (os.kill, signal.SIGUSR1, -signal.SIGUSR1),
-        (os.killpg, signal.SIGINT, 1),
+        (os.killpg, signal.SIGINT, 1),  # The code of a child that ends with KeyboardInterrupt.
     ],
 )
 def test_on_a_signal_each_running_member_saves(send, number, code):
@@ -223,9 +223,10 @@ def test_jobs_may_read_with_workers(backend):
         assert results(2) == results(1)
 
 
-def test_a_backend_that_returns_no_generator_gives_the_same_results():
+@pytest.mark.parametrize("backend", ["threading", PoolBackend()], ids=["threads", "no generator"])
+def test_other_backends_give_the_same_results(backend):
     settings = {"seeds": 9, "grid": None, "options": {"folds": None, "max_epochs": 1}}
-    with joblib.parallel_config(PoolBackend()):
+    with joblib.parallel_config(backend):
         study = studied(n_jobs=2, **settings)
     assert table(study) == table(studied(chkpt_dir=None, **settings))
 
@@ -233,7 +234,7 @@ def test_a_backend_that_returns_no_generator_gives_the_same_results():
 @pytest.mark.filterwarnings("default::ResourceWarning")
 def test_on_a_dask_cluster_with_a_member_that_kills_its_workers():
     distributed = pytest.importorskip("distributed")
-    settings = {"n_workers": 2, "threads_per_worker": 2, "dashboard_address": None}
+    settings = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
     with (
         distributed.LocalCluster(host="127.0.0.1", scheduler_port=0, **settings) as cluster,
         distributed.Client(cluster) as client,
@@ -245,7 +246,7 @@ def test_on_a_dask_cluster_with_a_member_that_kills_its_workers():
 
 
 def card_among(visible, directory, count):
-    """Ends with the machine's number of the card that it gets while `count` others hold theirs."""
+    """Exits with the machine's number for the card that it gets."""
     os.environ["CUDA_VISIBLE_DEVICES"] = visible
     torch.accelerator.is_available, torch.accelerator.device_count = lambda: True, lambda: 3
     with worker.own_card(directory, worker._cards_to_share(None)) as index:

@@ -7,7 +7,6 @@ import shutil
 import uuid
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from functools import partial
 from itertools import takewhile
 from typing import Any, NamedTuple
 
@@ -154,7 +153,7 @@ def _backend_and_parallel(n_jobs: int, origin: Origin) -> tuple[Any, Any]:
         own = [backend.backend_kwargs.get(key) for key in ("initializer", "initargs")]
         settings = {"initializer": start_worker, "initargs": (origin.pid, *own)}
     elif type(backend).__name__ == "DaskDistributedBackend":
-        backend.submit = partial(_submit_to_dask, backend)
+        backend = _outliving_workers(backend)
     form = "generator_unordered" if backend.supports_return_generator else "list"
     # joblib itself limits each worker's threads to its share of the cores.
     return backend, parallel.Parallel(
@@ -162,8 +161,21 @@ def _backend_and_parallel(n_jobs: int, origin: Origin) -> tuple[Any, Any]:
     )
 
 
-def _submit_to_dask(backend: Any, job: Any, callback: Callable[[BaseException], None]) -> Any:
-    """joblib calls back only for a job that has run, and so hangs on one that Dask has given up."""
-    future = type(backend).submit(backend, job, callback)
-    future.add_done_callback(lambda done: done.exception() and callback(done.exception()))
-    return future
+def _outliving_workers(dask: Any) -> Any:
+    """A copy of joblib's Dask backend that goes on when a worker has died."""
+
+    class Backend(type(dask)):  # type: ignore[misc]
+        def __init__(self) -> None:
+            vars(self).update(vars(dask))
+
+        def effective_n_jobs(self, n_jobs: int) -> int:
+            """With one worker left, joblib would run the fatal member in this process."""
+            return max(2, int(super().effective_n_jobs(n_jobs)))
+
+        def submit(self, job: Any, callback: Callable[[BaseException], None]) -> Any:
+            """joblib does not call back for a job that Dask has given up, and then hangs."""
+            future = super().submit(job, callback)
+            future.add_done_callback(lambda done: done.exception() and callback(done.exception()))
+            return future
+
+    return Backend()

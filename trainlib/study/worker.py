@@ -56,7 +56,7 @@ def run_job(
         # Dask itself sends a dead worker's job to another worker, and then to two more.
         if stack.enter_context(attempt(directory, member.name, origin.token)):
             return index, Outcome.of_death("so has the one that took its place")
-        if os.getpid() != origin.pid and len(cards := _cards_to_share(device)) > 1:
+        if len(cards := _cards_to_share(device)) > 1:
             device = stack.enter_context(own_card(origin.scratch, cards))
         try:
             return index, plan.run(member, device, stop)
