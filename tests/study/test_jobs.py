@@ -2,7 +2,6 @@
 
 import os
 import signal
-import sys
 from contextlib import nullcontext
 from pathlib import Path
 
@@ -238,10 +237,10 @@ def test_on_a_dask_cluster_with_a_member_that_kills_its_workers():
     with (
         distributed.LocalCluster(host="127.0.0.1", scheduler_port=0, **settings) as cluster,
         distributed.Client(cluster) as client,
-        joblib.parallel_config(backend="dask"),
+        joblib.parallel_config(backend="dask", wait_for_workers_timeout=120),
     ):
         study = studied(callbacks=[Fatal()], **THREE)
-        assert any(client.run(lambda: "trainlib.study.member" in sys.modules).values())
+        assert any(each["action"] == "remove-worker" for _, each in client.get_events("all"))
     assert_only_the_fatal_member_has_failed(table(study))
 
 

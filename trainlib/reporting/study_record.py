@@ -15,7 +15,6 @@ from trainlib.checkpoint.history import History
 from trainlib.checkpoint.session import Session
 from trainlib.errors import SessionError, check_choice
 from trainlib.storage.paths import AnyPath
-from trainlib.utils.text import printable
 
 PLAN, RESULT = "study.json", "result.json"
 STUDY_FORMAT = 1
@@ -165,10 +164,10 @@ def _parsed(file: AnyPath) -> Iterator[dict[str, Any]]:
     try:
         yield json.loads(file.read_bytes())
     except OSError as error:  # The file may well be sound.
-        raise SessionError(printable(f"cannot read {file}: {error}")) from error
+        raise SessionError(f"cannot read {file}: {error}") from error
     except (ValueError, TypeError, OverflowError, RecursionError) as error:
         raise SessionError(
-            printable(f"cannot read {file}: {error}; mend it, or delete it to have it made anew")
+            f"cannot read {file}: {error}; mend it, or delete it to have it made anew"
         ) from error
 
 

@@ -13,7 +13,6 @@ from typing import Any, NamedTuple
 import torch
 
 from trainlib.checkpoint.finding import storage_at
-from trainlib.distributed.comm import Communicator
 from trainlib.study.control import StopFile, attempt
 from trainlib.study.grid import Member
 from trainlib.study.member import Outcome, Plan
@@ -69,7 +68,7 @@ class Jobs:
         self._report(member, outcome)
 
     def _dispatch(self, group: list[Member]) -> _Death | None:
-        origin, stop = Origin(os.getpid(), uuid.uuid4().hex), StopRequest(Communicator(), False)
+        origin, stop = Origin(os.getpid(), uuid.uuid4().hex), StopRequest()
         backend, parallel = _backend_and_parallel(self._n_jobs, origin)
         with ExitStack() as stack, parallel:
             if (workers := backend.effective_n_jobs(self._n_jobs)) == 1:
@@ -166,13 +165,13 @@ def _outliving_workers(dask: Any) -> Any:
 
     class Backend(type(dask)):  # type: ignore[misc]
         def __init__(self) -> None:
-            vars(self).update(vars(dask))
+            self.__dict__ = dict(vars(dask))
 
         def effective_n_jobs(self, n_jobs: int) -> int:
             """With one worker left, joblib would run the fatal member in this process."""
             return max(2, int(super().effective_n_jobs(n_jobs)))
 
-        def submit(self, job: Any, callback: Callable[[BaseException], None]) -> Any:
+        def submit(self, job: Any, callback: Callable[[BaseException], object]) -> Any:
             """joblib does not call back for a job that Dask has given up, and then hangs."""
             future = super().submit(job, callback)
             future.add_done_callback(lambda done: done.exception() and callback(done.exception()))

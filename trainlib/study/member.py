@@ -201,7 +201,7 @@ class Plan(NamedTuple):
 
 def other_way(study: object, changes: str) -> SessionError:
     return SessionError(
-        f"the study {study} was begun in another way: {printable(changes)}. Its members could not "
+        f"the study {study} was begun in another way: {changes}. Its members could not "
         "be compared with new ones, so give another name, or delete it"
     )
 

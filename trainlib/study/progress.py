@@ -44,7 +44,7 @@ class Progress:
         if messages:
             clear_bars()
         for message in messages:
-            logger.warning("%s", printable(message))
+            logger.warning("%s", message)
         if self._bar is not None:
             self._draw(self._bar)
         elif self._verbose:

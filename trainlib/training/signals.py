@@ -26,11 +26,11 @@ class StopRequest:
         signal: The signal that the ranks have agreed to stop for.
     """
 
-    def __init__(self, comm: Communicator, has_step_hooks: bool) -> None:
+    def __init__(self, comm: Communicator | None = None, has_step_hooks: bool = False) -> None:
         """`has_step_hooks` says whether any callback of the user's has an `on_step_end`."""
         self.received: int | None = None
         self.signal: int | None = None
-        self._comm = comm
+        self._comm = comm or Communicator()
         self._flags = [0.0] * (1 + len(STOP_SIGNALS))  # For `Trainer.stop`, then for each signal.
         self._is_agreed = False
         self._has_step_hooks = has_step_hooks
