@@ -120,7 +120,8 @@ def assert_only_the_fatal_member_has_failed(rows):
 
 
 def test_a_member_that_always_kills_its_worker_gets_an_error():
-    study = studied(n_jobs=2, callbacks=[Fatal()], **THREE)
+    with joblib.parallel_config("multiprocessing"):  # It would hang, so loky takes its place.
+        study = studied(n_jobs=2, callbacks=[Fatal()], **THREE)
     assert_only_the_fatal_member_has_failed(table(study))
     assert "SIGKILL" in study.results[1]["error"] and study.best["width"] != 5
     assert table(studied(**THREE)) == table(studied(chkpt_dir=None, **THREE))
