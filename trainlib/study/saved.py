@@ -64,7 +64,8 @@ def opened(directory: AnyPath, plan: Plan, members: Sequence[Member]) -> Iterato
             stack.callback(storage.unlock)
             _lock(storage)
             text = json.dumps(_merged(directory, plan, settings, members), indent=1) + "\n"
-            storage_at(directory).replace_text(PLAN, text)  # A bucket's writer would only queue it.
+            # In a bucket, the storage that has the lock would only queue it.
+            storage_at(storage.guarded_directory()).replace_text(PLAN, text)
         except FILE_ERRORS as error:
             raise SessionError(
                 f"cannot write to {directory}: {error}; choose another chkpt_dir, or None to do "
