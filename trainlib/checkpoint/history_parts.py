@@ -31,7 +31,8 @@ class HistoryParts:
 
     def split(self, history: History, storage: Storage) -> tuple[HistoryState, dict[str, int]]:
         """Write the parts that are due. Return the other rows, and the manifest's entry."""
-        with suppress(*FILE_ERRORS):  # Rows that cannot be written stay in the checkpoint.
+        # If the session is lost, the save that follows tells every rank.
+        with suppress(*FILE_ERRORS, SessionError):  # Rows that are not written stay in the state.
             # So does the last, which is replaced if its epoch was cut short.
             while self._count + _ROWS < len(history) and not storage.is_taken_over():
                 text = json.dumps(history[self._count : self._count + _ROWS])
