@@ -1,10 +1,13 @@
 """What every tracker does when its server is slow or down, shown with one that keeps a list."""
 
+import errno
 import signal
 import threading
+from pathlib import Path
 
 import pytest
 
+from trainlib import CheckpointError
 from trainlib.callbacks import sender, tracker
 
 from kit.callbacks import hooks
@@ -127,3 +130,17 @@ def test_one_signal_ends_the_wait_for_every_tracker(answer, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         train(trainer)
     assert trainer.epoch == 3 and "closed" not in second.steps
+
+
+def test_a_receipt_that_cannot_be_read_is_not_taken_for_none(monkeypatch):
+    def read_bytes(path):
+        if path.name.startswith("tracker-"):
+            raise OSError(errno.EIO, "Input/output error")
+        return read(path)
+
+    train(make(Listing(), chkpt_dir="chkpt"), max_epochs=1, resume_latest=True)
+    read, second = Path.read_bytes, Listing()
+    monkeypatch.setattr(Path, "read_bytes", read_bytes)
+    with pytest.raises(CheckpointError, match=r"tracker-.*Input/output error"):
+        train(make(second, chkpt_dir="chkpt"), max_epochs=2, resume_latest=True)
+    assert not second.threads

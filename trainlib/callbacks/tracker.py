@@ -32,7 +32,7 @@ from trainlib.storage.layout import (
     is_state_file,
     name_of_epoch,
 )
-from trainlib.storage.paths import FILE_ERRORS, AnyPath, local_copy
+from trainlib.storage.paths import FILE_ERRORS, AnyPath, local_copy, reading
 from trainlib.utils.background import BackgroundQueue
 
 if TYPE_CHECKING:
@@ -70,7 +70,10 @@ class _Delivery:
         self._home, directory = home, home.chkpt_path
         self._receipt = None if directory is None else directory / f"tracker-{self.key}.json"
         if self._receipt is not None:
-            with suppress(*FILE_ERRORS, ValueError, KeyError, TypeError):
+            with (
+                suppress(FileNotFoundError, ValueError, KeyError, TypeError),
+                reading(self._receipt),
+            ):
                 receipt = json.loads(self._receipt.read_bytes())
                 if self.run_id in (replaced := receipt.get("replaced", [])):
                     self.move_to(receipt["run_id"])

@@ -14,7 +14,7 @@ from trainlib.checkpoint.finding import check_session_name
 from trainlib.checkpoint.history import History
 from trainlib.checkpoint.session import Session
 from trainlib.errors import SessionError, check_choice
-from trainlib.storage.paths import AnyPath
+from trainlib.storage.paths import AnyPath, is_dir, is_file
 
 PLAN, RESULT = "study.json", "result.json"
 STUDY_FORMAT = 1
@@ -113,11 +113,11 @@ def point_key(point: Mapping[str, Any]) -> str:
 
 
 def is_study(path: AnyPath) -> bool:
-    return (path / PLAN).is_file()
+    return is_file(path / PLAN)
 
 
 def studies_in(root: AnyPath) -> list[AnyPath]:
-    inside: Iterable[AnyPath] = root.iterdir() if root.is_dir() else ()
+    inside: Iterable[AnyPath] = root.iterdir() if is_dir(root) else ()
     return sorted(filter(is_study, inside), key=lambda path: path.name)
 
 
@@ -138,7 +138,7 @@ def read_plan(study: AnyPath) -> dict[str, Any]:
 
 def read_result(session: AnyPath) -> dict[str, Any] | None:
     """None if the member has not finished."""
-    if not (session / RESULT).is_file():
+    if not is_file(session / RESULT):
         return None
     with _parsed(session / RESULT) as result:
         _require(result, best_epoch=int | None, monitor=str | None, mode=str | None, scores=dict)
@@ -153,7 +153,7 @@ def read_study(study: AnyPath) -> StudyRecord:
     members = []
     for name, about in read_plan(study)["members"].items():
         result = read_result(study / name)
-        history = Session.at(study / name).history if (study / name).is_dir() else History()
+        history = Session.at(study / name).history if is_dir(study / name) else History()
         members.append(MemberRecord(about["point"], result and result["scores"], history))
     return StudyRecord(study.name, members)
 
