@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from trainlib.distributed.groups import release_groups_held_by
-from trainlib.utils.background import BackgroundQueue
+from trainlib.utils.background import BackgroundQueue, cancelled_by
 
 _SMALL_COPY = 64 * 2**20
 _SMALLEST_BUFFER = 2**16  # The allocator itself reuses smaller ones.
@@ -128,7 +128,8 @@ class BackgroundWrite:
         self, write: Callable[[Callable[[int], None]], None], on_failure: Callable[[], None]
     ) -> None:
         try:
-            write(self._advance)
+            with cancelled_by(partial(self._advance, 0)):
+                write(self._advance)
         except BaseException as error:
             release_groups_held_by(error)
             self.error = error
