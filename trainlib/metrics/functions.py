@@ -1,8 +1,11 @@
 """Give each metric function of `Supervised` its value for the whole set."""
 
 import math
+import operator
+import warnings
 from collections.abc import Callable
-from functools import partial
+from contextlib import suppress
+from functools import partial, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -12,19 +15,21 @@ from trainlib.attributes.object_backup import ObjectBackup
 from trainlib.distributed.comm import Communicator
 from trainlib.estimator import Pooled
 from trainlib.metrics.accumulator import MetricAccumulator, unnested
-from trainlib.metrics.items import NotComparable, selected
+from trainlib.metrics.items import NotComparable, concatenated, selected
 from trainlib.metrics.mean_test import (
     MOST_BYTES,
     MeanTest,
     Sample,
     Samples,
     Verdict,
+    as_floats,
     numbers_in,
     size_in_bytes,
 )
 from trainlib.utils.tree import leaves, map_tensors, private_copy, to_cpu
 
 _MOST_BYTES_IN_DOUBT = 2**30
+_SMALL_SET = 2**18  # In bytes.
 
 
 class FunctionResult(NamedTuple):
@@ -85,6 +90,8 @@ class MetricFunction:
 
     def finish(self, metrics: MetricAccumulator, comm: Communicator) -> None:
         """If it is no mean, replace its sums in `metrics` by a `Pooled`. All ranks take part."""
+        if comm.world_size == 1 and self._agrees_with_whole():
+            return
         own = self._samples.count, self._arguments is not None, self._shapes, bool(self._error)
         counts, have_all, shapes, have_failed = zip(*comm.all_gather(own), strict=True)
         samples = self._samples.of_all_ranks(comm)
@@ -107,6 +114,28 @@ class MetricFunction:
                 "*tensors), or give a torchmetrics object. If it is meant to depend on its batch, "
                 "let it return BatchMean(value)"
             )
+
+    def _agrees_with_whole(self) -> bool:
+        """Whether the batches' mean is the value of the whole set, if that is small."""
+        samples = self._samples.kept
+        is_whole = len(samples) == len(self._arguments or ()) > 1 and len(self._shapes) == 1
+        if self._error is not None or self._bytes > _SMALL_SET or not is_whole:
+            return False
+        objects, counts = ObjectBackup(self._function), [each.items for each in samples]
+        try:
+            with suppress(Exception), warnings.catch_warnings(action="ignore"):
+                whole = self._function(*reduce(concatenated, (each.data for each in samples)))
+                numbers = numbers_in([(self._name, whole)])
+                for name in samples[0].values:
+                    values = [each.values[name] for each in samples]
+                    *parts, value = as_floats([*values, numbers[name]])
+                    mean = sum(map(operator.mul, parts, counts)) / sum(counts)
+                    if not math.isclose(mean, value, rel_tol=1e-6):
+                        return False
+                return True
+        finally:
+            objects.restore()
+        return False
 
     def _pool(self, metrics: MetricAccumulator) -> None:
         function = self._function

@@ -40,11 +40,12 @@ class Samples:
 
     Attributes:
         count: How many were added.
+        kept: All of them, until they have grown large.
     """
 
     def __init__(self) -> None:
         self.count = 0
-        self._kept: list[Sample] = []
+        self.kept: list[Sample] = []
         self._bytes = 0
 
     def add(self, data: Any, items: int, values: Mapping[str, Any]) -> None:
@@ -55,13 +56,13 @@ class Samples:
                 data, items = selected(data, range(fewer), items), fewer
             except NotComparable:
                 return
-        self._kept.append(Sample(data, items, values))
+        self.kept.append(Sample(data, items, values))
         self._bytes += size
         if self._bytes > MOST_BYTES:
-            self._kept, self._bytes = self.far_apart(), 0
+            self.kept, self._bytes = self.far_apart(), 0
 
     def far_apart(self) -> list[Sample]:
-        kept = _read(self._kept)
+        kept = _read(self.kept)
         return [kept[i] for i in sorted({i for pair in _pairs(kept) for i in pair})]
 
     def of_all_ranks(self, comm: Communicator) -> list[Sample]:
