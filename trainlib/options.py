@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
+from datetime import timedelta
 from numbers import Real
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
@@ -179,8 +180,9 @@ class TrainOptions(DataOptions, total=False):
     """Steps between `step/` points in TensorBoard and trackers, 50 by default; None never."""
     summary_writer: SummaryWriter | None
     """Your own TensorBoard writer, in place of the session's. It is left open."""
-    chkpt_every: int | None
-    """Epochs between checkpoints, 1 by default. A best epoch and the last are always saved."""
+    chkpt_every: int | timedelta | None
+    """Epochs between checkpoints, 1 by default, or the time between them. A best epoch and the last
+    are always saved; by the clock, the best weights wait in memory for the next checkpoint."""
     chkpt_every_steps: int | None
     """Also save every so many steps, to bound what a kill within an epoch can cost."""
     keep_last: int | None
@@ -267,7 +269,7 @@ class Options:
     summarize_every: int = 1
     log_every_steps: int | None = 50
     summary_writer: Any = None
-    chkpt_every: int | None = 1
+    chkpt_every: int | timedelta | None = 1
     chkpt_every_steps: int | None = None
     keep_last: int | None = None
     session_name: str | None = None
@@ -301,7 +303,9 @@ class Options:
 
     def _check(self) -> None:
         for name in (*_COUNTS, *_OPTIONAL_COUNTS):
-            if getattr(self, name) is not None:
+            if name == "chkpt_every" and isinstance(self.chkpt_every, timedelta):
+                check_number("the seconds of chkpt_every", self.chkpt_every.total_seconds())
+            elif getattr(self, name) is not None:
                 setattr(self, name, check_count(name, getattr(self, name)))
         if self.resume_latest not in (False, True):
             raise TypeError(
@@ -353,6 +357,8 @@ def _described(value: Any) -> Any:
         return value
     if isinstance(value, Real):
         return float(value)
+    if isinstance(value, timedelta):
+        return str(value)
     if isinstance(value, Monitor):
         margin = f" by {value.min_delta}" if value.min_delta else ""
         return f"{value._assumed_mode()} {value.name}{margin}" + (

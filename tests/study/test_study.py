@@ -33,6 +33,7 @@ from trainlib import (
 from trainlib.cli import main
 from trainlib.data.loading.inputs import data_input
 from trainlib.data.loading.item_keys import ItemKeys
+from trainlib.training import checkpointer
 
 from kit.buckets import Bucket, serving
 from kit.processes import in_child
@@ -587,3 +588,14 @@ def test_a_pruned_trial_is_not_listed_as_failed(capsys):
 def test_results_are_asked_for_too_early():
     with pytest.raises(RuntimeError, match="call train"):
         Study(partial(Classifier, 4)).summary()
+
+
+def test_members_save_by_the_clock_unless_told_otherwise(monkeypatch):
+    monkeypatch.setattr(checkpointer, "monotonic", lambda: 0.0)
+    options = {"max_epochs": 5, "stop_after_epochs": None}
+    by_clock = studied(options=options)
+    by_epoch = studied(options={**options, "chkpt_every": 1}, name="each")
+    assert table(by_clock) == table(by_epoch)
+    for name, counts in [("s", {1, 2}), ("each", {5})]:
+        members = [path for path in Path("chkpt", name).iterdir() if path.is_dir()]
+        assert members and {len(list(each.glob("0*"))) for each in members} <= counts

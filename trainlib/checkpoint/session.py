@@ -9,6 +9,7 @@ import os
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
+from itertools import dropwhile
 from typing import Any, Literal
 
 from trainlib.checkpoint.files import looking_again, read_manifest
@@ -186,6 +187,18 @@ class Session:
             return manifest is not None and STATE not in manifest["files"]
 
         return sorted(self.storage.names(), key=lambda n: (has_weights_alone(n), -n.serial))
+
+    def resumable(self) -> list[CheckpointName]:
+        """List those from which a resume may go on, newest first.
+
+        By the clock, a best epoch's weights are written alone, just ahead of the training state.
+        """
+
+        def lacks_state(name: CheckpointName) -> bool:
+            manifest = None if name.kind == "manual" else self._sound_manifest(name)
+            return manifest is not None and STATE not in manifest["files"]
+
+        return list(dropwhile(lacks_state, self.newest_first()))
 
     def newest_manifest(self) -> dict[str, Any] | None:
         """Read the manifest of the newest checkpoint that has a sound one."""

@@ -194,6 +194,11 @@ class SessionWriter:
         except FILE_ERRORS as error:
             logger.warning("cannot prune old checkpoints: %s", error)
 
+    def delete(self, names: Collection[CheckpointName]) -> None:
+        for name in names:
+            self.storage.delete(name)
+            self.names.remove(name)
+
     def set_aside(self, damaged: Collection[CheckpointName]) -> None:
         for name in damaged:
             self.storage.set_aside(name)

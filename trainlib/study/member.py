@@ -5,6 +5,7 @@ import json
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
+from datetime import timedelta
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -30,6 +31,7 @@ from trainlib.utils.rng import seeded
 from trainlib.utils.text import printable
 from trainlib.utils.tree import to_cpu
 
+SAVE_PERIOD = timedelta(seconds=5)  # A small member's epoch may take less time than its save.
 _TRANSFORMS = ("train_transform", "val_transform", "train_batch_transform")
 
 # The parameters that members have trained in this process, by their ids.
@@ -147,6 +149,7 @@ class Plan(NamedTuple):
         _refuse_shared_weights(trainer.estimator)
         directory, identity = self.directory(), self.identity_of(member, trainer.estimator)
         options |= {"session_name": member.name, "resume_latest": directory is not None}
+        options.setdefault("chkpt_every", SAVE_PERIOD)
         with (
             seeded(member.seed),
             stop.polling(stop.is_set, trainer.stop) if stop else nullcontext(),

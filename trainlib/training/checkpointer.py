@@ -1,9 +1,11 @@
 """Decide when a session is saved, and what a resume reads. Here the ranks meet the disk."""
 
+import copy
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
 from numbers import Integral
+from time import monotonic
 from typing import Any, Protocol
 
 from torch import Tensor
@@ -11,6 +13,7 @@ from torch import Tensor
 from trainlib.checkpoint.files import read_manifest
 from trainlib.checkpoint.history import HistoryRecorder
 from trainlib.checkpoint.history_parts import EARLIER_ROWS, HistoryParts
+from trainlib.checkpoint.loading import read_latest
 from trainlib.checkpoint.policy import SavePoint, SavePolicy
 from trainlib.checkpoint.retention import Retention
 from trainlib.checkpoint.schema import CallState, Snapshot, from_files, to_files
@@ -34,7 +37,9 @@ from trainlib.storage.layout import (
     timestamp,
 )
 from trainlib.utils.config import Config, differences
-from trainlib.utils.tree import map_tensors, to_cpu
+from trainlib.utils.tree import map_leaves, map_tensors, to_cpu
+
+_STEPS_BETWEEN_LOOKS = 8  # At the clock, by several ranks, which must agree on what it says.
 
 
 class Savable(Protocol):
@@ -96,6 +101,9 @@ class Checkpointer:
         self._policy = SavePolicy()
         self._saved_at: tuple[int, bool] | None = None
         self._checks_next_step = False
+        self._abandoned: list[CheckpointName] = []  # Best weights from after the resumed state.
+        self._period_start = monotonic()
+        self._waiting: list[tuple[dict[str, Any], Mapping[str, Any], SavePoint]] = []  # Bests.
 
     @property
     def latest(self) -> CheckpointName | None:
@@ -120,6 +128,8 @@ class Checkpointer:
                 was_outstanding, point = self._saver.is_outstanding, self._saver.finish_or_repeat()
                 if was_outstanding and not self._saver.is_holding:
                     self._saved_at = point.position if point else None
+                if self._saver.is_holding:
+                    self.save_waiting_bests()
                 self._saver.save_held()
                 self._in_memory.clear()
             yield
@@ -154,12 +164,15 @@ class Checkpointer:
 
         `stop` is called if a save fails in the background.
         """
-        self._policy = policy
+        self._policy, self._period_start = policy, monotonic()
         self._checks_next_step = self._saver is not None
         if self._saver is not None:
             self._saver.on_failure = stop
             state.check_savable()
             self._saver.check_storage_is_shared()
+            if self._abandoned:
+                self._comm.on_main(partial(self.writer.delete, self._abandoned))
+                self._abandoned = []
 
     def after_step(self, state: Savable, step: int, is_last_of_epoch: bool) -> None:
         self.frozen.back_up_unfrozen()
@@ -170,13 +183,54 @@ class Checkpointer:
                 self._policy.every_steps or not state.is_in_last_epoch()
             ):
                 self._saver.prepare_for(filter(self.frozen.is_saved, state.model_tensors()))
-        if self._policy.is_due_after_step(step) and not is_last_of_epoch:
+        policy = self._policy
+        if is_last_of_epoch:
+            return
+        if policy.is_due_after_step(step):
             self._save_if_unsaved(state, may_defer=True)
+        elif policy.period is not None and policy.has_clock_within_epochs:
+            may_look = self._comm.world_size == 1 or step % _STEPS_BETWEEN_LOOKS == 0
+            if may_look and self._has_period_passed():
+                self._save_if_unsaved(state, may_defer=True)
 
     def after_epoch(self, state: Savable) -> None:
         self.frozen.back_up_unfrozen()
-        if self._policy.is_due_after_epoch(state.save_point()):
+        point = state.save_point()
+        is_kept_at_once = point.is_best and self._saver is None
+        if is_kept_at_once or self._policy.is_due_after_epoch(point) or self._has_period_passed():
             self._save_if_unsaved(state, may_defer=not state.is_finished())
+        elif point.is_best and not state.is_finished() and self._unsaved_point(state):
+            self._keep_waiting(state, point)
+
+    def _has_period_passed(self) -> bool:
+        if (period := self._policy.period) is None or self._saver is None:
+            return False
+        has_passed = monotonic() - self._period_start >= period.total_seconds()
+        return bool(self._comm.all_reduce([has_passed])[0])
+
+    def _keep_waiting(self, state: Savable, point: SavePoint) -> None:
+        """Copy a best epoch's weights, for `save_waiting_bests`."""
+
+        def copy_of(value: Any) -> Any:
+            if not isinstance(value, Tensor):
+                return copy.deepcopy(value)
+            return value.clone() if self._strategy.is_sharded(value) else to_cpu(value)
+
+        self._waiting = [each for each in self._waiting if each[2].epoch in point.best_epochs]
+        files = map_leaves(copy_of, self._files_of(state.weights_snapshot()))
+        self._waiting.append((files, self._about(point), point))
+
+    def save_waiting_bests(self, ahead_of: SavePoint | None = None) -> None:
+        """Write them with no training state. That comes before any checkpoint that names them."""
+        while self._waiting and self._saver is not None:
+            files, about, point = self._waiting[0]
+            if ahead_of is None or (
+                point.epoch in ahead_of.best_epochs and point.position != ahead_of.position
+            ):
+                with self.opened():
+                    self.wait()
+                    self._saver.save(files, about, point, may_defer=False)
+            del self._waiting[0]
 
     def save_if_unsaved(self, state: Savable) -> None:
         """Afterwards the session is saved where it stands, unless nothing has been trained."""
@@ -188,7 +242,9 @@ class Checkpointer:
             return
         if self._saver is not None:
             with self.opened():
+                self.save_waiting_bests(ahead_of=point)
                 self._save_with_last_rows(state, point, may_defer)
+            self._period_start = monotonic()
         elif point.is_best:
             self._keep_in_memory(self._weights_of(state), point)
         self._saved_at = point.position
@@ -208,6 +264,7 @@ class Checkpointer:
         """Write a checkpoint whose weights are never pruned, and give its path."""
         assert self._saver is not None
         self._saver.check_storage_is_shared()
+        self.save_waiting_bests()
         self.wait()
         files, point = self._files_of(snapshot), point._replace(kind="manual")
         name = self._saver.save(files, self._about(point), point, may_defer=False)
@@ -300,10 +357,13 @@ class Checkpointer:
         """
         disk, saver = self.session.storage, self._saver
         assert saver is not None
-        if not self._comm.on_main(lambda: bool(self.writer.names)):
+        names, self._abandoned = self._comm.on_main(self._resumable_and_later)
+        if not names:
             logger.info("nothing to resume, so session %r starts afresh", self.session.name)
             return None
-        name, files, damaged = self._reader.read_latest(self.session, WEIGHTS, EMA_WEIGHTS, STATE)
+        name, files, damaged = read_latest(
+            disk.directory, names, (WEIGHTS, EMA_WEIGHTS, STATE), self._reader.read
+        )
         self._comm.on_main(lambda: self.writer.set_aside(damaged))
         logger.info("resuming session %r from %s", self.session.name, name)
         saver.latest, manifest = name, self._comm.on_main(lambda: read_manifest(disk.path(name)))
@@ -322,8 +382,13 @@ class Checkpointer:
             self._saved_at = progress["step"], progress["phase"] == "between epochs"
         return snapshot
 
+    def _resumable_and_later(self) -> tuple[list[CheckpointName], list[CheckpointName]]:
+        names = self.session.resumable() if self.writer.names else []
+        return names, sorted(set(self.writer.names) - set(names))
+
     def read_epoch(self, epoch: int, *files: str) -> dict[str, Any]:
         """Those of `files` that were saved for an epoch."""
+        self.save_waiting_bests()
         if (kept := self._in_memory.get(epoch)) is not None:
             return self._reader.from_main(lambda: {k: v for k, v in kept.items() if k in files})
         if self._saver is None:
@@ -344,6 +409,8 @@ class Checkpointer:
         """The directory of an epoch's checkpoint or of the "latest", if this rank can see one."""
         if self._saver is None:
             return None
+        if self._comm.world_size == 1:
+            self.save_waiting_bests()
         self.join()
         storage, name = self.session.storage, None
         if epoch == "latest":

@@ -1,7 +1,7 @@
 """One call of `train`: build its parts, run the loop, and record how it has ended."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
+from contextlib import AbstractContextManager, ExitStack, closing, contextmanager, suppress
 from functools import partial
 from typing import Any, Protocol
 
@@ -182,6 +182,9 @@ def _started_and_ended(loop: Loop, session: LiveSession, data: DataSplits) -> It
             end_call(state, checkpointer, may_restore=state.is_finished())
     except BaseException as error:
         failure = error
+        if stop.received is None and loop.strategy.comm.world_size == 1:
+            with suppress(TrainlibError):
+                checkpointer.save_waiting_bests()
         raise
     finally:
         try:
@@ -198,7 +201,7 @@ def _started_and_ended(loop: Loop, session: LiveSession, data: DataSplits) -> It
 
 def _begin_record(loop: Loop, session: LiveSession, data: DataSplits) -> None:
     state, checkpointer, options = loop.state, loop.checkpointer, loop.state.options
-    policy = SavePolicy(options.chkpt_every, options.chkpt_every_steps)
+    policy = SavePolicy.of(options.chkpt_every, options.chkpt_every_steps)
     checkpointer.retain(options.keep_last, state.calls)
     checkpointer.before_training(state, policy, loop.stop.request)
     # A script is found again by its first call, and a single call that goes on by the last.
