@@ -28,6 +28,7 @@ from typing_extensions import TypedDict, TypeVar, Unpack
 from trainlib.errors import check_callable
 from trainlib.utils.arguments import Arguments, overrides
 from trainlib.utils.text import printable
+from trainlib.utils.torch_compat import new_optimizer
 from trainlib.utils.tree import map_tensors
 
 
@@ -237,7 +238,7 @@ class Estimator(nn.Module, ABC, Generic[K]):
 
         def optimizers(self, **kwargs: Unpack[OptimizerKwargs]) -> Optimizers:
             """An optimizer, a tuple of them, or a mapping from names. One Adam by default."""
-            return torch.optim.Adam(self.parameters(), **kwargs)
+            return new_optimizer(torch.optim.Adam, self.parameters(), **kwargs)
 
     def schedulers(self, *args: Any, **kwargs: Any) -> Sequence[Schedule]:
         """Schedulers wrapped in `per_step` or `per_epoch`.

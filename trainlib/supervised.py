@@ -42,6 +42,7 @@ from trainlib.metrics.watch import (
 )
 from trainlib.utils.arguments import overrides
 from trainlib.utils.rng import CPU, seeded
+from trainlib.utils.torch_compat import new_optimizer
 from trainlib.utils.tree import widened
 
 
@@ -165,7 +166,7 @@ class Supervised(Estimator[SupervisedBatch]):
         is_preset = "eps" in getattr(self._make_optimizer, "keywords", {})
         if "eps" in taken and not isinstance(taken["eps"].default, tuple) and not is_preset:
             given["eps"] = kwargs.get("eps", taken["eps"].default)
-        return self._make_optimizer(self.parameters(), **given)
+        return new_optimizer(self._make_optimizer, self.parameters(), **given)
 
     def _default_of(self, name: str) -> object:
         if overrides(self, Supervised, "optimizers"):

@@ -69,7 +69,9 @@ class Trainer(Generic[I, K]):
             torch's generator, so `torch.manual_seed` fixes a run.
         precision: "bf16" and "fp16" use autocast; "fp16" also scales the loss. Weights in half
             precision are stepped through float32 master values, except with "bf16-true".
-        compile: Capture as much of a training step as is safe in one compiled graph.
+        compile: "auto" replays a small model's steps with none of their Python, where that is
+            faster and changes no bit. True compiles them, which may change their rounding. False
+            always runs them eagerly.
         channels_last: Keep four-dimensional weights and batches in that memory format.
         strategy: Under torchrun, "auto" replicates the estimator and "fsdp" shards it.
         callbacks: Run in this order.
@@ -88,7 +90,7 @@ class Trainer(Generic[I, K]):
         *,
         seed: int | None = None,
         precision: Literal["fp32", "bf16", "bf16-true", "fp16"] = "fp32",
-        compile: bool = False,
+        compile: bool | Literal["auto"] = "auto",
         channels_last: bool = False,
         strategy: Literal["auto", "fsdp"] = "auto",
         callbacks: Iterable[Callback] = (),
@@ -109,8 +111,11 @@ class Trainer(Generic[I, K]):
         seed = None if seed is None else check_count("seed", seed, 0)
         config = {} if config is None else plain_config(config)
         check_choice("strategy", strategy, ("auto", "fsdp"))
-        if strategy == "fsdp" and (compile or channels_last):
-            option = "compile" if compile else "channels_last"
+        if compile not in ("auto", True, False):
+            raise ValueError(f"compile must be 'auto', True or False, not {compile!r}")
+        compiles = bool(compile) and compile != "auto"
+        if strategy == "fsdp" and (compiles or channels_last):
+            option = "compile" if compiles else "channels_last"
             raise ValueError(f"strategy='fsdp' cannot take {option}=True")
         chkpt_settings = CheckpointSettings.parse(chkpt_kwargs)
         chkpt_settings.check_against(strategy, has_directory=chkpt_dir is not None)
@@ -131,7 +136,7 @@ class Trainer(Generic[I, K]):
         )
         self._sessions = SessionSelector(runner, self._settings, *directories)
         self._reporters = DefaultReporters(runner.strategy, verbose)
-        self._compiler = Compiler(runner.device) if compile else None
+        self._compiler = Compiler(runner.device) if compiles else None
         self._run: weakref.ref[Run] | None = None
         with runner.comm.failing_together():
             runner.place()
@@ -216,6 +221,7 @@ class Trainer(Generic[I, K]):
     def _new_run(self) -> Run:
         callbacks, reporters = self._settings.callbacks, self._reporters
         run = Run(self, self._runner, self._sessions, callbacks, reporters, self._compiler)
+        run.may_capture = self._settings.described["compile"] == "auto"
         self._run = weakref.ref(run)  # A cycle would hold the model's memory for longer.
         return run
 

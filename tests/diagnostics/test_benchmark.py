@@ -72,7 +72,7 @@ def timed(estimator, data=None, **options):
     return trainer.benchmark(images() if data is None else data, **options)
 
 
-@pytest.mark.parametrize(("max_steps", "compiles"), [(5000, False), (7000, True)])
+@pytest.mark.parametrize(("max_steps", "compiles"), [(5000, "auto"), (7000, True)])
 def test_it_finds_the_fastest_and_changes_nothing(max_steps, compiles):
     estimator = Convolution()
     before, state = weights(estimator), torch.get_rng_state()
@@ -93,13 +93,13 @@ def test_it_finds_the_fastest_and_changes_nothing(max_steps, compiles):
 
 def test_a_setting_that_fails_is_listed_and_not_advised():
     timings = timed(Convolution("view"), batch_size=8, val_frac=0)
-    assert timings.fastest == {"precision": "bf16", "channels_last": False, "compile": False}
+    assert timings.fastest == {"precision": "bf16", "channels_last": False, "compile": "auto"}
     assert "channels_last=True: RuntimeError: view size is not compatible" in str(timings)
 
 
 def test_a_setting_that_changes_the_loss_is_not_advised():
     timings = timed(Convolution("drift"), DataLoader(images(), 8))
-    assert timings.fastest == {"precision": "fp32", "channels_last": True, "compile": False}
+    assert timings.fastest == {"precision": "fp32", "channels_last": True, "compile": "auto"}
     assert timings.trials[2]["loss_difference"] == pytest.approx(1, abs=0.05)
 
 
@@ -108,7 +108,7 @@ def test_a_moment_in_which_the_machine_is_fast_misleads_nothing(monkeypatch):
     monkeypatch.setattr(benchmark, "perf_counter", lambda: max(Clock.now / 10, Clock.now - 2.7))
     timings = timed(Convolution(), batch_size=8, val_frac=0, max_steps=10)
     assert timings.trials[0]["seconds"] == pytest.approx(0.1)
-    assert timings.fastest == {"precision": "bf16", "channels_last": True, "compile": False}
+    assert timings.fastest == {"precision": "bf16", "channels_last": True, "compile": "auto"}
 
 
 def test_a_machine_that_slows_down_is_not_held_against_the_last_setting(monkeypatch):
@@ -116,7 +116,7 @@ def test_a_machine_that_slows_down_is_not_held_against_the_last_setting(monkeypa
     monkeypatch.setattr(benchmark, "perf_counter", lambda: max(Clock.now, 3 * Clock.now - 100))
     timings = timed(Convolution(), batch_size=8, val_frac=0, max_steps=10**5)
     assert [each["seconds"] for each in timings.trials[-2:]] == pytest.approx([0.02, 0.01])
-    assert timings.fastest["compile"]
+    assert timings.fastest["compile"] is True
 
 
 def slowly(item):

@@ -15,9 +15,9 @@ from torch import nn
 from torch.nn.utils import prune
 from torch.optim.lr_scheduler import OneCycleLR
 
-from trainlib import NonFiniteError, Trainer, per_step
+from trainlib import ArrayDataset, NonFiniteError, Trainer, per_step
 from trainlib.callbacks import console
-from trainlib.step import compiler
+from trainlib.step import compiler, direct
 from trainlib.utils import torch_compat
 
 from kit.callbacks import hooks
@@ -266,6 +266,55 @@ def test_the_graph_applies_no_update_that_is_not_finite(graphs):
     with pytest.raises(NonFiniteError):
         trainer.train(data, batch_size=16, val_frac=0, max_epochs=4)
     assert all(tensor.isfinite().all() for tensor in trainer.estimator.state_dict().values())
+
+
+@pytest.fixture
+def direct_calls(monkeypatch):
+    calls, call = [], direct.DirectCall.__call__
+    monkeypatch.setattr(direct.DirectCall, "__call__", lambda *a: calls.append(1) or call(*a))
+    return calls
+
+
+class Steady(Restless):
+    def schedulers(self):
+        return []
+
+
+@pytest.mark.devices("cpu")
+def test_a_run_calls_its_graph_directly_and_gets_the_same_bits(graphs, direct_calls):
+    x, y = labelled(160).batch(range(160)).values()
+    x[100] = torch.nan
+    options = {**OPTIONS, "val_frac": 0, "on_nonfinite": "skip"}
+    runs = [
+        quiet(Steady(), seed=0, compile=True, callbacks=callbacks)
+        for callbacks in ([], [hooks(on_step_end=lambda *_: None)])
+        if torch.manual_seed(0)
+    ]
+    for trainer in runs:
+        trainer.train(ArrayDataset({"x": x, "y": y}), **options)
+    assert len(direct_calls) == 7 + 9 + 9
+    assert_same_weights(runs[0].estimator, runs[1].estimator, 0)
+    assert_same_history(runs[0].history, runs[1].history, 0)
+
+
+def logging_losses(self, x, y):
+    self.seen.append((loss := F.cross_entropy(self(x), y)).detach())
+    return loss
+
+
+def stepped(self, x, y):
+    return F.cross_entropy(self(x), y) * (1 if self.progress.step < 6 else -1)
+
+
+@pytest.mark.devices("cpu")
+@pytest.mark.parametrize("loss", [logging_losses, stepped, Remembering.loss])
+def test_a_graph_whose_python_matters_is_never_called_directly(graphs, direct_calls, loss):
+    def make():
+        return variant(Remembering, loss=loss, seen=[])
+
+    trainer = assert_like_eager(make, labelled(160), val_frac=0, max_epochs=1)
+    assert graphs and not direct_calls
+    assert len(trainer.estimator.seen) in (0, 10, 11)  # The first batch is also watched apart.
 
 
 def first_weight(trainer):

@@ -42,7 +42,9 @@ def test_a_call_that_was_stopped_has_not_ended():
 def test_no_run_of_steps_passes_a_hook_a_log_point_a_save_or_a_limit(monkeypatch, has_step_hook):
     ends, run = [], EagerStep.run
     callback = hooks(**{"on_step_end" if has_step_hook else "on_step_log": lambda *_: None})
-    trainer = Trainer(Plain(), "cpu", tblog_dir=None, callbacks=[callback], verbose=False)
+    trainer = Trainer(
+        Plain(), "cpu", tblog_dir=None, callbacks=[callback], verbose=False, compile=False
+    )
 
     def noted(self, read, max_steps):
         ends.append(trainer.step + max_steps)

@@ -1,4 +1,4 @@
-"""Each private name of torch's is used in one file, and does what the public way does."""
+"""Each private name of torch's is used in one place, and does what the public way does."""
 
 import ast
 import gc
@@ -16,6 +16,7 @@ import torch.distributed as dist
 import torchmetrics
 from tensorboard.compat.proto.summary_pb2 import Summary
 from torch import nn
+from torch.distributed.fsdp import CPUOffloadPolicy, fully_shard
 from torch.optim import SGD, Adam, AdamW, lr_scheduler
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 from torch.utils.checkpoint import checkpoint
@@ -24,21 +25,24 @@ from torchmetrics.wrappers import Running
 
 from trainlib.utils import torch_compat
 
+from kit.processes import child_environment
+
 SOURCES = {
     path: ast.parse(path.read_text("utf-8"))
-    for path in Path(torch_compat.__file__).parent.rglob("*.py")
+    for path in Path(torch_compat.__file__).parents[1].rglob("*.py")
 }
 
 
 def test_no_other_file_uses_a_private_name_that_trainlib_does_not_define():
     own = {"_fields", "_asdict", "_replace", "_repr_png_", "_exit"}  # Python's and IPython's.
     own |= {"_get_param_names", "_std", "_as"}  # scikit-learn's, and the ends of names.
+    own |= {"_tuplegetter", "_abc_impl"}  # Python's again.
     used = set()
     for path, tree in SOURCES.items():
-        if path.name == "torch_compat.py":
+        if path.name in ("torch_compat.py", "torch_dispatch.py"):
             continue
         for node in ast.walk(tree):
-            if isinstance(node, ast.FunctionDef):
+            if isinstance(node, ast.FunctionDef | ast.ClassDef):
                 own.add(node.name)
             elif isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
                 own.add(node.id)
@@ -106,13 +110,62 @@ def test_the_adam_kernel_is_adams_step_and_can_skip(kind):
 
     (ours, optimizer), (theirs, plain) = stepped_once(), stepped_once()
     gradients, states = [p.grad for p in ours], list(optimizer.state.values())
-    moments = [[state[key] for state in states] for key in ("exp_avg", "exp_avg_sq", "step")]
-    tensors = torch_compat.AdamTensors(optimizer.param_groups[0], ours, gradients, *moments)
+    steps, *moments = ([each[key] for each in states] for key in ("step", "exp_avg", "exp_avg_sq"))
+    tensors = torch_compat.KernelTensors(optimizer.param_groups[0], ours, gradients, steps, moments)
     for skip in (torch.ones(()), None):
         torch_compat.fused_adam_(tensors, skip)
     plain.step()
     torch.testing.assert_close((ours, states), (theirs, list(plain.state.values())))
     assert torch.is_grad_enabled()
+
+
+@pytest.mark.parametrize("momentum", [0, 0.9])
+def test_the_sgd_kernel_is_sgds_step_and_can_skip(momentum):
+    ours, theirs = (torch.ones(3, requires_grad=True) for _ in "ab")
+    ours.grad = theirs.grad = torch.arange(3.0)
+    plain = SGD([theirs], 0.1, momentum, weight_decay=0.3)
+    moments = [[torch.zeros(3)]] if momentum else []
+    tensors = torch_compat.KernelTensors(plain.param_groups[0], [ours], [ours.grad], [], moments)
+    for skip in (None, torch.ones(()), None):
+        torch_compat.fused_sgd_(tensors, skip)
+    plain.step(), plain.step()
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("kind", [Adam, AdamW, SGD, torch.optim.RMSprop])
+def test_an_optimizer_made_without_dynamo_is_the_usual_one(kind, monkeypatch):
+    weight = torch.zeros(1, requires_grad=True)
+    usual = kind([weight], lr=0.5)
+    state = usual.state_dict()
+    with torch_compat.dynamo_import_collected(), monkeypatch.context() as patch:
+        patch.delitem(sys.modules, "torch._dynamo")
+        made = torch_compat.new_optimizer(kind, [weight], lr=0.5)
+        assert torch_compat.method_without_dynamo(made, "state_dict")() == state
+    assert type(made) is kind and vars(made).keys() == vars(usual).keys()
+
+
+def test_a_backend_learns_the_traced_code_and_compiling_can_be_turned_off():
+    def doubled(x):
+        return 2 * x
+
+    traced = []
+    compiled = torch.compile(
+        doubled, backend=lambda graph, _: traced.extend(torch_compat.traced_code()) or graph
+    )
+    with torch_compat.without_compiling():
+        assert compiled(torch.ones(())) == 2 and not traced
+    assert compiled(torch.ones(())) == 2 and traced == [doubled.__code__]
+
+
+def test_a_groups_backend_and_a_blocks_offloading_are_found():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        assert torch_compat.has_backend("gloo") and not torch_compat.has_backend("nccl")
+        plain = fully_shard(nn.Linear(2, 2))
+        offloaded = fully_shard(nn.Linear(2, 2), offload_policy=CPUOffloadPolicy(False))
+        assert torch_compat.offloads_to_cpu(offloaded) and not torch_compat.offloads_to_cpu(plain)
+    finally:
+        dist.destroy_process_group()
 
 
 def sgd():
@@ -225,9 +278,25 @@ def test_attention_can_be_given_its_first_values():
     assert not attention.in_proj_bias.any()
 
 
-def test_dynamo_is_imported_on_request():
-    torch_compat.import_dynamo()
-    assert "torch._dynamo" in sys.modules
+SHORT_JOB = """
+import sys, torch
+from trainlib import ArrayDataset, Supervised, Trainer
+
+for epochs in (15, 16):  # The first is captured, and the second is a resume.
+    torch.manual_seed(0)
+    trainer = Trainer(Supervised(torch.nn.Linear(2, 1), torch.nn.functional.mse_loss), "cpu")
+    data = ArrayDataset(torch.randn(500, 2), torch.randn(500, 1))
+    trainer.train(data, max_epochs=epochs, stop_after_epochs=None, resume_latest=True)
+    trainer.load_model("best")
+    trainer.predict(data)
+assert type(trainer.optimizers[0]) is torch.optim.Adam
+assert "torch._dynamo" not in sys.modules
+"""
+
+
+@pytest.mark.slow
+def test_a_job_with_the_default_optimizer_does_not_import_dynamo():
+    subprocess.run([sys.executable, "-c", SHORT_JOB], env=child_environment(), check=True)
 
 
 @pytest.mark.filterwarnings("ignore:.*torch.jit.trace.*")

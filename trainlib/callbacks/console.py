@@ -181,12 +181,15 @@ class Bar(Lines):
         self._due = 0.0
         self._losses: list[str] = []
 
+    def wants_step(self) -> bool:
+        """Say whether to call `on_step_end`, which reads from the device."""
+        return time.monotonic() >= self._due
+
     def on_step_end(self, trainer: Trainer[Any, Any], values: Mapping[str, Tensor]) -> None:
-        if time.monotonic() >= self._due:  # Only now is anything read from the device.
-            names = [name for name in values if name == "loss" or name.startswith("loss_")]
-            self._losses = [f"{n} {brief(float(values[n].detach()))}" for n in names[:3]]
-            self._draw(trainer, trainer.epoch + 1)
-            self._due = time.monotonic() + _REDRAW_SECONDS
+        names = [name for name in values if name == "loss" or name.startswith("loss_")]
+        self._losses = [f"{n} {brief(float(values[n].detach()))}" for n in names[:3]]
+        self._draw(trainer, trainer.epoch + 1)
+        self._due = time.monotonic() + _REDRAW_SECONDS
 
     def on_epoch_end(self, trainer: Trainer[Any, Any], row: Mapping[str, float]) -> None:
         super().on_epoch_end(trainer, row)

@@ -183,7 +183,7 @@ def _add_graph(
             modes_kept(estimator),
             seeded(0, device),
             torch.no_grad(),
-            torch.compiler.set_stance("force_eager"),
+            torch_compat.without_compiling(),
             warnings.catch_warnings(action="ignore"),
             redirect_stdout(StringIO()),
         ):

@@ -34,7 +34,7 @@ _KEPT_BATCHES = 16  # Of an iterable.
 _LEAST_GAIN = 1.03  # Less than this is noise, and the plainer setting is advised.
 _MOST_LOSS_DIFFERENCE = 0.1
 _OF_WORKERS = ("prefetch_factor", "persistent_workers", "timeout")
-_PLAIN = {"precision": "fp32", "channels_last": False, "compile": False}
+_PLAIN = {"precision": "fp32", "channels_last": False, "compile": "auto"}
 
 
 @dataclass(eq=False)

@@ -107,7 +107,7 @@ class Rehearsal:
         return self._make_run(
             estimator,
             self.runner.device,
-            **{"chkpt_dir": None, "tblog_dir": None, **own, **settings},
+            **{"chkpt_dir": None, "tblog_dir": None, "compile": False, **own, **settings},
             seed=self.seed,
             callbacks=[*callbacks, *watchers],
             verbose=False,

@@ -7,15 +7,16 @@ from functools import cached_property
 from typing import Any
 
 from trainlib.data.collation.graphs import as_joined_graphs, graph_kwargs
-from trainlib.data.loading.loader import Batch, StepBatches
+from trainlib.data.loading.loader import Batch, Loader, StepBatches
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import check_callable
 from trainlib.estimator import BATCH_METHODS, Estimator
 from trainlib.metrics.watch import FIELD, Text, Watch
 from trainlib.model.batch_weighing import BatchWeigher, MicroBatch
 from trainlib.model.placement import to_device
+from trainlib.model.refill import Refill
 from trainlib.supervised import Supervised
-from trainlib.utils.arguments import arguments_of
+from trainlib.utils.arguments import arguments_of, overrides
 from trainlib.utils.tree import children, private_copy
 
 _MOST_WATCHED = 8  # Single items show no broadcast, so the watch waits a while for a larger batch.
@@ -31,6 +32,7 @@ class BatchPreparer:
             position in a batch as it was read.
         on_first_batch: Is called once, with a training batch as it was read and as it was mapped.
         evaluates_sums: Whether an evaluation has found that `loss` is a sum over the items.
+        is_plain: Whether preparing a batch runs none of the user's code.
     """
 
     def __init__(
@@ -47,10 +49,12 @@ class BatchPreparer:
         self.text_fields: Mapping[Any, Sequence[object]] = {}
         self.on_first_batch: Callable[[Any, Mapping[str, Any]], None] | None = None
         self.evaluates_sums = False
+        self._refill: Refill | None = None
         self._watched = Counter[str]()
         self._estimator = estimator
         self._batch_map = estimator._as_kwargs if batch_map is None else batch_map
         self._has_batch_map = batch_map is not None
+        self.is_plain = batch_map is None and not overrides(estimator, Estimator, "batch_weight")
         self.device = strategy.device
         self._channels_last = channels_last
         self._pin = pin_memory
@@ -66,6 +70,12 @@ class BatchPreparer:
         if microbatches and self._estimator._link.step == 0:
             self.example = microbatches[0].kwargs
         return self._weigher.weigh_step(microbatches, step.items)
+
+    def refill(self, microbatch: MicroBatch, loader: Loader) -> bool:
+        """Gather the next step into a micro-batch's own tensors, or say that it does not fit."""
+        if self._refill is None or self._refill.microbatch is not microbatch:
+            self._refill = Refill(microbatch, loader, self._estimator)
+        return self._refill()
 
     def take_example(self) -> Mapping[str, Any] | None:
         example, self.example = self.example, None

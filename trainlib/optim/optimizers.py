@@ -8,14 +8,14 @@ from itertools import chain
 from typing import Any, Protocol
 
 from torch import Tensor, nn
-from torch.optim import Optimizer
+from torch.optim import SGD, Optimizer
 
 from trainlib.checkpoint.schema import OptimizerState
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import check_number, logger, nearest
 from trainlib.estimator import Estimator
 from trainlib.optim import fused
-from trainlib.optim.adam import adam_tensors
+from trainlib.optim.kernels import kernel_tensors
 from trainlib.optim.master_weights import MasterWeights, has_half_precision
 from trainlib.optim.restore import (
     allow_adding_again,
@@ -30,14 +30,20 @@ from trainlib.optim.restore import (
 from trainlib.optim.schedule_free import ScheduleFreeSwitch, has_two_points
 from trainlib.options import GradNormLimits, Options
 from trainlib.utils.arguments import arguments_of, overrides
-from trainlib.utils.torch_compat import AdamTensors, fused_adam_, import_dynamo
+from trainlib.utils.torch_compat import (
+    KernelTensors,
+    dynamo_import_collected,
+    fused_adam_,
+    fused_sgd_,
+    method_without_dynamo,
+)
 
 
 def build_optimizers(estimator: Estimator[Any], lr: float, eps: float) -> dict[str, Optimizer]:
     """What `Estimator.optimizers` gives, by name. Unnamed ones are numbered."""
-    import_dynamo()
     arguments = arguments_of(estimator, "optimizers").pick({"lr": lr, "eps": eps})
-    built: Any = estimator.optimizers(**arguments)
+    with dynamo_import_collected():
+        built: Any = estimator.optimizers(**arguments)
     if not isinstance(built, Mapping):
         built = dict(enumerate(built if isinstance(built, tuple | list) else [built]))
     if not built or not all(isinstance(each, Optimizer) for each in built.values()):
@@ -104,16 +110,22 @@ class NamedOptimizer:
         self.has_stepped = False
         self.masters = masters
         self._with_masters = partial(_with_masters, optimizer, masters)
-        self._has_own_zero_grad = overrides(optimizer, Optimizer, "zero_grad")
+        self.has_own_zero_grad = overrides(optimizer, Optimizer, "zero_grad")
         self.points = (
             ScheduleFreeSwitch(optimizer, self._with_masters) if has_two_points(optimizer) else None
         )
         self.lr_factors: list[float] = []
         self._first_numbers = self._numbers()
-        self._for_kernel: list[AdamTensors] | None = None  # From `prepare_gradients`.
+        self._kernel = fused_sgd_ if type(optimizer) is SGD else fused_adam_
+        self._for_kernel: list[KernelTensors] | None = None  # From `prepare_gradients`.
+        self._reuses_gradients = False
 
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+
+    def torch_state_dict(self) -> dict[str, Any]:
+        state: dict[str, Any] = method_without_dynamo(self.optimizer, "state_dict")()
+        return state
 
     def _numbers(self) -> dict[str, Any]:
         own = vars(self.optimizer).items()
@@ -136,7 +148,7 @@ class NamedOptimizer:
 
     def zero_grad(self) -> None:
         """What a plain loop does before a backward pass. Some optimizers do more in it."""
-        if self._has_own_zero_grad:
+        if self.has_own_zero_grad:
             self.optimizer.zero_grad()
         else:
             self.drop_gradients()
@@ -147,13 +159,18 @@ class NamedOptimizer:
             for parameter in group["params"]:
                 parameter.grad = None
 
+    def reuse_gradients(self, reuses: bool) -> None:
+        """Say whether, from the next step on, nothing changes but the values in the tensors."""
+        self._for_kernel, self._reuses_gradients = None, reuses
+
     def prepare_gradients(self) -> list[Tensor]:
         """Dense tensors through which the gradients can be measured and scaled.
 
         It also checks the tensors' strides, and keeps the fused kernel's arguments for `step`.
         """
         found: list[Tensor] = []
-        self._for_kernel = adam_tensors(self.optimizer)
+        if self._for_kernel is None or not self._reuses_gradients:
+            self._for_kernel = kernel_tensors(self.optimizer)
         if self._for_kernel is not None:
             for tensors in self._for_kernel:
                 found += tensors.gradients
@@ -174,10 +191,12 @@ class NamedOptimizer:
         """`optimizer.step()`, unless `skip` holds 1. Call `prepare_gradients` first."""
         if self.points is not None:  # A gradient hook may have evaluated.
             self.points.to_training()
-        for_kernel, self._for_kernel = self._for_kernel, None
+        for_kernel = self._for_kernel or kernel_tensors(self.optimizer, may_start=True)
+        if not self._reuses_gradients:
+            self._for_kernel = None
         if for_kernel is not None:
             for tensors in for_kernel:
-                fused_adam_(tensors, skip)
+                self._kernel(tensors, skip)
         elif self.masters is None:
             fused.step_optimizer(self.optimizer, skip)
         else:
@@ -291,7 +310,7 @@ class OptimizerList(list[NamedOptimizer]):
             "kind": named.kind,
             "keys": keys,
             "initial_groups": named.initial_groups,
-            "state_dict": named.optimizer.state_dict(),
+            "state_dict": named.torch_state_dict(),
             "has_stepped": named.has_stepped,
             "dtypes": {key: str(p.dtype) for key, p in by_key},
         }
@@ -392,7 +411,7 @@ class OptimizerList(list[NamedOptimizer]):
     def _load_one(self, named: NamedOptimizer, saved: OptimizerState) -> None:
         """Fill a state dict in the new optimizer's layout from the saved one, and load that."""
         optimizer, keys = named.optimizer, self._keys(named)
-        to_load, saved_states = optimizer.state_dict(), states_by_key(saved)
+        to_load, saved_states = named.torch_state_dict(), states_by_key(saved)
         groups = to_load["param_groups"]
         named.lr_factors = carry_groups(groups, keys, named.initial_groups, saved)
         flat_keys = [key for group in keys for key in group]
@@ -409,7 +428,7 @@ class OptimizerList(list[NamedOptimizer]):
                 if torch_can_load(value)
             }
         # Some optimizers put keys of their own beside these two.
-        optimizer.load_state_dict(
+        method_without_dynamo(optimizer, "load_state_dict")(
             {**saved["state_dict"], "state": to_load["state"], "param_groups": groups}
         )
         for parameter, _, key in found:

@@ -6,7 +6,8 @@ is never stale. Whatever it cannot capture whole runs as it would without `compi
 
 import inspect
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -19,16 +20,24 @@ from trainlib.metrics.watch import TargetError
 from trainlib.model.batch_weighing import MicroBatch
 from trainlib.model.evaluate import evaluating, losses_and_records
 from trainlib.model.losses import LossGenerator
-from trainlib.optim.adam import is_plain_adam
 from trainlib.optim.fused import with_strides_of
+from trainlib.optim.kernels import is_plain_adam, start_state
 from trainlib.optim.optimizers import NamedOptimizer
+from trainlib.step.capture.guards import Guards
+from trainlib.step.capture.inputs import layout_of
+from trainlib.step.capture.reachable import guards_for
+from trainlib.step.capture.tracing import CodeTrace, NotCapturable
 from trainlib.step.compiler import Compiler
+from trainlib.step.direct import DirectCall, GraphCall
 from trainlib.step.eager import EagerStep, StepParts
 from trainlib.step.graph import OWN_BACKWARD, AdamGroup
 from trainlib.step.output import StepOutput
+from trainlib.step.protocol import LONGEST_RUN, Read
 from trainlib.utils import torch_compat
 from trainlib.utils.devices import has_float64, has_streams
 from trainlib.utils.torch_compat import profiled
+
+_MOST_ATTEMPTS = 8
 
 
 class CompiledStep(EagerStep):
@@ -38,9 +47,12 @@ class CompiledStep(EagerStep):
     """
 
     def __init__(
-        self, parts: StepParts, compiler: Compiler, accumulate: int, full_size: int
+        self, parts: StepParts, compiler: Compiler, accumulate: int, full_size: int, is_quiet: bool
     ) -> None:
-        """Micro-batches with fewer than `full_size` items run eagerly, which saves a graph."""
+        """Micro-batches with fewer than `full_size` items run eagerly, which saves a graph.
+
+        `is_quiet` says that none of the user's code runs between two steps of a run.
+        """
         super().__init__(parts)
         self._compiler = compiler
         self._full_size = full_size
@@ -52,11 +64,70 @@ class CompiledStep(EagerStep):
         self._loss_yields = inspect.isgeneratorfunction(inspect.unwrap(parts.caller.estimator.loss))
         self._why_never = _why_never(parts.caller.estimator)
         self._all_adams = list(map(_AdamGroups, self._optimizers))
+        self._attempts_left = _MOST_ATTEMPTS if is_quiet else 0  # To call the graph directly.
+        self._guarded: tuple[object, Guards] | None = None  # A graph, and what its code reads.
+        self._result: Any = None  # Of the graph, in the latest step.
         # How the step under way runs.
         self._reasons: tuple[str | None, str | None] | None = None
         self._adams: list[_AdamGroups] | None = None
         self._summary: str | None = None
         self._is_eager = True
+
+    def run(self, read: Read, max_steps: int) -> Iterator[StepOutput]:
+        """Dynamo checks its guards for the first step, and the rest call its graph directly."""
+        direct, arguments = None, self._caller.arguments["loss"]
+        reused = None
+        for _ in range(min(max_steps, LONGEST_RUN)):
+            if (step_input := read(reused)) is None:
+                return
+            reused = None
+            batch: list[Tensor] = []
+            may_repeat = max_steps > 1 and self._attempts_left
+            layout = layout_of(step_input, arguments, batch) if may_repeat else None
+            if direct is not None and layout == direct.layout:
+                (reused,) = step_input[0]
+                yield self._take_directly(direct, batch, step_input[0])
+                continue
+            held = self._guarded if layout and self._guarded and self._guarded[1].hold() else None
+            output = self._take(*step_input)
+            call, result, self._result, direct = (
+                self._compiler.take_call(),
+                self._result,
+                None,
+                None,
+            )
+            if layout and call and result and self._is_pure(call, held):
+                with suppress(NotCapturable):
+                    direct = DirectCall(call, batch, layout, result, output.recorded[0][0])
+            yield output
+
+    def _is_pure(self, call: GraphCall, held: tuple[object, Guards] | None) -> bool:
+        """Whether the graph's code has left alone all that it reads, and so has the loop."""
+        if held is not None and held[0] is call.function and held[1].hold():
+            self._attempts_left = _MOST_ATTEMPTS
+            return True
+        self._attempts_left -= 1
+        with suppress(Exception):
+            trace = CodeTrace.of_whole(call.code)
+            self._guarded = call.function, guards_for(self._caller.estimator, trace)
+        return False
+
+    def _take_directly(
+        self, direct: DirectCall, batch: list[Tensor], microbatches: Sequence[MicroBatch]
+    ) -> StepOutput:
+        (microbatch,) = microbatches
+        output = StepOutput(self._optimizers, microbatches, microbatch.weight)
+        self._guard.begin_step()
+        try:
+            result, recorded = direct(batch)
+            output.recorded.append((recorded, microbatch.metric_weight))
+            self._note_result(result, microbatch, output)
+        except BaseException:
+            self._guard.undo_buffers()
+            raise
+        if output.non_finite:
+            self._guard.undo_buffers()
+        return output
 
     def _run(self, microbatches: Sequence[MicroBatch], total_weight: float) -> StepOutput:
         if microbatches and microbatches[0].watch is not None:
@@ -132,7 +203,7 @@ class CompiledStep(EagerStep):
             return super()._forward_backward(microbatch, is_last, output)
         trainable = [[p for p in each.parameters() if p.requires_grad] for each in self._optimizers]
         try:
-            losses, gradients, stats = self._run_graph(microbatch, trainable, output.total_weight)
+            result = self._run_graph(microbatch, trainable, output.total_weight)
         except torch_compat.capture_errors() as error:
             # The graph has not run. If the fault is in the loss, it will show itself eagerly.
             self._compiler.give_up(f"the step cannot be captured: {_cause(error)}")
@@ -141,16 +212,22 @@ class CompiledStep(EagerStep):
         if self._summary is not None:
             self._compiler.say_once(self._summary, self._compiler.seconds)
             self._summary = None
+        self._note_result(result, microbatch, output)
+        if self._adams is None:
+            _accumulate(trainable, result[1])
+        else:
+            self._result = result
+        return None
+
+    def _note_result(self, result: Any, microbatch: MicroBatch, output: StepOutput) -> None:
+        losses, gradients, stats = result
         for index, loss in losses:
             if loss is not None:
                 output.add_loss(index, loss, microbatch, self._is_sum)
-        if self._adams is None:
-            _accumulate(trainable, gradients)
-        else:
+        if self._adams is not None:
             # Freeing them all at once makes malloc hand pages back and fault them in each step.
             self._last_gradients = gradients
             self._note_updates(stats, output)
-        return None
 
     def _suits_graph(self, microbatch: MicroBatch) -> bool:
         if not microbatch.metric_weight or not microbatch.weight:
@@ -245,12 +322,9 @@ class _AdamGroups:
 
     def _make_group(self, group: dict[str, Any]) -> AdamGroup:
         parameters = [parameter for parameter in group["params"] if parameter.requires_grad]
+        for parameter in parameters:
+            start_state(self._optimizer, group, parameter)
         states = [self._optimizer.state[parameter] for parameter in parameters]
-        for parameter, state in zip(parameters, states, strict=True):
-            if not state:
-                state["step"] = torch.zeros((), dtype=torch.float32, device=parameter.device)
-                state["exp_avg"] = torch.zeros_like(parameter)
-                state["exp_avg_sq"] = torch.zeros_like(parameter)
         device = group["params"][0].device
         dtype = torch.float64 if has_float64(device) else torch.float32
         return AdamGroup(

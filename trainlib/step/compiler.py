@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from trainlib.errors import logger
+from trainlib.step.direct import GraphCall
 from trainlib.step.graph import traced_step
 from trainlib.utils import torch_compat
 
@@ -45,6 +46,11 @@ class Compiler:
                 self.seconds += perf_counter() - started
         return result
 
+    def take_call(self) -> GraphCall | None:
+        """Give the latest call of a graph, once."""
+        call, self._backend.latest = self._backend.latest, None
+        return call
+
     def say_once(self, what: str, seconds: float | None = None) -> None:
         if what not in self._said:
             self._said.add(what)
@@ -60,6 +66,7 @@ class _Backend:
 
     def __init__(self, device: torch.device) -> None:
         self.graphs = 0
+        self.latest: GraphCall | None = None
         self._device = device
 
     def __call__(self, graph: Any, inputs: Sequence[Any]) -> Callable[..., Any]:
@@ -68,4 +75,13 @@ class _Backend:
         if self._device.type == "cpu":
             # Threads only for loops as long as those that torch's own kernels share out.
             options |= {"cpp_wrapper": True, "size_asserts": False, "cpp.min_chunk_size": 32768}
-        return torch_compat.inductor(graph, inputs, options)
+        code = torch_compat.traced_code()
+        function = torch_compat.inductor(graph, inputs, options)
+
+        def call(*arguments: Any) -> Any:
+            outputs = function(*arguments)
+            if self._device.type == "cpu":  # On a device, it would keep a batch for nothing.
+                self.latest = GraphCall(function, code, arguments, outputs)
+            return outputs
+
+        return call

@@ -14,7 +14,7 @@ from trainlib.model.precision import LossScale
 from trainlib.optim.optimizers import NamedOptimizer, OptimizerList
 from trainlib.step.nonfinite import NonFiniteGuard
 from trainlib.step.output import StepOutput, Update
-from trainlib.step.protocol import StepInput
+from trainlib.step.protocol import Read
 from trainlib.utils.torch_compat import profiled
 
 
@@ -58,7 +58,7 @@ class EagerStep:
         self._is_sum = parts.caller.estimator._sums_loss()
         self._may_share_parameters = len(parts.optimizers) > 1
 
-    def run(self, read: Callable[[], StepInput | None], max_steps: int) -> Iterator[StepOutput]:
+    def run(self, read: Read, max_steps: int) -> Iterator[StepOutput]:
         for _ in range(max_steps):
             if (step_input := read()) is None:
                 return

@@ -13,8 +13,7 @@ from trainlib.model.batch_weighing import MicroBatch
 from trainlib.model.losses import Recorded
 from trainlib.optim.optimizers import NamedOptimizer
 from trainlib.utils.devices import together
-
-"""The names and values that one call of `loss` has passed to `Estimator.record`."""
+from trainlib.utils.tree import map_tensors
 
 
 class Update:
@@ -79,6 +78,13 @@ class StepOutput:
                 name = "loss" if index is None else update.optimizer.loss_name
                 update.losses.append(loss / weight if is_sum else loss)
                 update.terms.append((name, weight))
+
+    def copy_tensors(self) -> None:
+        """Replace its tensors with copies, since a replay is going to overwrite them."""
+        for update in self.updates:
+            update.losses = list(map(Tensor.clone, update.losses))
+        if any(recorded for recorded, _ in self.recorded):
+            self.recorded = map_tensors(Tensor.clone, self.recorded)
 
     def add_to(self, metrics: MetricAccumulator, world_size: int) -> dict[str, float]:
         """Add what was finite to the epoch's sums. Gives the learning rates, by name."""

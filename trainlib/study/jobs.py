@@ -164,6 +164,8 @@ def _outliving_workers(dask: Any) -> Any:
     """A copy of joblib's Dask backend that goes on when a worker has died."""
 
     class Backend(type(dask)):  # type: ignore[misc]
+        """Shares the state of the backend that the user has chosen."""
+
         def __init__(self) -> None:
             self.__dict__ = dict(vars(dask))
 

@@ -54,7 +54,7 @@ class TrainerArguments(TypedDict, total=False):
     chkpt_dir: Location | None
     tblog_dir: Location | None
     precision: Literal["fp32", "bf16", "bf16-true", "fp16"]
-    compile: bool
+    compile: bool | Literal["auto"]
     channels_last: bool
     callbacks: Iterable[Callback]
     verbose: bool

@@ -35,7 +35,12 @@ class CallbackList:
         in_order = [*reporters, *callbacks]
         self._train_start = bound("on_train_start", in_order)
         self._gradients = bound("on_gradients", in_order)
-        self._step_end = bound("on_step_end", in_order)
+        glancing = [each for each in reporters if hasattr(each, "wants_step")]
+        self._glancing: list[Any] = glancing  # They only look at a step, and only now and then.
+        self._trainer = trainer
+        self._step_end = bound(
+            "on_step_end", [*(r for r in reporters if r not in glancing), *callbacks]
+        )
         self.has_step_hooks = bool(self._step_end or self._gradients)
         self._step_log = bound("on_step_log", in_order)
         self.wants_step_log = any(comm.all_gather(bool(self._step_log)))  # All ranks make a point.
@@ -55,6 +60,9 @@ class CallbackList:
             hook()
 
     def on_step_end(self, output: StepOutput) -> None:
+        for reporter in self._glancing:
+            if reporter.wants_step():
+                reporter.on_step_end(self._trainer, output.values())
         if self._step_end:
             values = output.values()
             for hook in self._step_end:

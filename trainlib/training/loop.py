@@ -7,6 +7,7 @@ from typing import NamedTuple
 from trainlib.checkpoint.schema import Row
 from trainlib.distributed.strategy import Strategy
 from trainlib.metrics.nesting import link_inner
+from trainlib.model.batch_weighing import MicroBatch
 from trainlib.model.batches import BatchPreparer
 from trainlib.step.output import StepOutput
 from trainlib.step.protocol import Step, StepInput
@@ -96,14 +97,14 @@ class Loop(NamedTuple):
             counts.append(limits.steps_per_epoch - state.progress.epoch_steps)
         return max(1, min(counts, default=sys.maxsize))
 
-    def _begin_step(self) -> StepInput | None:
+    def _begin_step(self, reused: MicroBatch | None = None) -> StepInput | None:
         """Read the next step's data. None at the end of the epoch's steps, or of a pass."""
         state, progress = self.state, self.state.progress
         if progress.phase is _STEPS_DONE:
             return None
         state.flags.train_unfrozen()
         state.step_started = perf_counter()
-        if (step_input := self._read()) is None:
+        if (step_input := self._read(reused)) is None:
             state.step_started = None
             if progress.phase is Phase.TRAINING and state.limits.steps_per_epoch is None:
                 self._end_steps(is_complete=True)  # Only now has the data said that it has ended.
@@ -117,7 +118,9 @@ class Loop(NamedTuple):
         return step_input
 
     @profiled("trainlib.data")
-    def _read(self) -> StepInput | None:
+    def _read(self, reused: MicroBatch | None) -> StepInput | None:
+        if reused is not None and self.prepare.refill(reused, self.state.loader):
+            return [reused], reused.weight
         batches = self.state.loader.read_step()
         return None if batches is None else self.prepare.for_step(batches)
 

@@ -12,6 +12,7 @@ from trainlib.model.batches import BatchPreparer, bind_trainer
 from trainlib.model.losses import EstimatorCaller
 from trainlib.model.runner import ModelRunner
 from trainlib.options import Options
+from trainlib.step.captured import CapturedStep, Outlook, can_capture
 from trainlib.step.closure import ClosureStep
 from trainlib.step.compiled import CompiledStep
 from trainlib.step.compiler import Compiler
@@ -58,6 +59,7 @@ class Run:
     Attributes:
         trainer: What the user's callbacks and batch map are given.
         compiler: It may be replaced before `fit`, by one that already has its graphs.
+        may_capture: Whether steps that are not compiled may be replayed.
         stop: Set for as long as `fit` runs.
         state: The one that `fit` has trained, if it had anything to do.
     """
@@ -72,6 +74,7 @@ class Run:
         compiler: Compiler | None,
     ) -> None:
         self.trainer, self.runner, self.compiler = trainer, runner, compiler
+        self.may_capture = False
         self.stop: StopRequest | None = None
         self.state: TrainState | None = None
         self._sessions, self._callbacks, self._reporters = sessions, callbacks, reporters
@@ -132,13 +135,18 @@ class Run:
         prepare.text_fields = data.train.text_fields()
         if data.features.columns:
             prepare.on_first_batch = partial(self._sessions.note_changed_fields, data)
-        step = self._build_step(state, data, callbacks, stop)
+        step = self._build_step(state, data, prepare, callbacks, stop)
         evaluate = EpochEvaluator(data, prepare, runner, stop, lambda: reporters.writer)
         checkpointer = session.checkpointer
         return Loop(state, runner.strategy, prepare, step, evaluate, callbacks, checkpointer, stop)
 
     def _build_step(
-        self, state: TrainState, data: DataSplits, callbacks: CallbackList, stop: StopRequest
+        self,
+        state: TrainState,
+        data: DataSplits,
+        prepare: BatchPreparer,
+        callbacks: CallbackList,
+        stop: StopRequest,
     ) -> Step:
         strategy, optimizers, guard = self.runner.strategy, state.optimizers, state.guard
         caller = EstimatorCaller(state.estimator, self.runner.precision, strategy.run_training_code)
@@ -147,12 +155,15 @@ class Run:
         parts = StepParts(caller, optimizers, reducers, guard, state.loss_scale, strategy, hooks)
         if optimizers[0].needs_closure:
             return ClosureStep(parts)
+        is_quiet = prepare.is_plain and state.is_quiet_between_steps()
+        outlook = Outlook(state.totals.total_steps, is_quiet)
         if self.compiler is None:
-            return EagerStep(parts)
+            is_captured = self.may_capture and can_capture(parts)
+            return CapturedStep(parts, outlook) if is_captured else EagerStep(parts)
         full_size = (
             min(data.train.batch_size, data.sizes()["train"] or 0) // strategy.comm.data_size
         )
-        return CompiledStep(parts, self.compiler, state.options.accumulate, full_size)
+        return CompiledStep(parts, self.compiler, state.options.accumulate, full_size, is_quiet)
 
 
 @contextmanager

@@ -276,7 +276,7 @@ class TrainState:
                 check_nesting(value, name := f"the estimator's {key}")
                 to_plain(value, name)
         for each in self.optimizers:
-            to_plain(each.optimizer.state_dict(), f"the state dict of {each.kind}")
+            to_plain(each.torch_state_dict(), f"the state dict of {each.kind}")
 
     def check_finite(self) -> None:
         """Raise for a non-finite step that the host has not looked at yet."""
@@ -315,6 +315,11 @@ class TrainState:
         return [each.suffix for each in self.optimizers]
 
     # What follows from the state.
+
+    def is_quiet_between_steps(self) -> bool:
+        """Whether the data, the schedulers and the EMA run none of the user's code after a step."""
+        has_code = self.schedulers.per_step or callable(self.options.ema_decay)
+        return self.loader.is_plain_gather and not has_code
 
     def is_evaluation_due(self) -> bool:
         is_last = self.limits.reached(self.progress) is not None

@@ -1,4 +1,4 @@
-"""Every private name of torch and torchmetrics that trainlib uses.
+"""Every private name of torch and torchmetrics that trainlib uses, but for those of replay.
 
 Each is looked up inside a function, so a torch that has lost one can still import trainlib and use
 the features that do not need it. tests/utils/test_torch_compat.py tests each function on its own.
@@ -6,11 +6,11 @@ the features that do not need it. tests/utils/test_torch_compat.py tests each fu
 
 import copy
 import gc
-import importlib
+import inspect
 import math
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from functools import wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar
@@ -64,26 +64,42 @@ def flag_non_finite_(values: Tensor, flag: Tensor, one: Tensor) -> None:
 
 # Optimizers and schedulers.
 
+_STOCK_OPTIMIZERS = (torch.optim.Adam, torch.optim.AdamW, torch.optim.SGD)
 _CPU_ONE = torch.ones((), dtype=torch.float32, device="cpu")
 
 SCHEDULER_RATE_LISTS = ("base_lrs", "max_lrs", "_last_lr")
 """The keys of a scheduler's state dict that hold one learning rate for each parameter group."""
 
 
-class AdamTensors(NamedTuple):
-    """An Adam parameter group, and the tensors of those of its parameters that have a gradient."""
+class KernelTensors(NamedTuple):
+    """A parameter group, and the tensors of those of its parameters that have a gradient.
+
+    Attributes:
+        moments: Adam's two averages, or SGD's momentum if it has any.
+    """
 
     group: Mapping[str, Any]
     parameters: tuple[Tensor, ...]
     gradients: tuple[Tensor, ...]
-    exp_avgs: tuple[Tensor, ...]
-    exp_avg_sqs: tuple[Tensor, ...]
     steps: tuple[Tensor, ...]
+    moments: Sequence[tuple[Tensor, ...]]
 
 
-def fused_adam_(tensors: AdamTensors, skip: Tensor | None) -> None:
+def fused_sgd_(tensors: KernelTensors, skip: Tensor | None) -> None:
+    """What fused SGD's `step` does for one parameter group, unless `skip` holds 1."""
+    group, parameters, gradients, _, moments = tensors
+    names = "weight_decay", "momentum", "lr", "dampening", "nesterov", "maximize"
+    settings = {name: group[name] for name in names}
+    with torch.no_grad():
+        buffers = moments[0] if moments else ()
+        torch._fused_sgd_(
+            parameters, gradients, buffers, **settings, is_first_step=False, found_inf=skip
+        )
+
+
+def fused_adam_(tensors: KernelTensors, skip: Tensor | None) -> None:
     """What fused Adam's `step` does for one parameter group, unless `skip` holds 1."""
-    group, parameters, gradients, exp_avgs, exp_avg_sqs, steps = tensors
+    group, parameters, gradients, steps, (exp_avgs, exp_avg_sqs) = tensors
     if steps[0].is_cpu:  # There, a plain 1 would be made into a tensor once for each parameter.
         torch._foreach_add_(steps, _CPU_ONE, alpha=1.0)
     else:
@@ -113,6 +129,26 @@ def fused_adam_(tensors: AdamTensors, skip: Tensor | None) -> None:
         torch._C._set_grad_enabled(was_enabled)
     if skip is not None:
         torch._foreach_sub_(steps, [skip] * len(steps))
+
+
+def new_optimizer(make: Any, parameters: Any, **settings: Any) -> Optimizer:
+    """`make(parameters, **settings)`. For Adam and SGD it spares the import of dynamo."""
+    if make not in _STOCK_OPTIMIZERS:
+        return make(parameters, **settings)  # type: ignore[no-any-return]
+    optimizer: Optimizer = make.__new__(make)
+    vars(optimizer)["add_param_group"] = method_without_dynamo(optimizer, "add_param_group")
+    make.__init__(optimizer, parameters, **settings)
+    del vars(optimizer)["add_param_group"]
+    return optimizer
+
+
+def method_without_dynamo(optimizer: Optimizer, name: str) -> Callable[..., Any]:
+    """An optimizer's method, without the wrapper that imports dynamo only to turn it off."""
+    method: Any = getattr(optimizer, name)
+    is_stock = type(optimizer) in _STOCK_OPTIMIZERS and name not in vars(optimizer)
+    if is_stock and "torch._dynamo" not in sys.modules:
+        return inspect.unwrap(method.__func__).__get__(optimizer)  # type: ignore[no-any-return]
+    return method  # type: ignore[no-any-return]
 
 
 def step_is_customised(optimizer: Optimizer) -> bool:
@@ -151,7 +187,7 @@ def set_plateau_mode(scheduler: ReduceLROnPlateau, mode: str) -> None:
 
 def backward(loss: Tensor, retain_graph: bool) -> None:
     """`loss.backward()` for a scalar. On the CPU it skips checks that cost a small model 5%."""
-    if not loss.is_cpu or torch.overrides.has_torch_function_unary(loss) or loss.is_complex():
+    if not loss.is_cpu or type(loss) is not Tensor or loss.is_complex():
         loss.backward(retain_graph=retain_graph)
         return
     engine: Any = torch.autograd.Variable._execution_engine
@@ -249,14 +285,22 @@ WRAPPER_NAMES = (
 """What DataParallel, torch.compile, FSDP, checkpointing and Fabric put into a parameter's name."""
 
 
-def import_dynamo() -> None:
-    """Do now what torch's first optimizer would, and free the frames that the import leaves.
+@contextmanager
+def dynamo_import_collected() -> Iterator[None]:
+    """A block in which an optimizer may import dynamo. It frees the frames that the import leaves.
 
     They are in a cycle, and refer to their callers' frames, and so to the caller's model.
     """
-    if "torch._dynamo" not in sys.modules:
-        importlib.import_module("torch._dynamo")
+    was_imported = "torch._dynamo" in sys.modules
+    yield
+    if not was_imported and "torch._dynamo" in sys.modules:
         gc.collect()
+
+
+def without_compiling() -> AbstractContextManager[Any]:
+    """A block in which compiled code runs eagerly. There is none if dynamo is not imported."""
+    is_imported = "torch._dynamo" in sys.modules
+    return torch.compiler.set_stance("force_eager") if is_imported else nullcontext()
 
 
 def trace(module: nn.Module, inputs: tuple[Tensor, ...]) -> Any:
@@ -293,6 +337,11 @@ def inductor(graph: Any, inputs: Sequence[Any], options: dict[str, Any]) -> Call
         graph, inputs
     )
     return compiled
+
+
+def traced_code() -> list[Any]:
+    """Inside a backend: the code of each function that dynamo has traced for the graph."""
+    return list(torch._guards.TracingContext.get().traced_code)
 
 
 def capture_errors() -> tuple[type[Exception], ...]:

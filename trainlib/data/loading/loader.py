@@ -11,6 +11,7 @@ import numpy as np
 from torch.utils.data import DataLoader
 
 from trainlib.checkpoint.schema import LoaderState
+from trainlib.data.collation.rows import StoredRows
 from trainlib.data.dataset import BatchRequest, DatasetView
 from trainlib.data.fingerprint import digest, without_objects
 from trainlib.data.loading.dataloaders import Sampling
@@ -19,7 +20,7 @@ from trainlib.data.loading.item_keys import ItemKeys
 from trainlib.data.loading.sampled import with_item_counts
 from trainlib.data.loading.workers import BatchReader, WorkerShield, dataloader_over
 from trainlib.data.order import ceil_div, epoch_order
-from trainlib.data.source import BatchContext
+from trainlib.data.source import BatchContext, Positions
 from trainlib.distributed.comm import Communicator
 from trainlib.utils.rng import fold_in, seeded
 
@@ -57,12 +58,14 @@ class Loader(ABC):
         offset: How much of the next pass has been trained on: items, or an iterable's batches.
         steps_per_pass: None if that is unknown.
         can_seek: Whether any position can be restored with no help from the data.
+        is_plain_gather: Whether reading runs none of the user's code.
     """
 
     passes = 0
     offset = 0
     steps_per_pass: int | None
     can_seek: bool
+    is_plain_gather = False
 
     @abstractmethod
     def steps_left(self) -> int | None:
@@ -79,6 +82,14 @@ class Loader(ABC):
     @abstractmethod
     def close(self) -> None:
         """End any workers."""
+
+    def stored_rows(self) -> StoredRows | None:
+        """The arrays behind the data, if each step is one gather from them."""
+        return None
+
+    def next_rows(self, stored: StoredRows) -> Positions:
+        """In place of `read_step`: the next step's rows in those arrays."""
+        raise NotImplementedError
 
     def end_epoch(self) -> None:
         """Called after an epoch's last step, before the hooks that may change the data."""
@@ -132,7 +143,12 @@ class IndexedLoader(Loader):
             )
         self.steps_per_pass = ceil_div(self._pass_size, self._step_size)
         self._reader = BatchReader(view, dataloader_kwargs)
+        self.is_plain_gather = view._is_plain_gather()
         self._steps: Iterator[StepBatches] | None = None
+        # The usual small job, whose steps need no plan.
+        is_whole = accumulate == comm.world_size == 1 and not dataloader_kwargs.get("num_workers")
+        self._is_direct = self.is_plain_gather and is_whole
+        self._order: tuple[int, Positions] | None = None  # A pass's number, and its order.
 
     def steps_left(self) -> int:
         return max(0, ceil_div(self._pass_size - self.offset, self._step_size))
@@ -141,9 +157,26 @@ class IndexedLoader(Loader):
         if self.offset >= self._pass_size:  # Resumed with a larger batch and `drop_last`.
             self._next_pass()
             return None
+        if self._is_direct:
+            positions = self._next_positions()
+            context = BatchContext(self.passes * len(self._view) + self.offset, self._shuffle_seed)
+            batch = Batch(self._view._batch_at(positions, context), len(positions))
+            return StepBatches([batch], len(positions))
         if self._steps is None:
             self._steps = self._read_from(self.passes, self.offset)
         return next(self._steps)
+
+    def _next_positions(self) -> Positions:
+        if self._order is None or self._order[0] != self.passes:
+            self._order = self.passes, epoch_order(self._view, self._shuffle_seed, self.passes)
+        return self._order[1][self.offset : min(self.offset + self._batch_size, self._pass_size)]
+
+    def stored_rows(self) -> StoredRows | None:
+        return self._view._stored_rows() if self._is_direct else None
+
+    def next_rows(self, stored: StoredRows) -> Positions:
+        positions = self._next_positions()
+        return positions if stored.chosen is None else stored.chosen[positions]
 
     def advance(self) -> bool:
         self.offset += self._step_size
@@ -157,7 +190,7 @@ class IndexedLoader(Loader):
             self.close()  # This also drops the batches that were read ahead.
 
     def close(self) -> None:
-        self._steps = None
+        self._steps = self._order = None
         self._reader.close()
 
     def _read_from(self, first_pass: int, offset: int) -> Iterator[StepBatches]:

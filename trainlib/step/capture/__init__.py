@@ -1,0 +1,1 @@
+"""Capture a step once, and replay its kernels with none of its Python."""
