@@ -19,11 +19,19 @@ from workloads import WORKLOADS
 
 from trainlib import ArrayDataset
 
-SETTINGS = {"precision": ["fp32", "bf16"], "channels_last": [False, True], "compile": [False, True]}
+SETTINGS = {
+    "precision": ["fp32", "bf16"],
+    "channels_last": [False, True],
+    "compile": ["auto", True],
+}
 
 
 def label(settings):
-    return " ".join(key if value is True else value for key, value in settings.items() if value)
+    return " ".join(
+        key if value is True else value
+        for key, value in settings.items()
+        if value not in (False, "auto")
+    )
 
 
 def compare_with_every_setting(work, rounds):

@@ -3,7 +3,7 @@
 A time is a whole run, from building the model to the last checkpoint. Contenders take turns, in
 another order each round, after one round that is not counted. A ratio is a time over the tuned
 loop's in the same round; the tables give the median, and the quartiles. The slow peers run in a
-race of their own, with fewer rounds.
+race of their own. They and the long jobs have fewer rounds.
 """
 
 import argparse
@@ -24,6 +24,7 @@ from typing import NamedTuple
 import contenders
 import numpy as np
 import torch
+from jobs import JOBS
 from shapes import SHAPES, learnt
 from workloads import WORKLOADS
 
@@ -111,7 +112,7 @@ def compare(name, arguments):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("names", nargs="*", help=f"any of {[*WORKLOADS, *SHAPES, 'import']}")
+    parser.add_argument("names", nargs="*", help=f"any of {[*WORKLOADS, *JOBS, *SHAPES, 'import']}")
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--rounds", type=int, default=21)
     parser.add_argument("--no-peers", action="store_true", help="leave out the untuned peers")
@@ -123,9 +124,11 @@ def main():
         print(f"not installed, and so left out: {', '.join(contenders.ABSENT)}")
     with tempfile.TemporaryDirectory() as scratch, contextlib.chdir(scratch):
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", scratch)  # Compile times are cold ones.
-        for name in arguments.names or [*usual, *SHAPES, "import"]:
+        for name in arguments.names or [*usual, *JOBS, *SHAPES, "import"]:
             if name in WORKLOADS:
                 compare(name, arguments)
+            elif name in JOBS:
+                race(name, *JOBS[name](arguments.device), -(-arguments.rounds // 3))
             elif name in SHAPES:
                 loop, own, check = SHAPES[name](WORKLOADS["small_mlp"](arguments.device))
                 race(name, {"tuned_loop": loop, "trainlib": own}, check, arguments.rounds)
