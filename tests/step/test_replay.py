@@ -708,6 +708,24 @@ def test_a_nan_is_skipped_or_raised_at_its_own_step(replays):
     assert all(each.isfinite().all() for each in trainer.estimator.state_dict().values())
 
 
+class Centred(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.mean = nn.Buffer(torch.zeros(8))
+
+    def forward(self, h):
+        self.mean = 0.8 * self.mean + 0.2 * h.detach().mean(0)
+        return h - self.mean
+
+
+def test_a_skipped_step_does_not_hide_that_a_buffer_is_assigned(replays, monkeypatch):
+    monkeypatch.setattr(captured, "STEPS_THAT_PAY", 0)  # So that every step is traced.
+    x, y = fields()
+    x[[48, 72]] = math.nan  # One of these steps is the second of an attempt.
+    assert_as_eager(layer(Centred), ArrayDataset({"x": x, "y": y}), on_nonfinite="skip", **IN_ORDER)
+    assert not replays
+
+
 def test_a_signal_is_acted_on_at_its_own_step(replays, monkeypatch):
     replay = captured.CapturedStep._replay
 

@@ -96,7 +96,8 @@ class CompiledStep(EagerStep):
                 None,
                 None,
             )
-            if layout and call and result and self._is_pure(call, held):
+            # A step that was not finite has put back the buffers that it assigned.
+            if layout and call and result and not output.non_finite and self._is_pure(call, held):
                 with suppress(NotCapturable):
                     direct = DirectCall(call, batch, layout, result, output.recorded[0][0])
             yield output

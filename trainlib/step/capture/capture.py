@@ -112,6 +112,8 @@ class Capture:
         try:
             with torch.enable_grad(), warnings.catch_warnings(action="ignore"):
                 yield
+            if not self.guards.hold():  # A hook, or a skipped update, has undone that so far.
+                raise NotCapturable("it changes what it reads")
         finally:
             backup.restore()
             if not self.guards.hold():
