@@ -145,11 +145,9 @@ class _Walk:
         return self._named(vars(module), self._own_names)
 
     def _parts_of_class(self, kind: type) -> Iterator[Any]:
-        if kind in _PURE_TYPES or issubclass(kind, BaseException) or issubclass(Tensor, kind):
+        if _is_pure_class(kind) or issubclass(kind, BaseException):
             return
         namespace, is_trusted = vars(kind), role_of(str(kind.__module__)) == "trusted"
-        if torch_dispatch.is_stateless_c_class(kind):
-            return
         is_in_c = type(namespace.get("__new__")) is BuiltinFunctionType
         if is_in_c or kind.__module__ == "builtins" or namespace.get("__slots__"):
             raise NotCapturable(f"it uses a {kind.__name__}")
@@ -227,5 +225,9 @@ def _owner_of_pure(function: BuiltinFunctionType) -> object:
 def _is_pure_descriptor(value: object) -> bool:
     """Whether it is a method of a pure type or of tensors, or a field of a named tuple."""
     owner = getattr(value, "__objclass__", None) if type(value).__module__ == "builtins" else None
-    is_method = owner is not None and (owner in _PURE_TYPES or issubclass(Tensor, owner))
-    return is_method or type(value).__name__ == "_tuplegetter"
+    return (owner is not None and _is_pure_class(owner)) or type(value).__name__ == "_tuplegetter"
+
+
+def _is_pure_class(kind: type) -> bool:
+    is_torchs = issubclass(Tensor, kind) or torch_dispatch.is_stateless_c_class(kind)
+    return is_torchs or kind in _PURE_TYPES
