@@ -188,7 +188,7 @@ class Checkpointer:
             return
         if policy.is_due_after_step(step):
             self._save_if_unsaved(state, may_defer=True)
-        elif policy.period is not None and policy.has_clock_within_epochs:
+        elif policy.has_clock_within_epochs:
             may_look = self._comm.world_size == 1 or step % _STEPS_BETWEEN_LOOKS == 0
             if may_look and self._has_period_passed():
                 self._save_if_unsaved(state, may_defer=True)
