@@ -14,7 +14,6 @@ from torch import nn
 
 from trainlib import (
     ArrayDataset,
-    Callback,
     Estimator,
     History,
     Monitor,
@@ -27,7 +26,7 @@ from trainlib import (
 )
 from trainlib.cli import main
 
-from kit.callbacks import hooks
+from kit.callbacks import Holder, hooks
 
 DATA = ArrayDataset({"x": torch.ones(4, 2)})
 
@@ -42,17 +41,6 @@ class Net(Estimator):
 
     def loss(self, x, extra=None):
         return self.layer(x).square().mean()
-
-
-class Keeper(Callback):
-    def __init__(self, value=None):
-        self.value = value
-
-    def state_dict(self):
-        return {"value": self.value}
-
-    def load_state_dict(self, state):
-        self.value = state["value"]
 
 
 def make(estimator=None, **settings):
@@ -90,14 +78,14 @@ def with_method(name, value):
 
 
 def later_state(value):
-    keeper = Keeper()
-    change = hooks(on_epoch_end=lambda _, row: row["epoch"] and setattr(keeper, "value", value))
-    train(make(callbacks=[keeper, change]))
+    holder = Holder()
+    change = hooks(on_epoch_end=lambda _, row: row["epoch"] and setattr(holder, "value", value))
+    train(make(callbacks=[holder, change]))
 
 
 USES = {
     "config": lambda value: make(config={"extra": value}),
-    "state": lambda value: train(make(callbacks=[Keeper(value)])),
+    "state": lambda value: train(make(callbacks=[Holder(value)])),
     "later state": later_state,
     "item": lambda value: train(make(), data=SequenceDataset([{**DATA[0], "extra": value}] * 2)),
     "batch": lambda value: train(make(), data=[{"x": torch.ones(4, 2), "extra": value}]),
@@ -144,15 +132,15 @@ def test_huge_integers_and_the_tag_of_the_format_resume():
         "tagged": [{"__trainlib__": "array"}, OrderedDict(__trainlib__=2**2048, other=b"")],
     }
     (net := Net()).modulus = 2**2048
-    train(make(net, callbacks=[Keeper(value)]))
-    train(make(net, callbacks=[keeper := Keeper()]), 2)
-    assert keeper.value == value and type(keeper.value["tagged"][1]) is OrderedDict
+    train(make(net, callbacks=[Holder(value)]))
+    train(make(net, callbacks=[holder := Holder()]), 2)
+    assert holder.value == value and type(holder.value["tagged"][1]) is OrderedDict
 
 
 @pytest.mark.parametrize("value", [{2**2048: 1}, {2**2048}, {frozenset(): 1}])
 def test_a_key_that_could_not_be_read_again_is_refused_before_training(value):
     with pytest.raises(TypeError, match="as a key or in a set"):
-        train(trainer := make(callbacks=[Keeper(value)]))
+        train(trainer := make(callbacks=[Holder(value)]))
     assert trainer.step == 0
 
 

@@ -31,6 +31,19 @@ class AtEpoch(Callback):
             self.action(trainer)
 
 
+class Holder(Callback):
+    """Has one value as its state."""
+
+    def __init__(self, value=None):
+        self.value = value
+
+    def state_dict(self):
+        return {"value": self.value}
+
+    def load_state_dict(self, state):
+        self.value = state["value"]
+
+
 class Scores(Callback):
     """Adds the column "score", with one value for each epoch from 1."""
 

@@ -11,9 +11,9 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from trainlib import Callback, CheckpointError, Monitor, SessionError, Trainer
+from trainlib import CheckpointError, Monitor, SessionError, Trainer
 
-from kit.callbacks import AtEpoch, AtStep, Crash, Scores, crash
+from kit.callbacks import AtEpoch, AtStep, Crash, Holder, Scores, crash
 from kit.files import labels, saved
 from kit.processes import in_child
 from kit.resumable_runs import (
@@ -299,17 +299,6 @@ def test_compiled_parts_are_saved_under_their_plain_keys(how):
         Net().load_state_dict(torch.load(saved()[-1] / "weights.pt"), strict=True)
         assert resume(AtStep(7)).step == 7
         assert outcome(resume(model=compiled))[2:] == after(3)[2:]
-
-
-class Holder(Callback):
-    def __init__(self, value=None):
-        self.value = value
-
-    def state_dict(self):
-        return {"value": self.value}
-
-    def load_state_dict(self, state):
-        self.value = state["value"]
 
 
 def test_a_callbacks_state_comes_back_as_it_was():
