@@ -7,10 +7,9 @@ import difflib
 import math
 import mmap
 import os
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Collection, Hashable, Mapping, Sequence
 from functools import cached_property
-from numbers import Integral
-from typing import Any, Self, TypeAlias, TypeVar, overload
+from typing import Any, Literal, Self, TypeAlias, TypeVar, overload
 
 import numpy as np
 import torch
@@ -25,6 +24,7 @@ from trainlib.data.fingerprint import digest, sample_positions
 from trainlib.data.lazy import LazyArray, is_lazy_array, lazy_or_labels
 from trainlib.data.source import BatchContext, Positions
 from trainlib.data.splitting.split import field_of
+from trainlib.data.tables.categories import Categories, renumbered
 from trainlib.data.tables.features import (
     Features,
     column_order,
@@ -32,15 +32,16 @@ from trainlib.data.tables.features import (
     spell_other_numbers,
 )
 from trainlib.data.tables.frames import (
+    ONE_COLUMN,
     as_array,
     check_fields,
-    frame_field,
     has_own_order,
     is_frame,
     series_field,
 )
+from trainlib.data.tables.matrices import read_matrix
 from trainlib.data.tables.values import as_number, check_float_cast, check_mask
-from trainlib.errors import check_names, listed
+from trainlib.errors import check_choice, check_names, listed
 from trainlib.utils.arguments import overrides
 from trainlib.utils.devices import moved
 
@@ -105,6 +106,8 @@ class ArrayDataset(BatchedDataset[I, I]):
         /,
         *,
         classes: Mapping[Any, Sequence[Any]] | None = None,
+        categorical: Sequence[str] = (),
+        missing: Literal["error", "keep"] = "error",
         **fields: str | Sequence[str],
     ) -> ArrayDataset[Any]:
         """Named fields from the columns of a pandas or polars frame, by position.
@@ -116,6 +119,11 @@ class ArrayDataset(BatchedDataset[I, I]):
         ```python
         ArrayDataset.from_frame(frame, inputs=["age", "income"], labels="churned")
         ```
+
+        Args:
+            categorical: Columns of the lists that become codes in their matrix.
+            missing: With "keep", a matrix has NaN for a missing value, and for a category that the
+                training data lacked. A field of one column, such as the labels, must be complete.
         """
         if not is_frame(frame):
             raise TypeError(
@@ -123,7 +131,18 @@ class ArrayDataset(BatchedDataset[I, I]):
             )
         check_fields(frame, fields.values())
         classes = classes or {}
-        columns = {key: Column.of_frame(frame, fields[key], classes.get(key)) for key in fields}
+        check_choice("missing", missing, ("error", "keep"))
+        coded = {categorical} if isinstance(categorical, ONE_COLUMN) else set(categorical)
+        lists = [names for names in fields.values() if not isinstance(names, ONE_COLUMN)]
+        if outside := coded.difference(*lists):
+            raise ValueError(
+                f"categorical names {listed(sorted(outside, key=str))}, which no field lists; "
+                "add such columns to a list, as in inputs=[...]"
+            )
+        columns = {
+            key: Column.of_frame(frame, names, classes.get(key), None, coded, missing == "keep")
+            for key, names in fields.items()
+        }
         # An unknown name is a typo if it is close to that of a field left to number itself.
         unlisted = [k for k, c in columns.items() if c.classes is not None and k not in classes]
         typos = [key for key in classes if difflib.get_close_matches(str(key), unlisted)]
@@ -228,17 +247,21 @@ class Column:
     Attributes:
         names: The frame's column that it was made from, or a list of such columns.
         has_order: Whether the user has chosen the order of the classes.
+        categories: Those of each of its columns, if any is categorical.
+        keeps_missing: Whether a missing value or an unseen category is NaN.
     """
 
     names: Any = None
     has_order = False
+    categories: Categories | None = None
+    keeps_missing = False
 
     def __init__(self, given: Any, label: str, is_checked: bool = False) -> None:
         self.classes: Sequence[Any] | None = None
         values = given
         if is_frame(given):
             check_fields(given, [given.columns])
-            values, _ = frame_field(given, list(given.columns))
+            values, _ = read_matrix(given, list(given.columns), (), False)
             is_checked, self.names = True, list(given.columns)
         elif hasattr(given, "to_numpy"):
             values, self.classes = series_field(given, label)
@@ -261,17 +284,28 @@ class Column:
 
     @staticmethod
     def of_frame(
-        frame: Any, names: Any, classes: Sequence[Any] | None, order: Positions | None = None
+        frame: Any,
+        names: Any,
+        classes: Sequence[Any] | None,
+        order: Positions | None = None,
+        categorical: Collection[Any] = (),
+        keeps_missing: bool = False,
     ) -> Column:
-        """From one of a frame's columns or a list of them, with its rows in `order`."""
-        values, found = frame_field(frame, names, classes)
+        """From one of a frame's columns or a list of them, with its rows in `order`.
+
+        `check_fields` must have seen the names.
+        """
+        if isinstance(names, ONE_COLUMN):
+            values, found = series_field(frame[names], f"column {names!r}", classes)
+            has_order = found is not None and (classes is not None or has_own_order(frame[names]))
+            facts = {"names": names, "classes": found, "has_order": has_order}
+        elif classes is not None:
+            raise ValueError(f"classes apply to a field of one column, not to {listed(names)}")
+        else:
+            values, categories = read_matrix(frame, names, categorical, keeps_missing)
+            facts = {"names": list(names), "categories": categories, "keeps_missing": keeps_missing}
         column = Column(values if order is None else values[order], repr(names), is_checked=True)
-        column.classes = found
-        column.has_order = found is not None and (
-            classes is not None or has_own_order(frame[names])
-        )
-        column.names = names if isinstance(names, str | Integral) else list(names)
-        return column
+        return column._with(**facts)
 
     def __len__(self) -> int:
         return len(self.values)
@@ -358,6 +392,7 @@ class Column:
 
         Only what came from a frame or from text has names, so no memory map is copied.
         """
+        column = self
         if (order := column_order(self.names, features.columns.get(key))) is not None:
             if self.values.shape[1] != len(self.names):
                 raise ValueError(
@@ -366,8 +401,25 @@ class Column:
                 )
             values = self.values
             values = values[:, order] if isinstance(values, Tensor) else values.take(order, 1)
-            return self._with(values=values, names=[self.names[at] for at in order])
-        return self._renumbered(features.classes[key]) if key in features.classes else self
+            categories = self.categories and [self.categories[at] for at in order]
+            names = [self.names[at] for at in order]
+            column = self._with(values=values, names=names, categories=categories)
+        if isinstance(self.names, list) and key in features.columns:
+            keeps_unseen = self.keeps_missing or key in features.keeps_missing
+            column = column._with_categories(features.categories.get(key), keeps_unseen)
+        return column._renumbered(features.classes[key]) if key in features.classes else column
+
+    def _with_categories(self, categories: Categories | None, keeps_unseen: bool) -> Column:
+        own, known = (each or [None] * len(self.names) for each in (self.categories, categories))
+        if own == known or len(own) != len(known):
+            return self
+        is_tensor = isinstance(self.values, Tensor)
+        values = np.array(self.values.numpy(force=True) if is_tensor else self.values)
+        for at, name in enumerate(self.names):
+            label = f"column {name!r}"
+            values[:, at] = renumbered(values[:, at], own[at], known[at], label, keeps_unseen)
+        result = torch.from_numpy(values).to(self.values.device) if is_tensor else values
+        return self._with(values=result, categories=categories)
 
     def _renumbered(self, classes: Sequence[Any]) -> Column:
         if self.classes is not None:
@@ -425,7 +477,13 @@ def features_of(columns: Mapping[Any, Column]) -> Features:
         for key, own in classes.items()
         if not columns[key].has_order and any(as_number(n) != at for at, n in enumerate(own))
     )
-    return Features(classes, names, text_fields)
+    return Features(
+        classes,
+        names,
+        text_fields,
+        categories={key: c.categories for key, c in columns.items() if c.categories},
+        keeps_missing=frozenset(key for key, c in columns.items() if c.keeps_missing),
+    )
 
 
 def _memory_map_behind(values: Any) -> Any:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -56,10 +57,18 @@ class Aligner:
                 is_resized = known.is_altered and len(old) != len(names)
                 if lacking == len(old) or is_resized:
                     del columns[key]
-        given = self(given, Features(classes, columns), "the training data")
+        wanted = known.features.columns_of({key: key for key in columns})
+        given = self(given, replace(wanted, classes=classes), "the training data")
         own = given.features() if classes or columns else own
         kept = {key: names for key, names in columns.items() if isinstance(names, list)}
-        return given, Features(own.classes | classes, own.columns | kept) if own else own
+        if not own:
+            return given, own
+        return given, Features(
+            own.classes | classes,
+            own.columns | kept,
+            categories=own.categories | wanted.categories,
+            keeps_missing=own.keeps_missing | wanted.keeps_missing,
+        )
 
     def _unread_fields(self, given: DataInput) -> list[Any]:
         """Return the fields whose values make no difference to the estimator's arguments."""

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from trainlib.data.tables.categories import Categories, united
 from trainlib.data.tables.values import as_number, spelling_key
 from trainlib.errors import listed
 
@@ -38,6 +39,8 @@ class Features:
         changed_fields: The fields that a transform or the batch map has changed on their way to
             the weights, which therefore do not take those columns as they are.
         are_windows: Whether the items are windows, whose columns are often named for their series.
+        categories: For each field that has categorical columns, those of each of its columns.
+        keeps_missing: The fields in which a missing value or an unseen category is NaN.
     """
 
     classes: dict[Any, list[Any]] = field(default_factory=dict)
@@ -46,6 +49,8 @@ class Features:
     varied_fields: frozenset[Any] = field(default=frozenset(), compare=False)
     are_windows: bool = field(default=False, compare=False)
     changed_fields: frozenset[Any] = field(default=frozenset(), compare=False)
+    categories: dict[Any, Categories] = field(default_factory=dict)
+    keeps_missing: frozenset[Any] = frozenset()
 
     def __bool__(self) -> bool:
         return bool(self.classes or self.columns)
@@ -59,12 +64,22 @@ class Features:
 
     @staticmethod
     def from_record(record: Mapping[str, Any]) -> Features:
-        return Features(dict(record.get("classes", ())), dict(record.get("columns", ())))
+        return Features(
+            dict(record.get("classes", ())),
+            dict(record.get("columns", ())),
+            categories=dict(record.get("categories", ())),
+            keeps_missing=frozenset(record.get("keeps_missing", ())),
+        )
 
     def to_record(self) -> dict[str, Any]:
         """Return lists of pairs, since JSON's keys would turn a tuple's field 0 into text."""
         by_key = {"classes": self.classes, "columns": self.columns}
-        return {key: [list(pair) for pair in each.items()] for key, each in by_key.items()}
+        record = {key: [list(pair) for pair in each.items()] for key, each in by_key.items()}
+        if self.categories:
+            record["categories"] = [list(pair) for pair in self.categories.items()]
+        if self.keeps_missing:
+            record["keeps_missing"] = sorted(self.keeps_missing, key=str)
+        return record
 
     def align(self, view: DatasetView, label: str, unread: Collection[Any] = ()) -> DatasetView:
         """Return `view` with its source's columns and classes arranged as these are, by name.
@@ -74,7 +89,7 @@ class Features:
         """
         if not self:
             return view
-        own, classes, columns = view._features(), {}, {}
+        own, classes, keys = view._features(), {}, {}
         for key in own.columns | own.classes:
             known = self._counterpart(key, own)
             if key in unread or known in unread:
@@ -82,7 +97,7 @@ class Features:
             place = f"field {key!r} of {label}"
             if key in own.columns and known in self.columns:
                 self._check_columns(known, own.columns[key], own.are_windows, place)
-                columns[key] = self.columns[known]
+                keys[key] = known
             if known in self.classes:
                 classes[key] = _with_unused_classes(self.classes[known], view, key, place)
             elif known in self.columns and key in own.text_fields:
@@ -90,7 +105,15 @@ class Features:
                     f"{place} holds the classes {listed(own.classes[key])}, where the training "
                     "data held numbers; convert it to those numbers"
                 )
-        return view._with_features(Features(classes, columns))
+        return view._with_features(replace(self.columns_of(keys), classes=classes))
+
+    def columns_of(self, keys: Mapping[Any, Any]) -> Features:
+        """Return all but the classes of some fields. `keys` maps each one's new key to its own."""
+        return Features(
+            columns={new: self.columns[key] for new, key in keys.items() if key in self.columns},
+            categories={new: self.categories[k] for new, k in keys.items() if k in self.categories},
+            keeps_missing=frozenset(new for new, key in keys.items() if key in self.keeps_missing),
+        )
 
     def _counterpart(self, key: Any, other: Features) -> Any:
         """Return the key here of the field that `other` calls `key`, or None."""
@@ -126,9 +149,12 @@ class Features:
         """Return the features of a sum: the first part's order of columns, and every class."""
         classes, varied = other.classes | self.classes, self.varied_fields | other.varied_fields
         text_fields = self.text_fields | other.text_fields
+        categories = other.categories | self.categories
         for key in self.columns.keys() & other.columns.keys():
             own, theirs = _as_list(self.columns[key]), _as_list(other.columns[key])
             places = places_by_name(own, theirs)
+            if key in categories and len(own) == len(theirs):
+                categories[key] = self._united_categories(other, key, what)
             if None not in places and len(own) == len(theirs):
                 continue
             if places.count(None) < len(own) and _has_header(own):
@@ -144,25 +170,42 @@ class Features:
             if key not in first.text_fields:
                 text_fields -= {key}
             elif len(classes[key]) > len(first.classes[key]):
-                classes[key].sort(key=lambda name: (isinstance(name, str), _plain_name(name)))
-        are_windows = self.are_windows or other.are_windows
-        return Features(classes, other.columns | self.columns, text_fields, varied, are_windows)
+                classes[key].sort(key=lambda name: (isinstance(name, str), plain_name(name)))
+        return Features(
+            classes,
+            other.columns | self.columns,
+            text_fields,
+            varied,
+            self.are_windows or other.are_windows,
+            categories=categories,
+            keeps_missing=self.keeps_missing | other.keeps_missing,
+        )
+
+    def _united_categories(self, other: Features, key: Any, what: str) -> Categories:
+        names = self.columns[key]
+        own, theirs = (each.categories.get(key) or [None] * len(names) for each in (self, other))
+        order = column_order(other.columns[key], names) or range(len(names))
+        return [
+            united(each, theirs[at], f"column {name!r} of {what}")
+            for name, each, at in zip(names, own, order, strict=True)
+        ]
 
     def shared_with(self, other: Features) -> Features:
         """Return the columns of those fields for which `other` has the same ones, in any order."""
         theirs = {key: _spellings(names) for key, names in other.columns.items()}
-        return Features(
-            {}, {k: v for k, v in self.columns.items() if _spellings(v) == theirs.get(k)}
+        shared = (
+            key for key, names in self.columns.items() if _spellings(names) == theirs.get(key)
         )
+        return self.columns_of({key: key for key in shared})
 
     def with_keys(self, keys: Mapping[Any, Any]) -> Features:
         """Return the features of the fields in `keys`, each under the new key that it maps to."""
-        return Features(
-            {keys[key]: names for key, names in self.classes.items() if key in keys},
-            {keys[key]: names for key, names in self.columns.items() if key in keys},
-            frozenset(keys[key] for key in self.text_fields if key in keys),
-            frozenset(keys[key] for key in self.varied_fields if key in keys),
-            self.are_windows,
+        return replace(
+            self.columns_of({new: key for key, new in keys.items()}),
+            classes={keys[key]: names for key, names in self.classes.items() if key in keys},
+            text_fields=frozenset(keys[key] for key in self.text_fields if key in keys),
+            varied_fields=frozenset(keys[key] for key in self.varied_fields if key in keys),
+            are_windows=self.are_windows,
         )
 
 
@@ -178,8 +221,8 @@ def places_by_name(names: Sequence[Any], among: Sequence[Any]) -> list[int | Non
     """
     if list(names) == list(among):
         return list(range(len(names)))
-    exact = {_plain_name(name): at for at, name in enumerate(among)}
-    places = [exact.get(_plain_name(name)) for name in names]
+    exact = {plain_name(name): at for at, name in enumerate(among)}
+    places = [exact.get(plain_name(name)) for name in names]
     if None not in places:
         return places
     keys, other_keys = ([spelling_key(name) for name in each] for each in (names, among))
@@ -236,13 +279,13 @@ def _has_header(names: Sequence[Any]) -> bool:
     return not all(_NO_HEADER.fullmatch(str(name)) for name in names)
 
 
-def _plain_name(name: Any) -> Any:
+def plain_name(name: Any) -> Any:
     name = name.item() if isinstance(name, np.generic) else name
     return name if isinstance(name, str | int | float) else str(name)  # Such as an interval.
 
 
 def _plain(by_field: Mapping[Any, Any]) -> dict[Any, Any]:
     return {
-        _plain_name(key): [*map(_plain_name, each)] if isinstance(each, list) else _plain_name(each)
+        plain_name(key): [*map(plain_name, each)] if isinstance(each, list) else plain_name(each)
         for key, each in by_field.items()
     }

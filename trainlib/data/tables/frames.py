@@ -24,8 +24,8 @@ from trainlib.data.tables.values import (
 )
 from trainlib.errors import listed, nearest
 
-_TIMES = (datetime.date, datetime.time, datetime.timedelta)
-_ONE_COLUMN = (str, int, np.integer)
+TIMES = (datetime.date, datetime.time, datetime.timedelta)
+ONE_COLUMN = (str, int, np.integer)
 
 
 def is_frame(data: object) -> bool:
@@ -46,15 +46,15 @@ def column_values(column: Any, label: str) -> NDArray[Any]:
     if isinstance(column, Tensor):
         return (column.double() if column.is_floating_point() else column).numpy(force=True)
     if hasattr(column, "isna"):
-        _refuse_rows(np.asarray(column.isna()), label, "missing")
+        refuse_rows(np.asarray(column.isna()), label, "missing")
     elif hasattr(column, "is_null"):
-        _refuse_rows(column.is_null().to_numpy(), label, "missing")
+        refuse_rows(column.is_null().to_numpy(), label, "missing")
     check_mask(column, label)
     values = as_array(column)
     if values.dtype == object and values.size:
         values = _objects_to_numbers(values, label)
     if values.dtype.kind == "f":
-        _refuse_rows(~np.isfinite(values), label, "NaN or infinite")
+        refuse_rows(~np.isfinite(values), label, "NaN or infinite")
     return values
 
 
@@ -63,7 +63,7 @@ def _objects_to_numbers(values: NDArray[Any], label: str) -> NDArray[Any]:
     kinds = set(map(type, values.flat))
     if kinds == {str}:
         return values
-    _refuse_rows(np.vectorize(_is_missing, otypes=[bool])(values), label, "missing")
+    refuse_rows(np.vectorize(is_missing, otypes=[bool])(values), label, "missing")
     if not all(issubclass(kind, Number | np.bool_ | np.ndarray | list) for kind in kinds):
         return values
     try:
@@ -76,17 +76,18 @@ def _objects_to_numbers(values: NDArray[Any], label: str) -> NDArray[Any]:
     return values.astype(float) if values.dtype.hasobject else values
 
 
-def _is_missing(value: Any) -> bool:
+def is_missing(value: Any) -> bool:
     if isinstance(value, float | np.floating):
         return math.isnan(value)
     return value is None or type(value).__name__ in ("NAType", "NaTType")
 
 
-def _refuse_rows(bad: NDArray[Any], label: str, what: str) -> None:
+def refuse_rows(bad: NDArray[Any], label: str, what: str, may_keep: bool = False) -> None:
     if bad.any():
+        other_way = ', or train with ArrayDataset.from_frame(..., missing="keep")' * may_keep
         raise ValueError(
             f"{label} has {int(bad.sum())} {what} values, the first at position "
-            f"{np.argwhere(bad)[0][0]}; fill them in or drop those rows"
+            f"{np.argwhere(bad)[0][0]}; fill them in or drop those rows{other_way}"
         )
 
 
@@ -139,30 +140,13 @@ def _encode(items: list[Any], names: Sequence[Any], label: str) -> NDArray[np.in
     return np.fromiter(map(code_of.__getitem__, items), np.int64, len(items))
 
 
-def frame_field(
-    frame: Any, columns: Any, classes: Sequence[Any] | None = None
-) -> tuple[NDArray[Any], Sequence[Any] | None]:
-    """One field of a dataset, and its classes if it has any.
-
-    A list of columns gives a float matrix. One column gives a vector: of class numbers if it is
-    text, boolean or categorical. `check_fields` must have seen the names.
-    """
-    if not isinstance(columns, _ONE_COLUMN):
-        if classes is not None:
-            raise ValueError(f"classes apply to a field of one column, not to {listed(columns)}")
-        if len(columns) == 0:
-            raise ValueError("a field needs at least one column")
-        return np.column_stack([_numeric_column(frame, name) for name in columns]), None
-    return series_field(frame[columns], f"column {columns!r}", classes)
-
-
 def series_field(
     series: Any, label: str, classes: Sequence[Any] | None = None
 ) -> tuple[NDArray[Any], Sequence[Any] | None]:
     """One column as numbers, and its classes if it is text, boolean or categorical."""
     values = column_values(series, label)
     first = next(iter(values.flat), None)
-    if values.dtype.kind in "mM" or isinstance(first, _TIMES):
+    if values.dtype.kind in "mM" or isinstance(first, TIMES):
         raise TypeError(f"{label} holds times, such as {first}; turn them into numbers first")
     if values.dtype.kind in "cV" or (values.dtype.kind in "OUST" and values.ndim > 1):
         odd = f" ({first_non_number(values)})" if values.dtype.kind in "OUST" else ""
@@ -214,7 +198,7 @@ def frame_column(frame: Any, name: Any) -> Any:
 
 def check_fields(frame: Any, fields: Iterable[Any]) -> None:
     """Check the columns of all fields at once, since to list a wide frame's takes long."""
-    lists = ([each] if isinstance(each, _ONE_COLUMN) else each for each in fields)
+    lists = ([each] if isinstance(each, ONE_COLUMN) else each for each in fields)
     _check_names(frame, (name for names in lists for name in names))
 
 
@@ -228,12 +212,22 @@ def _check_names(frame: Any, names: Iterable[Any]) -> None:
             raise ValueError(f"the frame has {counts[name]} columns named {name!r}; rename them")
 
 
-def _numeric_column(frame: Any, name: Any) -> NDArray[np.float64]:
-    values = column_values(frame[name], f"column {name!r}")
+def numeric_column(column: Any, label: str, keeps_missing: bool = False) -> NDArray[Any]:
+    """Return a column of a matrix. Where `keeps_missing`, a missing value is NaN."""
+    values = as_array(column)
+    absent = (
+        np.vectorize(is_missing, [bool])(values) if values.dtype == object else values != values
+    )
+    if not keeps_missing:
+        refuse_rows(absent, label, "missing", may_keep=True)
+    if absent.all():  # Its type is then whatever the file's reader has guessed.
+        return np.full(len(values), np.nan)
+    if absent.any():
+        values = np.where(absent, values[~absent][:1], values)
+    values = column_values(values, label)
     if values.dtype.kind not in "biuf":
         raise TypeError(
-            f"column {name!r} is not numeric ({first_non_number(values)}); "
-            "convert it, or make it a field of its own to get class numbers"
+            f"{label} is not numeric ({first_non_number(values)}); convert it, or if it holds "
+            "categories, train with from_frame(..., categorical=[...])"
         )
-    check_float_cast(values, f"column {name!r}")
-    return values.astype(np.float64)
+    return np.where(absent, np.nan, values) if absent.any() else values

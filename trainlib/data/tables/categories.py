@@ -1,0 +1,86 @@
+"""The categorical columns of a matrix: their codes, and how those of other data are renumbered."""
+
+from collections.abc import Sequence
+from decimal import Decimal
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trainlib.data.tables.values import as_number, spelling_key
+from trainlib.errors import listed
+
+Categories: TypeAlias = list[list[Any] | None]
+"""For each column of a matrix, the category of each code. None for a column of quantities."""
+
+
+def renumbered(
+    codes: NDArray[Any],
+    own: Sequence[Any] | None,
+    known: Sequence[Any] | None,
+    label: str,
+    keeps_unseen: bool,
+) -> NDArray[Any]:
+    """Return a column whose codes stand for the `own` categories, with codes for the `known` ones.
+
+    Without `own`, it holds the categories themselves, which are numbers.
+    """
+    if own == known:
+        return codes
+    if known is None:
+        raise ValueError(
+            f"{label} is categorical, where the training data held quantities; convert it to "
+            "numbers, and leave it out of categorical=[...]"
+        )
+    present, result = ~np.isnan(codes), codes.copy()
+    held, inverse = np.unique(codes[present], return_inverse=True)
+    names = held.tolist() if own is None else [own[int(code)] for code in held]
+    places = places_among(names, known, label)
+    if None in places and not keeps_unseen:
+        unseen = [name for name, at in zip(names, places, strict=True) if at is None]
+        raise ValueError(
+            f"{label} holds {listed(unseen)}, not among the training data's categories "
+            f'{listed(known)}; drop those rows, or train with from_frame(..., missing="keep")'
+        )
+    result[present] = np.array(places, float)[inverse]
+    return result
+
+
+def places_among(names: Sequence[Any], known: Sequence[Any], label: str) -> list[int | None]:
+    """Return the place of each name among the `known` ones, or None where it is absent.
+
+    Letter case, spaces and the way that a number is written make no other category.
+    """
+    exact = {name: at for at, name in enumerate(known)}
+    if all(name in exact for name in names):
+        return [exact[name] for name in names]
+    spellings: dict[Any, list[Any]] = {}
+    for name in known:
+        spellings.setdefault(_meaning(name), []).append(name)
+    places: list[int | None] = []
+    for name in names:
+        matches = [name] if name in exact else spellings.get(_meaning(name), [])
+        if len(matches) > 1:
+            raise ValueError(
+                f"{label} holds {name!r}, which may be any of the categories {listed(matches)}; "
+                "spell it as one of them"
+            )
+        places.append(exact[matches[0]] if matches else None)
+    return places
+
+
+def united(own: list[Any] | None, other: list[Any] | None, label: str) -> list[Any] | None:
+    """Return the categories of a column that two datasets share: the first's, and then the rest."""
+    if own is None and other is None:
+        return None
+    if own is None or other is None:
+        raise ValueError(f"{label} is categorical in only some; list it in categorical= for all")
+    places = places_among(other, own, label)
+    return [*own, *(name for name, at in zip(other, places, strict=True) if at is None)]
+
+
+def _meaning(name: Any) -> Any:
+    # A reader gives 7, 7.0 or "07", and True or "TRUE", as the column's other cells decide.
+    text = spelling_key(name).replace(" ", "")
+    text = {"false": "0", "true": "1"}.get(text, text)
+    return text if as_number(text) is None else Decimal(text)
