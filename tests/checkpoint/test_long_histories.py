@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from trainlib import ArrayDataset, Callback, Session, Supervised, Trainer
+from trainlib import ArrayDataset, Callback, CheckpointError, Session, Supervised, Trainer
 from trainlib.cli import main
 
 from kit.buckets import Bucket, serving
@@ -98,13 +98,13 @@ def test_a_lost_part_is_reported_and_made_again(harm, unbroken, caplog):
     assert main(["verify"]) == 0
 
 
-def test_a_checkpoint_that_is_copied_alone_trains_on(unbroken, caplog):
+def test_a_checkpoint_that_is_copied_without_its_rows_is_refused_until_they_follow(unbroken):
     checkpoint = max(FIXTURE.glob("0*"))
     shutil.copytree(checkpoint, Path("chkpt/run", checkpoint.name))
-    history = run(105).history
-    assert "they now have no scores" in caplog.text
-    assert history["step"] == [row["step"] for row in unbroken]
-    assert untimed(history[100:]) == [pytest.approx(row) for row in unbroken[100:]]
+    with pytest.raises(CheckpointError, match="history.jsonl lacks the first 100 rows"):
+        run(105)
+    shutil.copytree(FIXTURE / "history-parts", "chkpt/run/history-parts")
+    assert untimed(run(105).history) == [pytest.approx(row) for row in unbroken]
 
 
 @pytest.mark.usefixtures("stored")

@@ -3,6 +3,7 @@
 import os
 import random
 import signal
+import subprocess
 import threading
 import time
 from contextlib import chdir
@@ -16,7 +17,9 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from trainlib.distributed import watchdog
+from trainlib.callbacks.tensorboard import TensorBoard
+from trainlib.checkpoint.writer import SessionWriter
+from trainlib.distributed import groups, watchdog
 
 from kit.callbacks import AtStep
 from kit.compare import assert_same
@@ -102,6 +105,23 @@ def test_a_save_may_outlast_the_groups_timeout(slow, sharded, background):
     assert_same(launch(2, slow_to_save, slow, sharded, background), unbroken(sharded), 0)
 
 
+def slow_to_close(owner, method):
+    """The main rank takes long over its last writes, as it does when it uploads to a bucket."""
+    with_a_timeout(2)
+    original, pauses = getattr(owner, method), iter([3.0] if rank() == 0 else [])
+    setattr(owner, method, lambda *a: (time.sleep(next(pauses, 0)), original(*a))[1])
+    trainer = trainer_of(Noisy(), chkpt_dir="chkpt", tblog_dir="tblog")
+    trainer.train(items(16), max_epochs=1)
+    return trainer.epoch
+
+
+@pytest.mark.parametrize(
+    ("owner", "method"), [(SessionWriter, "close"), (TensorBoard, "on_train_end")]
+)
+def test_the_last_upload_may_outlast_the_groups_timeout(owner, method):
+    assert launch(2, slow_to_close, owner, method) == [1, 1]
+
+
 def freezing_rank_1(until):
     return AtStep(3, lambda _: rank() == 1 and wait_for(until))
 
@@ -123,7 +143,7 @@ def signalled_twice():
             time.sleep(0.5)
             os.kill(os.getpid(), signal.SIGTERM)
 
-    watchdog._ECHO_SECONDS = watchdog.SECONDS_TO_ACT = 0.1
+    watchdog.ECHO_SECONDS = watchdog.SECONDS_TO_ACT = 0.1
     dist.init_process_group("gloo")
     dist.broadcast_object_list(main := [os.getpid()])
     start = AtStep(3, lambda _: rank() == 0 and threading.Thread(target=insist).start())
@@ -133,6 +153,45 @@ def signalled_twice():
 def test_a_second_signal_ends_the_wait_for_a_frozen_rank():
     first, second = launch(2, signalled_twice, may_die=True)
     assert first in (128 + signal.SIGTERM, -signal.SIGTERM) and second == "raised"
+
+
+def signalled_once(is_frozen):
+    """Rank 1 stands still for a while, as a stopped process or in slow code of the user's."""
+
+    def stand_still():
+        if is_frozen:
+            wake = f"sleep 3; kill -CONT {os.getpid()}"
+            with subprocess.Popen(["sh", "-c", wake]):
+                os.kill(os.getpid(), signal.SIGSTOP)
+        else:
+            time.sleep(3)
+
+    def at_step(_):
+        if rank() == 1:
+            stand_still()
+        else:
+            threading.Timer(0.3, os.kill, (os.getpid(), signal.SIGTERM)).start()
+
+    watchdog.PULSE_SECONDS = 0.1
+    return ending_of(False, True, AtStep(3, at_step))
+
+
+@pytest.mark.parametrize("is_frozen", [True, False])
+def test_one_signal_ends_the_wait_for_a_frozen_rank_and_saves_with_a_busy_one(is_frozen):
+    first, second = launch(2, signalled_once, is_frozen, may_die=True)
+    saved = [path.name.partition("-")[2] for path in sorted(Path("chkpt/run").glob("0*"))]
+    if is_frozen:
+        assert (first, second, saved) == (128 + signal.SIGTERM, "raised", ["step-2"])
+    else:
+        assert first == second == -signal.SIGTERM and saved[-1] in ("step-3", "step-4")
+
+
+def test_the_wait_for_a_rank_that_never_joins_ends_at_the_stores_timeout():
+    store = dist.HashStore()
+    store.set_timeout(timedelta(seconds=0.2))
+    store.set("asks/1", "a worker of an earlier launch")
+    with pytest.raises(RuntimeError, match="process 1 has not joined"):
+        groups._agree_on_prefix(store, 0, 2)
 
 
 def killed_at_random(sharded, background, victim, moment, delay):

@@ -13,7 +13,7 @@ from pathlib import Path
 from trainlib.checkpoint.history import History, packed, unpacked
 from trainlib.checkpoint.schema import HistoryState, Row
 from trainlib.checkpoint.session import Session
-from trainlib.errors import SessionError, logger
+from trainlib.errors import CheckpointError, SessionError, logger
 from trainlib.storage.base import Storage
 from trainlib.storage.layout import HISTORY, DamagedError
 from trainlib.storage.local import sync_directory, write_durably
@@ -46,13 +46,12 @@ class HistoryParts:
         self, session: Session, entry: Mapping[str, int], rest: HistoryState
     ) -> HistoryState:
         """Return the whole history of the checkpoint that has this entry and these last rows."""
-        later = unpacked(rest)
         try:
             earlier = read_parts(session.storage.directory, entry)
             self._count, self._crc32 = entry["count"], entry["crc32"]
         except DamagedError as error:
-            earlier = _recovered(session, later[0], error)
-        return packed(History([*earlier, *later]))
+            earlier = _recovered(session, entry["count"], error)
+        return packed(History([*earlier, *unpacked(rest)]))
 
 
 def read_parts(directory: AnyPath, entry: Mapping[str, int]) -> list[Row]:
@@ -70,19 +69,20 @@ def read_parts(directory: AnyPath, entry: Mapping[str, int]) -> list[Row]:
     return rows
 
 
-def _recovered(session: Session, following: Row, error: DamagedError) -> list[Row]:
-    """Return the rows before `following` without their parts. Their loss must not end a run."""
-    count, step = int(following["epoch"]), int(following["step"])
+def _recovered(session: Session, count: int, error: DamagedError) -> list[Row]:
+    """Return the first `count` rows from history.jsonl, which repeats what the parts held."""
     try:
         rows = session.history[:count]
     except SessionError:
         rows = []
-    if [row["epoch"] for row in rows] == list(range(count)):
-        logger.warning("%s, so the first %d rows are taken from %s", error, count, HISTORY)
-        return rows
-    message = "%s, and %s lacks the first %d rows too; they now have no scores, and even steps"
-    logger.warning(message, error, HISTORY, count)
-    return [{"epoch": epoch, "step": epoch * step // count} for epoch in range(count)]
+    if [row["epoch"] for row in rows] != list(range(count)):
+        # Schedulers and callbacks read the history, so without it this would be another run.
+        raise CheckpointError(
+            f"{error}, and {HISTORY} lacks the first {count} rows of the history too. Copy either "
+            "from the session that the checkpoint came from. Its weights still open with load_model"
+        )
+    logger.warning("%s, so the first %d rows are taken from %s", error, count, HISTORY)
+    return rows
 
 
 def _part(directory: AnyPath, first_row: int) -> AnyPath:

@@ -11,9 +11,7 @@ from typing import Any, NoReturn
 
 from trainlib.data.loading.workers import STOP_SIGNALS
 from trainlib.distributed.comm import Communicator
-
-# torchrun passes on a signal that its workers have had already, from the terminal or the scheduler.
-_ECHO_SECONDS = 2.0
+from trainlib.distributed.watchdog import ECHO_SECONDS
 
 
 class StopRequest:
@@ -93,7 +91,7 @@ class StopRequest:
         self.received = number
         self._flags[1 + STOP_SIGNALS.index(number)] = 1.0
         if "TORCHELASTIC_RUN_ID" in os.environ:
-            self._ignore_until = time.monotonic() + _ECHO_SECONDS
+            self._ignore_until = time.monotonic() + ECHO_SECONDS
 
     def _restore_handlers(self) -> None:
         while self._earlier_handlers:
