@@ -101,7 +101,7 @@ def test_a_lost_part_is_reported_and_made_again(harm, unbroken, caplog):
 def test_a_checkpoint_that_is_copied_without_its_rows_is_refused_until_they_follow(unbroken):
     checkpoint = max(FIXTURE.glob("0*"))
     shutil.copytree(checkpoint, Path("chkpt/run", checkpoint.name))
-    with pytest.raises(CheckpointError, match="history.jsonl lacks the first 100 rows"):
+    with pytest.raises(CheckpointError, match="lacks the first 100 rows"):
         run(105)
     shutil.copytree(FIXTURE / "history-parts", "chkpt/run/history-parts")
     assert untimed(run(105).history) == [pytest.approx(row) for row in unbroken]
