@@ -92,7 +92,7 @@ class ShardedDataset(MultipartSource[I], BatchedDataset[I, I]):
         if self._united is None:
             if self._cache and not any(part._features() for part in self._cache.values()):
                 self._united = Features()
-            elif (first := self._cached(0)._features()).text_fields:
+            elif (first := self._cached(0)._features()).text_fields or first.categories:
                 self._read_all()
             else:
                 self._united = first
@@ -101,8 +101,16 @@ class ShardedDataset(MultipartSource[I], BatchedDataset[I, I]):
     def _with_features(self, features: Features) -> Self:
         own = self._features() if features else features
         classes = {key: features.classes.get(key, names) for key, names in own.classes.items()}
-        columns = {key: features.columns.get(key, names) for key, names in own.columns.items()}
-        if (wanted := Features(features.classes | classes, columns, own.text_fields)) == own:
+        known = features.columns_of({key: key for key in own.columns})
+        others = own.columns_of({key: key for key in own.columns if key not in known.columns})
+        wanted = Features(
+            features.classes | classes,
+            own.columns | known.columns,
+            own.text_fields,
+            categories=others.categories | known.categories,
+            keeps_missing=own.keeps_missing | known.keeps_missing,
+        )
+        if wanted == own:
             return self
         result = copy.copy(self)
         result._united, result._original = wanted, self._original or self
