@@ -1,7 +1,7 @@
 """What `Supervised` knows of torch's own losses: the shapes they want, and what they average."""
 
 from functools import partial
-from typing import Any
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 import torch.nn.functional as F
@@ -19,6 +19,17 @@ ELEMENTWISE = (
     *(nn.BCELoss, nn.BCEWithLogitsLoss, nn.SoftMarginLoss, nn.HingeEmbeddingLoss),
 )
 _OVER_CLASSES = (F.cross_entropy, F.nll_loss, nn.CrossEntropyLoss, nn.NLLLoss)
+
+Output: TypeAlias = Literal["logits", "probabilities", "values"]
+_LOSSES_OF: dict[Output, tuple[object, ...]] = {
+    # NLL takes log probabilities, whose softmax is right too.
+    "logits": (*_OVER_CLASSES, F.binary_cross_entropy_with_logits, nn.BCEWithLogitsLoss),
+    "probabilities": (F.binary_cross_entropy, nn.BCELoss),
+    "values": (
+        *(F.mse_loss, F.l1_loss, F.smooth_l1_loss, F.huber_loss),
+        *(nn.MSELoss, nn.L1Loss, nn.SmoothL1Loss, nn.HuberLoss),
+    ),
+}
 
 
 def _kind(loss_fn: object) -> object:
@@ -38,8 +49,17 @@ def is_elementwise(loss_fn: object) -> bool:
     return _kind(loss_fn) in ELEMENTWISE
 
 
+def output_for(loss_fn: object) -> Output | None:
+    """Return what the loss takes a model's output for, or None if that is not known."""
+    return next((each for each, losses in _LOSSES_OF.items() if _kind(loss_fn) in losses), None)
+
+
+def is_over_classes(loss_fn: object) -> bool:
+    return _kind(loss_fn) in _OVER_CLASSES
+
+
 def is_mean_over_classes(loss_fn: object) -> bool:
-    return _kind(loss_fn) in _OVER_CLASSES and setting(loss_fn, "reduction", "mean") == "mean"
+    return is_over_classes(loss_fn) and setting(loss_fn, "reduction", "mean") == "mean"
 
 
 def mean_denominator(loss_fn: object, labels: object) -> float | Tensor | None:
