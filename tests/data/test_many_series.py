@@ -56,7 +56,7 @@ def test_the_windows_are_those_of_a_loop_over_the_series(kind, stride):
     data = windows(frame.assign(day=changed[kind]) if kind in changed else given, stride=stride)
     past, future = [], []
     for _, rows in frame.sort_values("day").groupby("shop"):
-        for start in range(0, len(rows) - 9, stride):
+        for start in range(int(rows["price"].iloc[0]) % stride, len(rows) - 9, stride):
             past.append(rows[["sales", "price"]].to_numpy()[start : start + 7])
             future.append(rows["sales"].to_numpy()[start + 7 : start + 10])
     assert [each.tolist() for each in whole(data)] == [np.array(x).tolist() for x in (past, future)]

@@ -4,11 +4,15 @@ from __future__ import annotations
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, overload
 
 import numpy as np
+from numpy.typing import ArrayLike, NDArray
+from torch import Tensor
 from torch.utils.data import Dataset
 from typing_extensions import TypeVar
 
@@ -29,7 +33,7 @@ from trainlib.data.transforms import Transform, TransformChain, read_transformed
 from trainlib.errors import check_callable
 from trainlib.utils.rng import fold_in, seeded
 from trainlib.utils.text import printable
-from trainlib.utils.tree import map_tensors, private_copy
+from trainlib.utils.tree import map_tensors, private_copy, widened
 
 I = TypeVar("I", default=Any)
 B = TypeVar("B", default=I)
@@ -123,9 +127,11 @@ class BatchedDataset(Dataset[I], DataSource, ABC, Generic[I, B]):
             gap: Items dropped between neighbouring parts; needs `shuffle=False`.
             seed: The only source of the split's randomness.
         """
-        view = self._view()
-        splits = Splitter(view, stratify, groups, shuffle, gap, seed).split(fracs)
-        return view._select_splits(splits, seed)
+
+        def divide(view: DatasetView) -> list[list[Positions]]:
+            return [Splitter(view, stratify, groups, shuffle, gap, seed).split(fracs)]
+
+        return self._view()._divided(divide, seed)[0]
 
     def kfold(
         self,
@@ -136,12 +142,42 @@ class BatchedDataset(Dataset[I], DataSource, ABC, Generic[I, B]):
         shuffle: bool = True,
         gap: int = 0,
         seed: int = 0,
+        test_length: int | None = None,
     ) -> list[tuple[BatchedDataset[I, B], BatchedDataset[I, B]]]:
-        """`k` pairs of `(train, val)`, with the options of `split`."""
-        view = self._view()
-        folds = Splitter(view, stratify, groups, shuffle, gap, seed).folds(k)
-        pairs = (view._select_splits(fold, seed) for fold in folds)
-        return [(train, val) for train, val in pairs]
+        """`k` pairs of `(train, val)`, with the options of `split`.
+
+        Args:
+            test_length: For windows, validate on the last `k` blocks of so many times. A fold's
+                validation windows have all their targets in its block.
+        """
+
+        def divide(view: DatasetView) -> Iterable[Sequence[Positions]]:
+            return Splitter(view, stratify, groups, shuffle, gap, seed).folds(k, test_length)
+
+        return [(train, val) for train, val in self._view()._divided(divide, seed)]
+
+    def to_frame(self, outputs: Tensor | ArrayLike) -> Any:
+        """For windows from a frame, put what `predict` gave for them in a frame of that library.
+
+        It has a row for each window and time of its horizon, with the series' columns, the time
+        column, `origin` (the last time of the lookback), `prediction`, and `target` if it is known.
+        Several targets give columns such as `prediction_units`.
+
+        Args:
+            outputs: Of shape `(windows, horizon)`, with a last axis for several targets. For one
+                target, a last axis of quantiles or classes gives `prediction_0` and so on.
+        """
+        if isinstance(outputs, Tensor):
+            outputs = widened(outputs).numpy(force=True)
+        if isinstance(outputs, Mapping | tuple):
+            raise TypeError(f"outputs is a {type(outputs).__name__}; pass one tensor of it")
+        values = np.asarray(outputs)
+        if len(self) == 0 or values.shape[:1] != (len(self),):
+            raise ValueError(
+                f"outputs has the shape {values.shape}, for {len(self)} windows; call to_frame on "
+                "the very view that was given to predict"
+            )
+        return self._forecast_frame(np.arange(len(self)), values)
 
     def balance(
         self,
@@ -230,6 +266,7 @@ class DatasetView(BatchedDataset[Any, Any]):
     def __init__(self, source: DataSource, post_transform: Transform[Any] | None = None) -> None:
         self._source = source
         self._selected: Positions | None = None  # None selects every item.
+        self._selected_of_own_origins: Positions | None = None
         self._transforms: TransformChain = ()
         self._collate_fn: Callable[[Any], Any] | None = None
         self._batch_transforms: tuple[Callable[[Any], Any], ...] = ()
@@ -310,7 +347,24 @@ class DatasetView(BatchedDataset[Any, Any]):
         return view
 
     def _select(self, positions: Positions) -> DatasetView:
-        return self._with(selected=self._in_source(positions))
+        return self._with(selected=self._in_source(positions), selected_of_own_origins=None)
+
+    def _divided(
+        self, divide: Callable[[DatasetView], Iterable[Sequence[Positions]]], seed: int
+    ) -> list[tuple[DatasetView, ...]]:
+        """The views of each split that `divide` gives. They also know an older session's parts."""
+        results = [self._select_splits(splits, seed) for splits in divide(self)]
+        if (older := self._with_own_origins()) is not self:
+            with suppress(ValueError):  # Then no session was trained on those parts.
+                for view, split in zip(chain(*results), chain(*divide(older)), strict=True):
+                    view._selected_of_own_origins = older._in_source(split)
+        return results
+
+    def _with_own_origins(self) -> DatasetView:
+        if self._selected is not None and self._selected_of_own_origins is None:
+            return self
+        view = self._with_source(self._source._with_own_origins())
+        return self if view is self else view._with(selected=self._selected_of_own_origins)
 
     def _splitter(self, how: Mapping[str, Any], legacy_split: bool) -> Splitter:
         """`how` holds keywords of `split`. `legacy_split` cuts the data as release 0.1.0 did."""
@@ -397,6 +451,9 @@ class DatasetView(BatchedDataset[Any, Any]):
     def _origin_ids(self, roots: Roots) -> Positions:
         ids = self._source._origin_ids(roots)
         return ids if self._selected is None else ids[self._selected]
+
+    def _forecast_frame(self, positions: Positions, outputs: NDArray[Any]) -> Any:
+        return self._source._forecast_frame(self._in_source(positions), outputs)
 
     def _shard_layout(self) -> ShardLayout | None:
         layout = self._source._shard_layout()

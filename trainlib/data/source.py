@@ -20,6 +20,7 @@ from trainlib.data.collation.collate import collate
 from trainlib.data.collation.rows import StoredRows, can_stack, stack_rows
 from trainlib.data.fingerprint import digest, sample_positions
 from trainlib.data.tables.features import Features
+from trainlib.data.tables.frame_library import library_of, take_rows
 from trainlib.data.tables.frames import column_values
 from trainlib.utils.rng import seeded
 from trainlib.utils.tree import join, map_tensors
@@ -188,6 +189,14 @@ class DataSource(ABC):
     def _target_times(self) -> TargetTimes | None:
         """None unless the items are windows that know their times."""
         return None
+
+    def _with_own_origins(self) -> DataSource:
+        """These windows as releases cut them before series shared their origins, or `self`."""
+        return self
+
+    def _forecast_frame(self, positions: Positions, outputs: NDArray[Any]) -> Any:
+        """A frame of these windows' series and times, with `outputs` as their predictions."""
+        raise TypeError("to_frame needs windows from WindowDataset.from_frame, or a view of them")
 
     def _shard_layout(self) -> ShardLayout | None:
         return None
@@ -374,6 +383,18 @@ class ConcatSource(MultipartSource[Any]):
 
     def _origin_ids(self, roots: Roots) -> Positions:
         return np.concatenate([part._origin_ids(roots) for part in self._parts])
+
+    def _with_own_origins(self) -> ConcatSource:
+        return self._with_parts([part._with_own_origins() for part in self._parts])
+
+    def _forecast_frame(self, positions: Positions, outputs: NDArray[Any]) -> Any:
+        frames, windows = [], []
+        for number, entries in self._group_by_part(positions):
+            in_part = positions[entries] - self._starts[number]
+            frames.append(self._part(number)._forecast_frame(in_part, outputs[entries]))
+            windows.append(np.repeat(entries, len(frames[-1]) // len(entries)))
+        order = np.argsort(np.concatenate(windows), kind="stable")
+        return take_rows(library_of(frames[0]).concat(frames), order)
 
     def _shard_layout(self) -> ShardLayout | None:
         shard_of_item = np.full(len(self), -1, np.int32)

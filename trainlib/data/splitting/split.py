@@ -67,7 +67,9 @@ class Splitter:
         if self._has_windows and (stratify is not None or groups is not None):
             raise ValueError("windows overlap and are split in time; drop stratify and groups")
         is_timed = any(root.source._target_times() is not None for root in self._roots)
-        self._by_time = TimeSplitter(roots, self._origin_ids, gap) if is_timed else None
+        self._by_time = (
+            TimeSplitter.by_times(self._roots, self._origin_ids, gap) if is_timed else None
+        )
         if gap and not self._has_windows and (shuffle or stratify is not None):
             raise ValueError(f"gap={gap} needs a split in order: shuffle=False and no stratify")
         self._strata = None if stratify is None else encode_key(source, stratify, "stratify")
@@ -127,9 +129,17 @@ class Splitter:
         parts = self._partition(fractions, self._gap)
         return [self._positions(parts == part) for part in range(len(fractions))]
 
-    def folds(self, k: int) -> Iterator[tuple[Positions, Positions]]:
+    def folds(
+        self, k: int, test_length: int | None = None
+    ) -> Iterator[tuple[Positions, Positions]]:
         """The training and validation positions of each fold."""
-        check_fold_limit(check_count("k", k, 2))
+        check_fold_limit(check_count("k", k, 2 if test_length is None else 1))
+        if test_length is not None:
+            by_time = self._by_time or TimeSplitter.by_rows(
+                self._roots, self._origin_ids, self._gap
+            )
+            yield from by_time.last_blocks(k, check_count("test_length", test_length))
+            return
         if self._by_time is not None:
             yield from self._by_time.folds(k)
             return

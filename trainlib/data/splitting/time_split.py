@@ -2,10 +2,11 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
+from typing import Self
 
 import numpy as np
 
-from trainlib.data.source import Positions, Roots
+from trainlib.data.source import Positions, RootSource
 from trainlib.data.splitting.partition import Fractions
 
 
@@ -16,9 +17,18 @@ class TimeSplitter:
         first, last: For each item, the times of its first and last target, as ranks.
     """
 
-    def __init__(self, roots: Roots, origin_ids: Positions, gap: int) -> None:
-        """`gap` counts the times that lie between one part's targets and the next's."""
-        found = [root.source._target_times() for root in roots.values()]
+    def __init__(self, pairs: list[Positions], origin_ids: Positions, gap: int) -> None:
+        """`pairs` has those two rows for each root source.
+
+        `gap` counts the times that lie between one part's targets and the next's.
+        """
+        self.first, self.last = np.concatenate(pairs, axis=1)[:, origin_ids]
+        self._gap = gap
+
+    @classmethod
+    def by_times(cls, roots: list[RootSource], origin_ids: Positions, gap: int) -> Self:
+        """For windows from frames."""
+        found = [root.source._target_times() for root in roots]
         known = [each for each in found if each is not None]
         if len(known) < len(found):
             raise ValueError(
@@ -29,8 +39,22 @@ class TimeSplitter:
         pairs = [
             np.searchsorted(times, each.times)[np.stack([each.first, each.last])] for each in known
         ]
-        self.first, self.last = np.concatenate(pairs, axis=1)[:, origin_ids]
-        self._gap = gap
+        return cls(pairs, origin_ids, gap)
+
+    @classmethod
+    def by_rows(cls, roots: list[RootSource], origin_ids: Positions, gap: int) -> Self:
+        """For windows from arrays, whose rows are their times."""
+        pairs = []
+        for _, source in roots:
+            if (rows := source._rows_of(np.arange(len(source)))) is None:
+                raise ValueError(
+                    "test_length counts times, so it needs a WindowDataset; drop it, or for other "
+                    "data in time order pass shuffle=False"
+                )
+            # With no horizon, a window is its own target.
+            first = np.where(rows.first_target < rows.stop, rows.first_target, rows.first)
+            pairs.append(np.stack([first, rows.stop - 1]) - rows.first[0])
+        return cls(pairs, origin_ids, gap)
 
     def split(self, fractions: Fractions) -> list[Positions]:
         """A part loses the windows whose targets reach into the next."""
@@ -47,6 +71,23 @@ class TimeSplitter:
         for start, end in pairwise(bounds[1:]):
             val = np.flatnonzero((self.first >= start) & (self.first < end))
             yield self._require(self._between(-np.inf, start)), self._require(val)
+
+    def last_blocks(self, k: int, length: int) -> Iterator[tuple[Positions, Positions]]:
+        """Validate on each of the `k` blocks of `length` times that end with the last target."""
+        end = int(self.last.max()) + 1
+        for fold, start in enumerate(range(end - k * length, end, length)):
+            val = np.flatnonzero((self.first >= start) & (self.last < start + length))
+            if (train := self._between(-np.inf, start)).size == 0:
+                raise ValueError(
+                    f"{k} blocks of test_length={length} times leave no window to train on, since "
+                    f"the targets span {end - self.first.min()}; use fewer or shorter blocks"
+                )
+            if val.size == 0:
+                raise ValueError(
+                    f"block {fold} of test_length={length} times holds the whole horizon of no "
+                    "window; make it at least the horizon, and a multiple of the stride"
+                )
+            yield train, val
 
     def _bounds(self, fractions: Fractions) -> list[float]:
         """The time at which each part begins, chosen so that it has its share of the windows."""

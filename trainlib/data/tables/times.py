@@ -2,9 +2,10 @@
 
 import datetime
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache, partial
+from itertools import product
 from typing import Any
 
 import numpy as np
@@ -39,6 +40,7 @@ _DIGIT_FORMATS = {
     14: ["%Y%m%d%H%M%S"],
 }
 _YEARS = range(1800, 2200)  # Digits that begin otherwise are taken as a plain number.
+_CLOCK_FORMATS = ("", " %H:%M", " %H:%M:%S", "T%H:%M", "T%H:%M:%S", "T%H:%M:%SZ")
 
 
 def date_readings(values: NDArray[Any]) -> list[NDArray[np.datetime64]]:
@@ -82,6 +84,47 @@ def ambiguity_error(label: str, values: NDArray[Any], readings: Sequence[Any]) -
         f"{label} holds {str(values[at])!r}, which may be {one} or {other}; convert it to dates "
         "first, as pandas.to_datetime(..., format=...) does"
     )
+
+
+def spelled_like(
+    stamps: Sequence[Any], read: NDArray[Any], times: NDArray[Any], are_local: Any
+) -> list[Any] | None:
+    """Return `times` as a column would hold them whose `stamps` were `read`, or None if it cannot.
+
+    `are_local` tells, for all or for each, whether it is in the column's time zone and not in UTC.
+    """
+    last = stamps[-1]
+    if times.dtype.kind in "iuf":
+        return [str(each) if isinstance(last, str) else each for each in times.tolist()]
+    dates = times.astype(f"{times.dtype.kind}8[us]").tolist()
+    if hasattr(last, "start_time"):
+        return [type(last)(each, last.freq) for each in dates]
+    if isinstance(last, datetime.time):
+        return None
+    if zone := getattr(last, "tzinfo", None):
+        zones = [zone if each else datetime.UTC for each in np.broadcast_to(are_local, len(dates))]
+        return [_in_zone(a, b).astimezone(zone) for a, b in zip(dates, zones, strict=True)]
+    if isinstance(last, datetime.datetime | datetime.timedelta):
+        return list(dates)
+    if isinstance(last, datetime.date):
+        return [each.date() for each in dates]
+    known = list(zip(read.astype("datetime64[us]").tolist(), map(str, stamps), strict=True))
+    for form in _written_formats():
+        if all(date.strftime(form) == text.strip().removesuffix(".0") for date, text in known):
+            return [type(last)(each.strftime(form)) for each in dates]
+    return None
+
+
+def _written_formats() -> Iterator[str]:
+    yield from (form for forms in _DIGIT_FORMATS.values() for form in forms)
+    days = dict.fromkeys([*_READINGS[0], *_READINGS[1]])
+    for day, mark, month, clock in product(days, "-/. ", ("%b", "%B"), _CLOCK_FORMATS):
+        yield day.replace(" ", mark).replace("%b", month) + clock
+
+
+def _in_zone(date: datetime.datetime, zone: Any) -> Any:
+    # A zone of pytz, which pandas 2 uses, holds one offset until it is asked for a date's own.
+    return zone.localize(date) if hasattr(zone, "localize") else date.replace(tzinfo=zone)
 
 
 def _in_utc(date: Any) -> Any:

@@ -7,64 +7,155 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainlib.data.source import Positions
+from trainlib.data.tables.frame_library import take_rows
 from trainlib.data.tables.frames import column_values, factorize, frame_column
 from trainlib.data.tables.times import ambiguity_error, date_readings, first_non_date
 from trainlib.data.tables.values import check_spellings
 from trainlib.data.windows.gaps import find_gaps
 from trainlib.errors import listed, logger
 
+_MOST_CALENDARS = 8
+
 
 class Panel(NamedTuple):
     """The rows of a frame in order of series and then of time, and where its windows begin.
 
     Attributes:
+        time, series: The names of the frame's columns that say when a row is, and whose.
         order: For each of these rows, its position in the frame.
         ranks: For each of these rows, the place of its time in `times`.
         times: The distinct times of all series, in order.
+        stamps: Those times as the frame has them, in a column of its library.
         starts: For each window, its first row.
-        series: How many have a window.
+        own_starts: The same with `origins="own"`, if that gives other windows.
+        stops: For each series, the row after its last.
+        since_gap: For each series, the first row after its last gap.
+        keys: A frame with a row for each series, if there are columns to name them.
     """
 
+    time: Any
+    series: list[Any]
     order: Positions
     ranks: Positions
     times: NDArray[Any]
+    stamps: Any
     starts: Positions
-    series: int
+    own_starts: Positions | None
+    stops: Positions
+    since_gap: Positions
+    keys: Any
+    skips_gaps: bool
+
+    def series_of(self, rows: Positions) -> Positions:
+        return np.searchsorted(self.stops, rows, "right")
+
+    def names(self, series: Positions) -> list[Any]:
+        codes, names = read_series(take_rows(self.keys, series), self.series)
+        return [names[code] for code in codes.tolist()]
+
+    def whose(self, code: Any) -> str:
+        """Return the words for one series in an error."""
+        return f"the series {self.names(np.array([code]))[0]!r}" if self.series else "the frame"
 
 
-def panel_of(frame: Any, time: Any, series: Any, span: int, stride: int, gaps: str) -> Panel:
-    """Lay out the windows of a frame. `span` is the number of rows in one."""
-    times, ranks = np.unique(_times(frame, time), return_inverse=True)
-    names: Sequence[Any] = [None]
-    codes = np.zeros(len(ranks), np.int64)
-    if series is not None:
-        label = f"column {series!r}"
-        codes, names = factorize(column_values(frame_column(frame, series), label), label)
-        check_spellings(names, label)
+class Cutting(NamedTuple):
+    """How windows are cut from each series. These are arguments of `from_frame`."""
+
+    lookback: int
+    horizon: int
+    stride: int
+    gaps: str
+    origins: str
+
+
+def panel_of(frame: Any, time: Any, series: list[Any], how: Cutting) -> Panel:
+    """Lay out the windows of a frame."""
+    column, span = frame_column(frame, time), how.lookback + how.horizon
+    times, firsts, ranks = np.unique(read_times(column, time), True, True)
+    codes, names = read_series(frame, series)
     order = np.lexsort((ranks, codes))
     codes, ranks = codes[order], ranks[order].astype(np.int64)
     if (repeats := np.flatnonzero((np.diff(codes) == 0) & (np.diff(ranks) == 0))).size:
-        whose = "the frame" if series is None else f"the series {names[codes[repeats[0]]]!r}"
+        whose = f"the series {names[codes[repeats[0]]]!r}" if series else "the frame"
         raise ValueError(
             f"{whose} has several rows at the time {times[ranks[repeats[0]]]}; keep one of them, "
             "or name the column that tells them apart with series="
         )
     lengths = np.bincount(codes, minlength=len(names))
     _report_short(names, lengths, span)
-    place = np.arange(len(codes)) - (np.cumsum(lengths) - lengths)[codes]
-    starts = np.flatnonzero((place % stride == 0) & (place + span <= lengths[codes]))
-    if gaps == "skip":
-        is_gap = find_gaps(times, ranks, codes)
-        starts = _without_gaps(starts, span, is_gap, times[ranks], time)
-    return Panel(order, ranks, times, starts, len(np.unique(codes[starts])))
+    stops, skips_gaps = np.cumsum(lengths), how.gaps == "skip"
+    is_gap = find_gaps(times, ranks, codes) if skips_gaps else np.zeros(len(codes) - 1, bool)
+    since_gap = stops - lengths
+    np.maximum.at(since_gap, codes[1:][is_gap], np.flatnonzero(is_gap) + 1)
+
+    place = np.arange(len(codes)) - (stops - lengths)[codes]
+    possible = np.flatnonzero(place + span <= lengths[codes])
+    starts = own_starts = possible[place[possible] % how.stride == 0]
+    if how.origins == "shared" and how.stride > 1:
+        clock = _shared_clock(ranks, codes, place, lengths[codes] >= span)
+        before_origin = how.lookback - 1
+        starts = possible[(clock[possible + before_origin] - before_origin) % how.stride == 0]
+    starts = _without_gaps(starts, span, is_gap, times[ranks], time)
+    own_starts = own_starts[_crosses_no_gap(own_starts, span, is_gap)]
+    return Panel(
+        time=time,
+        series=series,
+        order=order,
+        ranks=ranks,
+        times=times,
+        stamps=take_rows(column, firsts),
+        starts=starts,
+        own_starts=None if np.array_equal(starts, own_starts) else own_starts,
+        stops=stops,
+        since_gap=since_gap,
+        keys=take_rows(frame[series], order[stops - 1]) if series else None,
+        skips_gaps=skips_gaps,
+    )
+
+
+def read_series(frame: Any, columns: list[Any]) -> tuple[Positions, Sequence[Any]]:
+    """Return the number of each row's series, and their names: tuples, for several columns."""
+    codes = np.zeros(len(frame), np.int64)
+    names: list[tuple[Any, ...]] = [()]
+    for name in columns:
+        label = f"column {name!r}"
+        own, values = factorize(column_values(frame_column(frame, name), label), label)
+        check_spellings(values, label)
+        codes, pairs = factorize(codes * len(values) + own, label)
+        names = [(*names[pair // len(values)], values[pair % len(values)]) for pair in pairs]
+    return codes, [each[0] for each in names] if len(columns) == 1 else names
+
+
+def _shared_clock(
+    ranks: Positions, codes: Positions, place: Positions, is_used: NDArray[np.bool_]
+) -> Positions:
+    """Return each row's count of steps since the first time of the series with its calendar.
+
+    Series keep one calendar if most of their steps are those of all their times together. Any other
+    series counts its own rows, as `place` does.
+    """
+    clock, rows = place.copy(), np.flatnonzero(is_used)
+    for _ in range(_MOST_CALENDARS):
+        own = codes[rows]
+        is_next = np.diff(factorize(ranks[rows], "times")[0], prepend=0) == 1
+        keeps_it = (2 * np.bincount(own, is_next & (place[rows] > 0)) >= np.bincount(own))[own]
+        clock[rows[keeps_it]] = factorize(ranks[rows[keeps_it]], "times")[0]
+        if keeps_it.all() or not keeps_it.any():
+            break
+        rows = rows[~keeps_it]
+    return clock
+
+
+def _crosses_no_gap(starts: Positions, span: int, is_gap: NDArray[np.bool_]) -> NDArray[np.bool_]:
+    gaps_before = np.concatenate([[0], np.cumsum(is_gap)])
+    return np.asarray(gaps_before[starts + span - 1] == gaps_before[starts])
 
 
 def _without_gaps(
     starts: Positions, span: int, is_gap: NDArray[np.bool_], times: NDArray[Any], column: Any
 ) -> Positions:
     """Return the `starts` of those windows that cross no gap. `times` are those of the rows."""
-    gaps_before = np.concatenate([[0], np.cumsum(is_gap)])
-    kept: Positions = starts[gaps_before[starts + span - 1] == gaps_before[starts]]
+    kept: Positions = starts[_crosses_no_gap(starts, span, is_gap)]
     if len(kept) == len(starts):
         return kept
     at = int(is_gap.argmax())
@@ -93,10 +184,10 @@ def _report_short(names: Sequence[Any], lengths: Positions, span: int) -> None:
         )
 
 
-def _times(frame: Any, name: Any) -> NDArray[Any]:
+def read_times(column: Any, name: Any) -> NDArray[Any]:
     """Return a column as dates, durations or numbers. Text would sort by its letters."""
     label = f"column {name!r}"
-    values = column_values(frame_column(frame, name), label)
+    values = column_values(column, label)
     if len(readings := date_readings(values)) > 1:
         raise ambiguity_error(label, values, readings)
     if readings or values.dtype.kind in "iufm" or values.size == 0:
