@@ -3,6 +3,7 @@ nav:
   - Tour: index.md
   - Estimators: estimators.md
   - Datasets: datasets.md
+  - Forecasting: forecasting.md
   - Training options: training.md
   - Before a long run: checking.md
   - Folds, seeds and grids: studies.md

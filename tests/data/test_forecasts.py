@@ -105,6 +105,16 @@ def test_categories_in_a_list_keep_their_codes_in_the_future(library):
         data.future(library(plan().assign(event="strike")))
 
 
+def test_a_changed_covariate_makes_another_run():
+    def train(frame):
+        trainer = quiet(Supervised(Net(), nn.L1Loss()), chkpt_dir="chkpt")
+        trainer.train(windows(frame, **COVARIATES), max_epochs=1, resume_latest=True)
+        return trainer.session.name
+
+    changed = sales().replace({"price": {-13.0: 1.0}})
+    assert train(sales()) == train(sales()) != train(changed)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -141,6 +151,30 @@ def test_series_of_other_calendars_lose_no_windows():
         columns = {"time": "t", "series": "s", "inputs": "x", "targets": "x"}
         data = WindowDataset.from_frame(frame, **columns, lookback=1, stride=2)
         assert data.to_frame(np.zeros(len(data)))["s"].value_counts().to_dict() == counts
+
+
+DIVISIONS = {
+    "by the trainer": lambda data: (data, {}),
+    "with few batches": lambda data: (data, {"max_eval_batches": 1, "val_frac": 0.4}),
+    "split": lambda data: ((parts := data.split([0.7, 0.3]))[0], {"val_data": parts[1]}),
+    "a fold, split again": lambda data: (data.with_transform(tuple).kfold(2)[1][0], {}),
+    "a sum": lambda data: (data + data, {}),
+}
+
+
+@pytest.mark.parametrize("name", [None, "named"])
+@pytest.mark.parametrize("division", DIVISIONS)
+def test_a_session_begun_before_origins_were_shared_resumes_with_its_windows(division, name):
+    def train(steps, root, **origins):
+        torch.manual_seed(0)
+        trainer = quiet(Supervised(nn.Linear(5, 3), nn.L1Loss()), chkpt_dir=root, seed=0)
+        data, options = DIVISIONS[division](windows(sales(), stride=2, **origins))
+        options |= {"session_name": name, "resume_latest": True, "batch_size": 4}
+        trainer.train(data, max_steps=steps, **options)
+        return trainer.estimator.model.weight.tolist(), trainer.history[-1]["val/loss"]
+
+    train(5, "broken", origins="own")
+    assert train(30, "broken") == train(30, "whole", origins="own") != train(30, "new")
 
 
 # Backtests

@@ -3,9 +3,11 @@
 The data gets their columns and classes, and validation gets items that they have not trained on.
 """
 
+import copy
+import operator
 from contextlib import suppress
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -34,6 +36,13 @@ from trainlib.training.splits import (
 )
 
 
+class Variant(NamedTuple):
+    """Which rules of earlier releases choose a call's items, for a session that one has begun."""
+
+    legacy_split: bool = False
+    own_origins: bool = False
+
+
 class CallData:
     """The data that a call of `train` was given. Every rank must call its methods."""
 
@@ -51,8 +60,32 @@ class CallData:
     def _given(self) -> Division:
         return as_inputs(self._dataset, self._options)
 
-    def variants(self, known: Provenance) -> list[DataSplits]:
-        """Return the data, and for a resume also as release 0.1.0 chose it, if that may differ.
+    @cached_property
+    def _with_own_origins(self) -> "CallData | None":
+        """The same call as it was before series shared their origins, if that is another."""
+        other, given = copy.copy(self), self._given
+        inputs = [given.train, *given.eval_sets.values()]
+        train, *scored = older = [each.with_own_origins() for each in inputs]
+        if all(map(operator.is_, inputs, older)):
+            return None
+        other._given = Division(train, dict(zip(given.eval_sets, scored, strict=True)))
+        other._made, other._results = [], []
+        return other
+
+    def variants(self, known: Provenance) -> dict[Variant, DataSplits]:
+        """Return the data, and for a resume also as earlier releases chose it, if that differs."""
+        found = {Variant(bool(at)): each for at, each in enumerate(self._by_split(known))}
+        if (older := self._with_own_origins) is not None:
+            with suppress(ValueError):
+                found |= {Variant(bool(at), True): v for at, v in enumerate(older._by_split(known))}
+        return found
+
+    def variant(self, known: Provenance, which: Variant) -> DataSplits:
+        older = self._with_own_origins if which.own_origins else None
+        return (older or self).splits(known, which.legacy_split)
+
+    def _by_split(self, known: Provenance) -> list[DataSplits]:
+        """Return the data, and then as release 0.1.0 split it, if that may differ.
 
         A split that only that release would make is refused when a call trains on it anew.
         """

@@ -117,6 +117,13 @@ class DataInput(NamedTuple):
         sampling.view = view._with_source(source)
         return self._replace(data=sampling)
 
+    def with_own_origins(self) -> "DataInput":
+        """Return it with the windows of releases in which series shared no origins, or `self`."""
+        view = self.data
+        if not isinstance(view, DatasetView) or (older := view._with_own_origins()) is view:
+            return self
+        return self._replace(data=older)
+
     def limited_to(self, count: int, takes_first: bool = False) -> "DataInput":
         """Return `count` batches: a fixed random sample, or of a stream the first ones."""
         data, rng = self.data, np.random.default_rng(0)

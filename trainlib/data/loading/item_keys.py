@@ -183,8 +183,8 @@ def _row_hashes(source: DataSource) -> Keys | None:
     if isinstance(source, ArrayDataset | WindowDataset):
         is_series = isinstance(source, WindowDataset)
         own: Any = source
-        columns = [own._series, own._targets] if is_series else list(own._columns.values())
-        hashes = [_of_column(each) for each in columns]
+        columns = own._columns_by_field() if is_series else own._columns
+        hashes = [_of_column(each) for each in columns.values()]
     else:
         hashes = [_of_values(each) for each in _attribute_columns(holder_of(source), len(source))]
     if not hashes or any(each is None for each in hashes):

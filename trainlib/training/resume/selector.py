@@ -21,7 +21,7 @@ from trainlib.model.weights.module import ModuleWeights
 from trainlib.options import Options
 from trainlib.storage.layout import CHANGED_FIELDS, EMA_WEIGHTS, WEIGHTS, CheckpointName
 from trainlib.storage.paths import AnyPath, absolute
-from trainlib.training.call_data import CallData
+from trainlib.training.call_data import CallData, Variant
 from trainlib.training.checkpointer import Checkpointer
 from trainlib.training.resume.identity import Definition, Identity, option_parts
 from trainlib.training.resume.live_session import LiveSession, TrainerSettings
@@ -84,11 +84,11 @@ class SessionSelector:
             previous.checkpointer.wait()
             if state := previous.state_worth_saving():
                 previous.checkpointer.save_if_unsaved(state)  # Before its weights move on.
-        variants = [given] if isinstance(given, DataSplits) else given.variants(known)
-        inputs = variants[0].train, *variants[0].eval_sets.values()
+        variants = {Variant(): given} if isinstance(given, DataSplits) else given.variants(known)
+        inputs = variants[Variant()].train, *variants[Variant()].eval_sets.values()
         functions = [each for data in inputs for each in data.functions()]
         definition = Definition(self._runner.estimator, [batch_map, *functions])
-        session = self._session_for(options, variants, definition)
+        session = self._session_for(options, list(variants.values()), definition)
         with session.checkpointer.opened(), definition.kept(), self._provenance.changing():
             try:
                 if session is not previous:
@@ -148,7 +148,7 @@ class SessionSelector:
         session: LiveSession,
         given: CallData | DataSplits,
         known: Provenance,
-        variants: list[DataSplits],
+        variants: dict[Variant, DataSplits],
     ) -> DataSplits:
         """Return the call's data as it must be in this session, whose weights may be saved ones."""
         saved = session.unused_checkpoint
@@ -158,19 +158,19 @@ class SessionSelector:
             without_objects(each["train_fingerprint"] + each["val_fingerprint"].partition(" ")[0])
             for each in arguments
         }
-        # A second variant is the data as release 0.1.0 split it, for a session that it has begun.
-        are_seen = [without_objects("".join(each.requested[:2])) in seen for each in variants]
-        legacy_split = are_seen[1:] == [True] and (not are_seen[0] or variants[0].leak is not None)
+        # Further variants are the data as earlier releases chose it, for a session of theirs.
+        met = [k for k, v in variants.items() if without_objects("".join(v.requested[:2])) in seen]
+        chosen = next((k for k in met if k != Variant() or variants[k].leak is None), Variant())
         if saved is None or isinstance(given, DataSplits):
-            return variants[1] if legacy_split else variants[0]
+            return variants[chosen]
         if "trained_on" in saved:
             known = replace(known, trained_on=known.trained_on.loaded(saved["trained_on"]))
-        if not any(are_seen) and session.state is None:
+        if not met and session.state is None:
             directory, name = session.on_disk.chkpt_path, session.checkpointer.latest
             assert directory is not None
             features = self._comm.on_main(lambda: features_of(directory / str(name)))
             known = Provenance(features, known.trained_on)
-        return given.splits(known, legacy_split)
+        return given.variant(known, chosen)
 
     def _refuse_other_start(self, session: LiveSession) -> None:
         """A resume goes on from the newest checkpoint, and would drop an older one just loaded."""
