@@ -16,11 +16,14 @@ from trainlib.distributed.ddp import DDPStrategy
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import check_names
 from trainlib.estimator import Estimator
-from trainlib.model.aligning import Aligner, changed_fields
+from trainlib.metrics.loss_functions import Output
+from trainlib.model.aligning import Aligner
 from trainlib.model.batches import BatchPreparer
 from trainlib.model.counting import ItemCounter
 from trainlib.model.evaluate import Evaluator, evaluating
+from trainlib.model.export.example import DynamicAxes
 from trainlib.model.export.exporter import export
+from trainlib.model.export.metadata import describe
 from trainlib.model.losses import EstimatorCaller
 from trainlib.model.placement import resolve_device, weights_to_channels_last
 from trainlib.model.precision import Precision
@@ -28,6 +31,7 @@ from trainlib.model.predict.predictor import Predictor
 from trainlib.model.provenance import ProvenanceTracker
 from trainlib.options import Options, PassOptions
 from trainlib.reporting.task_progress import TaskProgress
+from trainlib.utils.rng import seeded
 from trainlib.utils.tree import private_copy
 
 BatchMap: TypeAlias = Callable[[Any], Any] | None
@@ -160,17 +164,22 @@ class ModelRunner:
             items = ItemCounter(warns=False).count({"batch": batch}, batch, None)
             return evaluator.score([Batch(batch, items or 1)], "the batch")
 
-    def export(self, file: Path, batch: Any, how: Pass) -> None:
-        """Write the file on the main rank. It names only columns that it takes as they are."""
+    def export(
+        self,
+        file: Path,
+        batch: Any,
+        how: Pass,
+        output: Output | None = None,
+        dynamic_axes: DynamicAxes | None = None,
+    ) -> None:
+        """Write the file on the main rank."""
         with how.weights(False):
-            if not self.comm.is_main:
-                return
-            unmapped = private_copy(batch)
-            kwargs = self.batch_preparer(how.batch_map).kwargs(batch)
-            features = self.provenance.features()
-            changed = features.changed_fields | changed_fields(self.estimator, unmapped, kwargs)
-            columns = {key: names for key, names in features.columns.items() if key not in changed}
-            export(self.estimator, file, kwargs, {"classes": features.classes, "columns": columns})
+            if self.comm.is_main:
+                to_kwargs = self.batch_preparer(how.batch_map).kwargs
+                with seeded(0):  # The batch map may draw random numbers, and is called many times.
+                    features, kwargs = self.provenance.features(), to_kwargs(private_copy(batch))
+                    about = describe(self.estimator, features, batch, to_kwargs, output)
+                export(self.estimator, file, kwargs, about, dynamic_axes)
 
     def _checked(
         self, data: Any, options: Mapping[str, Any], how: Pass, methods: Sequence[str]

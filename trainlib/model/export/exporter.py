@@ -3,6 +3,7 @@
 import inspect
 import json
 import logging
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,20 +19,29 @@ from torch import Tensor, nn
 from trainlib.attributes.copying import copy_module
 from trainlib.errors import TrainlibError, check_choice, listed, logger, optional_import
 from trainlib.model.export.branches import ValueReads, is_in_torch, sizes_on_other_branches
+from trainlib.model.export.example import (
+    DynamicAxes,
+    Example,
+    Inputs,
+    Lengths,
+    filled,
+    named_tensors,
+    tensors_in,
+)
+from trainlib.model.export.metadata import KEYS, Metadata
 from trainlib.storage.local import retry_rename
 from trainlib.storage.owners import scratch_directory
 from trainlib.utils.arguments import arguments_of
 from trainlib.utils.rng import seeded
 from trainlib.utils.torch_compat import remove_compiled_wrappers, uncompiled_name
-from trainlib.utils.tree import children, leaves, map_tensors, to_cpu
+from trainlib.utils.tree import children, map_tensors, to_cpu
 
-Inputs = tuple[Any, ...]
 Runner = Callable[..., Any]
-Metadata = dict[str, str]
 Written = tuple[Runner, list[int]]
-"""The file as it loads, and further batch sizes at which it may be wrong."""
+"""The file as it loads, and further sizes at which it may be wrong."""
+Case = tuple[Lengths, Any]
+"""The lengths to which the example is resized, and the estimator's output for it."""
 
-_TRACED_SIZE = 3  # torch would take a size of 1 for a constant.
 _CHECKED_SIZES = (1, 2, 5)
 _LARGE_SIZE = 131  # For a trace that does not say which sizes it has assumed.
 _MOST_CHECKED_VALUES = 2**24  # In the inputs of a batch that is larger still.
@@ -40,7 +50,11 @@ _EXTRAS = {".onnx": ("onnx", "onnxscript", "onnxruntime"), ".safetensors": ("saf
 
 
 def export(
-    estimator: nn.Module, path: Path, batch: Mapping[str, Any], about: Mapping[str, object]
+    estimator: nn.Module,
+    path: Path,
+    batch: Mapping[str, Any],
+    about: Mapping[str, object],
+    dynamic_axes: DynamicAxes | None,
 ) -> None:
     """Afterwards `path` holds a checked file, or is as it was.
 
@@ -59,7 +73,7 @@ def export(
             _write_weights(estimator, draft, metadata)
         else:
             with seeded(0), torch.no_grad(), torch.autocast("cpu", enabled=False):
-                _write_program(estimator, draft, batch, metadata)
+                _write_program(estimator, draft, batch, metadata, dynamic_axes)
         # An ONNX model over 2 GB has its weights beside it, and they go first.
         for file in sorted(draft.parent.iterdir(), key=draft.__eq__):
             retry_rename(partial(os.replace, file, path.with_name(file.name)))
@@ -84,7 +98,11 @@ def _write_weights(estimator: nn.Module, path: Path, metadata: Metadata) -> None
 
 
 def _write_program(
-    estimator: nn.Module, path: Path, batch: Mapping[str, Any], metadata: Metadata
+    estimator: nn.Module,
+    path: Path,
+    batch: Mapping[str, Any],
+    metadata: Metadata,
+    dynamic_axes: DynamicAxes | None,
 ) -> None:
     with torch.compiler.set_stance("force_eager"):
         model = _copy_on_cpu(estimator)
@@ -95,34 +113,61 @@ def _write_program(
                 f"forward takes no tensor from a batch with the keys {listed(batch)}; "
                 "pass a batch that has forward's arguments"
             )
-        adapter, inputs = _adapter(model, arguments, list(given)), tuple(given.values())
-        cases = _cases(adapter, inputs)
-        is_random = _difference(_call(adapter, inputs, seed=1), cases[0][1]) is not None
+        adapter, example = _adapter(model, arguments, list(given)), Example(given, dynamic_axes)
+        cases = _cases(adapter, example)
+        is_random = _difference(_call(adapter, example.inputs, seed=1), cases[0][1]) is not None
+    metadata = {**metadata, "signature": json.dumps(_signature(example, cases))}
     try:
-        example = _resized(inputs, _TRACED_SIZE)
-        run, sizes = _WRITERS[path.suffix](adapter, example, inputs, path, metadata)
-        _refuse_unchecked(inputs, sizes)
+        run, sizes = _WRITERS[path.suffix](adapter, example, path, metadata)
+        _refuse_unchecked(example, sizes)
     except OSError:
         raise
     except Exception as error:
         reason = str(error).strip().partition("\n")[0][:300]
         raise TrainlibError(
             f"cannot export {type(estimator).__name__} to {path.suffix}: {reason}. forward must "
-            "take any batch size and not branch on tensors' values; .safetensors needs neither"
+            f"take any batch size{' and any length on dynamic_axes' * bool(example.free_axes)}, "
+            "and not branch on tensors' values; .safetensors needs neither"
         ) from error
     shapes_only = is_random and path.suffix == ".onnx"
     if shapes_only:
         logger.info("forward draws random numbers, so only the shapes of its output are checked")
     with torch.compiler.set_stance("force_eager"):
-        cases += _resized_cases(adapter, inputs, sizes)
-    _check(run, cases, shapes_only, path)
+        cases += _resized_cases(adapter, example, sizes) if sizes else []
+    _check(run, example, cases, shapes_only, path)
 
 
-def _refuse_unchecked(inputs: Inputs, sizes: list[int]) -> None:
-    per_item = sum(each.numel() for each in _tensors(inputs)) // (_batch_size(inputs) or 1)
-    for size in sizes:
-        if size > _LARGE_SIZE and size * per_item > _MOST_CHECKED_VALUES:
-            raise ValueError(f"it takes another branch at {size} items, too many to check")
+def _signature(example: Example, cases: list[Case]) -> dict[str, Any]:
+    """Describe the inputs and outputs. An axis whose length may vary has None for its length."""
+    varied = {*example.batch_axes, *example.free_axes}
+    inputs = {
+        name: {
+            "shape": [None if (name, at) in varied else n for at, n in enumerate(tensor.shape)],
+            "dtype": str(tensor.dtype).removeprefix("torch."),
+        }
+        for name, tensor in example.tensors.items()
+    }
+    outputs = []
+    for tensors in zip(*(tensors_in(output) for _, output in cases), strict=False):
+        rank = max(each.ndim for each in tensors)  # squeeze() gives one item a dimension less.
+        by_axis = zip(*(each.shape for each in tensors if each.ndim == rank), strict=True)
+        outputs.append({"shape": [each[0] if len(set(each)) == 1 else None for each in by_axis]})
+    # As a Python literal, since JSON knows neither tuples nor keys that are numbers.
+    nesting = dict(zip(example.names, example.inputs, strict=True)), cases[0][1]
+    return {
+        "inputs": inputs,
+        "outputs": outputs,
+        "nesting": repr(map_tensors(lambda _: 0, nesting)),
+    }
+
+
+def _refuse_unchecked(example: Example, sizes: list[int]) -> None:
+    for lengths in example.variations(sizes):
+        is_large = any(size > _LARGE_SIZE and size in lengths.values() for size in sizes)
+        if is_large and example.count_values(lengths) > _MOST_CHECKED_VALUES:
+            raise ValueError(
+                f"it takes another branch on {example.describe(lengths)}, too many to check"
+            )
 
 
 def _copy_on_cpu(estimator: nn.Module) -> nn.Module:
@@ -157,16 +202,12 @@ class _Untouchable:
     """Takes the place of a tensor, and fails any code that computes with it."""
 
 
-def _tensors(value: Any) -> list[Tensor]:
-    return [leaf for leaf in leaves(value) if isinstance(leaf, Tensor)]
-
-
 def _tensors_only(value: Any) -> Any:
     """The tensors in `value`, in plain dicts, lists and tuples, which every loader knows."""
     contents = children(value)
     if contents is None:
         return value
-    kept = {key: _tensors_only(child) for key, child in contents.items() if _tensors(child)}
+    kept = {key: _tensors_only(child) for key, child in contents.items() if tensors_in(child)}
     if isinstance(value, list | tuple):
         return list(kept.values()) if isinstance(value, list) else tuple(kept.values())
     return kept
@@ -176,8 +217,7 @@ def _adapter(model: nn.Module, arguments: Mapping[str, Any], names: Sequence[str
     """`model` with the parameters `names`. Arguments that are not tensors become constants."""
 
     def forward(self: Any, *inputs: Any) -> Any:
-        tensors = iter(_tensors(inputs))
-        return _tensors_only(self.model(**map_tensors(lambda _: next(tensors), arguments)))
+        return _tensors_only(self.model(**filled(arguments, tensors_in(inputs))))
 
     kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
     parameters = [inspect.Parameter(name, kind) for name in ("self", *names)]
@@ -187,73 +227,62 @@ def _adapter(model: nn.Module, arguments: Mapping[str, Any], names: Sequence[str
     return adapter
 
 
-def _batch_size(inputs: Inputs) -> int | None:
-    return next((len(tensor) for tensor in _tensors(inputs) if tensor.ndim), None)
-
-
-def _has_items(tensor: Tensor, inputs: Inputs) -> bool:
-    return tensor.ndim > 0 and len(tensor) == _batch_size(inputs)
-
-
-def _resized(inputs: Inputs, size: int) -> Inputs:
-    """New tensors throughout: one tensor passed for two inputs would be traced as one input."""
-
-    def resize(tensor: Tensor) -> Tensor:
-        if _has_items(tensor, inputs):
-            return tensor[torch.arange(size) % len(tensor)].contiguous()
-        return tensor.clone()
-
-    return tuple(map_tensors(resize, inputs))
-
-
 def _call(run: Runner, inputs: Inputs, seed: int = 0) -> Any:
     with seeded(seed):
         return run(*to_cpu(inputs))
 
 
-def _cases(adapter: nn.Module, inputs: Inputs) -> list[tuple[Inputs, Any]]:
-    """Inputs and the estimator's outputs: the batch as given, then at other sizes."""
-    if _batch_size(inputs) == 0:
-        raise ValueError("the example batch is empty; export needs at least one item")
-    cases = [(inputs, _call(adapter, inputs))]
-    if not _tensors(cases[0][1]):
+def _cases(adapter: nn.Module, example: Example) -> list[Case]:
+    """Run the estimator on the batch as given, and then at other sizes."""
+    cases: list[Case] = [({}, _call(adapter, example.inputs))]
+    if not tensors_in(cases[0][1]):
         raise ValueError(f"forward must return tensors to be exported, not {cases[0][1]!r}")
-    return cases + _resized_cases(adapter, inputs, _CHECKED_SIZES)
-
-
-def _resized_cases(
-    adapter: nn.Module, inputs: Inputs, sizes: Sequence[int]
-) -> list[tuple[Inputs, Any]]:
-    cases = []
-    for size in sizes:
-        with suppress(Exception):  # The file need not take a size that the estimator refuses.
-            resized = _resized(inputs, size)
-            cases.append((resized, _call(adapter, resized)))
+    cases += _resized_cases(adapter, example, _CHECKED_SIZES)
+    for axis in example.free_axes:
+        own = example.length(axis)
+        if all(lengths.get(axis, own) == own for lengths, _ in cases):
+            raise ValueError(
+                f"forward takes no length but {own} on axis {axis.number} of {axis.tensor!r}; "
+                "leave it out of dynamic_axes, or name every axis that must change with it"
+            )
     return cases
 
 
-def _check(run: Runner, cases: list[tuple[Inputs, Any]], shapes_only: bool, path: Path) -> None:
-    for inputs, expected in cases:
-        size = _batch_size(inputs)
+def _resized_cases(adapter: nn.Module, example: Example, sizes: Sequence[int]) -> list[Case]:
+    cases = []
+    for lengths in example.variations(sizes):
+        with suppress(Exception):  # The file need not take a size that the estimator refuses.
+            cases.append((lengths, _call(adapter, example.resized(lengths))))
+    return cases
+
+
+def _check(run: Runner, example: Example, cases: list[Case], shapes_only: bool, path: Path) -> None:
+    for lengths, expected in cases:
         try:
-            found = _call(run, inputs)
-            if size == 1:  # squeeze() drops the batch's dimension in the estimator alone.
+            found = _call(run, example.resized(lengths))
+            # squeeze() drops a dimension of 1 in the estimator alone.
+            if 1 in (example.batch_size, *lengths.values()):
                 found, expected = map_tensors(torch.squeeze, (found, expected))
             if shapes_only:
                 found, expected = map_tensors(torch.zeros_like, (found, expected))
             fault = _difference(found, expected)
         except Exception as error:
+            # torch assumes that no length inside the model is 1, and the file says so if one is.
+            if any(
+                lengths.get(axis, math.inf) < example.length(axis) for axis in example.free_axes
+            ):
+                continue
             fault = str(error).strip().rpartition("\n")[2][:300]
         if fault is not None:
             raise TrainlibError(
-                f"{path.name} was not written: on a batch of {size} it does not match the "
-                f"estimator ({fault}). Keep Python numbers and branches that depend on the batch "
-                "out of forward, or try another format"
+                f"{path.name} was not written: on {example.describe(lengths)} it does not match "
+                f"the estimator ({fault}). Keep Python numbers and branches that depend on the "
+                "batch out of forward, or try another format"
             )
 
 
 def _difference(found: Any, expected: Any) -> str | None:
-    ours, theirs = _tensors(found), _tensors(expected)
+    ours, theirs = tensors_in(found), tensors_in(expected)
     if (shapes := [tuple(x.shape) for x in ours]) != (wanted := [tuple(x.shape) for x in theirs]):
         return f"its outputs have the shapes {shapes}, not {wanted}"
     for one, other in zip(ours, theirs, strict=True):
@@ -282,77 +311,75 @@ def _quiet() -> Iterator[list[warnings.WarningMessage]]:
 
 
 def _program(
-    adapter: nn.Module, example: Inputs, given: Inputs, axis: Any = torch.export.Dim.DYNAMIC
+    adapter: nn.Module, example: Example, dim: Any = torch.export.Dim.DYNAMIC
 ) -> torch.export.ExportedProgram:
     shapes: Any = torch.export.ShapesCollection()
-    for tensor, original in zip(_tensors(example), _tensors(given), strict=True):
-        if _has_items(original, given):
-            shapes[tensor] = {0: axis}
-    return torch.export.export(adapter, example, dynamic_shapes=shapes, strict=False)
+    inputs, axes = example.traced(), example.batch_axes + example.free_axes
+    for name, tensor in zip(example.tensors, tensors_in(inputs), strict=True):
+        shapes[tensor] = {axis.number: dim for axis in axes if axis.tensor == name}
+    return torch.export.export(adapter, inputs, dynamic_shapes=shapes, strict=False)
 
 
-def _write_pt2(
-    adapter: nn.Module, example: Inputs, given: Inputs, path: Path, metadata: Metadata
-) -> Written:
+def _write_pt2(adapter: nn.Module, example: Example, path: Path, metadata: Metadata) -> Written:
     with _quiet():
-        program = _program(adapter, example, given)
+        program = _program(adapter, example)
         sizes = sizes_on_other_branches(program) or []
         program.example_inputs = None  # Or the file would hold the user's data.
-        torch.export.save(program, path, extra_files=metadata)
-        return torch.export.load(path).module(), sizes
+        torch.export.save(program, path, extra_files=dict(metadata))
+    return open_pt2(path)[0], sizes
 
 
-def _write_onnx(
-    adapter: nn.Module, example: Inputs, given: Inputs, path: Path, metadata: Metadata
-) -> Written:
+def open_pt2(path: Path) -> tuple[Runner, Metadata]:
+    metadata = dict.fromkeys(KEYS, "")
     with _quiet():
-        output = _call(adapter, example)
-        names = _names(dict(zip(inspect.signature(adapter.forward).parameters, given, strict=True)))
-        outputs = _names(output if isinstance(output, dict) else {"output": output})
-        outputs = [f"output_{name}" if name in names else name for name in outputs]
-        traced = _program(adapter, example, given)
+        run = torch.export.load(path, extra_files=metadata).module()
+    return run, {key: text for key, text in metadata.items() if text}
+
+
+def _write_onnx(adapter: nn.Module, example: Example, path: Path, metadata: Metadata) -> Written:
+    with _quiet():
+        output, names = _call(adapter, example.traced()), list(example.tensors)
+        named = named_tensors(output if isinstance(output, dict) else {"output": output})
+        outputs = [f"output_{name}" if name in names else name for name in named]
+        traced = _program(adapter, example)
         sizes = sizes_on_other_branches(traced) or []  # ONNX drops the assertions that they break.
         program: Any = torch.onnx.export(
             traced, input_names=names, output_names=outputs, verbose=False
         )
-        axes = [axis for value in program.model.graph.inputs for axis in value.shape]
-        program.rename_axes({axis: "batch" for axis in axes if not isinstance(axis, int)})
+        shapes = {value.name: value.shape for value in program.model.graph.inputs}
+        labels = {axis: f"{axis.tensor}_axis_{axis.number}" for axis in example.free_axes}
+        labels |= dict.fromkeys(example.batch_axes, "batch")
+        program.rename_axes({shapes[name][at]: label for (name, at), label in labels.items()})
         program.model.metadata_props.update(metadata)
         program.save(path)
-    runtime = optional_import("onnxruntime", "exporting to .onnx")
+    return open_onnx(path)[0], sizes
+
+
+def open_onnx(path: Path) -> tuple[Runner, Metadata]:
+    runtime = optional_import("onnxruntime", "an .onnx file")
     session = runtime.InferenceSession(str(path), providers=["CPUExecutionProvider"])
+    names = [each.name for each in session.get_inputs()]
 
     def run(*inputs: Any) -> list[Tensor]:
-        feed = {name: x.numpy() for name, x in zip(names, _tensors(inputs), strict=True)}
+        feed = {name: x.numpy() for name, x in zip(names, tensors_in(inputs), strict=True)}
         return [torch.as_tensor(array) for array in session.run(None, feed)]
 
-    return run, sizes
+    return run, session.get_modelmeta().custom_metadata_map
 
 
-def _names(contents: Mapping[Any, Any], prefix: str = "") -> list[str]:
-    """A flat name for each tensor: `inputs`, or `inputs_0` and `inputs_mask` where they nest."""
-    names = []
-    for key, value in contents.items():
-        inner = children(value)
-        names += [f"{prefix}{key}"] if inner is None else _names(inner, f"{prefix}{key}_")
-    return names
-
-
-def _write_pt(
-    adapter: nn.Module, example: Inputs, given: Inputs, path: Path, metadata: Metadata
-) -> Written:
+def _write_pt(adapter: nn.Module, example: Example, path: Path, metadata: Metadata) -> Written:
     with _quiet() as caught:
-        with ValueReads(example) as reads:
-            traced = torch.jit.trace(adapter, example, strict=False, check_trace=False)
+        with ValueReads(inputs := example.traced()) as reads:
+            traced = torch.jit.trace(adapter, inputs, strict=False, check_trace=False)
         if reads.place is not None:
             raise ValueError(f"{reads.place} turns a value from the batch into a constant")
-        torch.jit.save(torch.jit.freeze(traced), path, metadata)
+        torch.jit.save(torch.jit.freeze(traced), path, dict(metadata))
         loaded: Runner = torch.jit.load(path)
     # The tracer keeps no conditions on the batch size, so torch.export is asked for them.
     sizes: list[int] | None = [_LARGE_SIZE]
     with _quiet(), redirect_stderr(StringIO()), suppress(Exception):
-        sizes = sizes_on_other_branches(_program(adapter, example, given, torch.export.Dim.AUTO))
-    for each in caught if sizes is None and _batch_size(given) else ():
+        sizes = sizes_on_other_branches(_program(adapter, example, torch.export.Dim.AUTO))
+    for each in caught if sizes is None and example.batch_size else ():
         if each.category.__name__ == "TracerWarning" and not is_in_torch(each.filename):
             raise ValueError(f"{each.filename}:{each.lineno} turns the batch size into a constant")
     return loaded, [_LARGE_SIZE] if sizes is None else sizes
