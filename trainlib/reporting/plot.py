@@ -27,6 +27,9 @@ if TYPE_CHECKING:
 _STYLES = {"val": "-", "train": "--", "train_eval": ":"}
 _OTHER_STYLES = ("-.", (0, (6, 1, 1, 1, 1, 1)), (0, (8, 3)), (0, (1, 3)))
 _BEST = {"marker": "o", "markersize": 9, "markerfacecolor": "none", "linestyle": "none"}
+_INCHES_A_LETTER = 0.085
+_WINNER = {"linewidth": 2.6, "zorder": 3}
+_BACKGROUND = {"color": "0.8", "linewidth": 0.7, "zorder": 1}
 
 
 def plot_history(
@@ -41,7 +44,8 @@ def plot_history(
 
     Args:
         *histories: Histories, or sessions' directories. Several are overlaid, a colour each. A
-            study, or its directory, gives each point's mean with a band of one standard deviation.
+            study, or its directory, gives each point's mean with a band of one standard deviation,
+            and the best point in bold. Of more than eight, all but the best five are grey.
         metrics: Names such as "loss" (every group), "val/loss" (one) or "grad_norm/" (a whole
             group). By default, the losses and metrics.
         x: "epoch" or "step".
@@ -52,6 +56,8 @@ def plot_history(
     """
     check_choice("x", x, ("epoch", "step"))
     runs = [run for each in histories for run in _runs(each, is_alone=len(histories) == 1)]
+    background = [run for run in runs if isinstance(run, MeanHistory) and run.is_background]
+    runs = [run for run in runs if not (isinstance(run, MeanHistory) and run.is_background)]
     panels, heatmaps = _panels(runs, [metrics] if isinstance(metrics, str) else metrics)
     count = len(panels) + len(heatmaps)
     columns = 2 if count == 4 else min(3, count)
@@ -63,10 +69,11 @@ def plot_history(
         axes = figure.add_subplot(rows, columns, index + 1, xlabel=x)
         axes.set_title(printable(title), parse_math=False)
         _draw(axes, zip(runs, unpacked, strict=True), names, x, looks)
+        _draw_background(axes, background, names, x)
     for index, heatmap in enumerate(heatmaps, len(panels)):
         _draw_heatmap(figure.add_subplot(rows, columns, index + 1), heatmap)
     if panels:
-        looks.add_legend(figure, 2 * columns if len(runs) > 1 else 4)
+        looks.add_legend(figure, 2 * columns if len(runs) > 1 else 4, len(background))
     return finished(figure, path)
 
 
@@ -148,25 +155,40 @@ class _Looks:
     def of(self, run: int, group: str) -> dict[str, Any]:
         place = self._groups.index(group) if group else 0
         style = _STYLES.get(group or "val", _OTHER_STYLES[place % len(_OTHER_STYLES)])
-        return {"color": f"C{run if len(self._runs) > 1 else place}", "linestyle": style}
+        look = {"color": f"C{run if len(self._runs) > 1 else place}", "linestyle": style}
+        return look | _WINNER if _is_winner(self._runs[run]) and style == "-" else look
 
-    def add_legend(self, figure: Figure, columns: int) -> None:
+    def add_legend(self, figure: Figure, columns: int, in_background: int) -> None:
         from matplotlib.lines import Line2D
 
         keys = [(group, self.of(0, group)) for group in self._groups]
         if len(self._runs) > 1:
-            keys = [(group, {**look, "color": "0.3"}) for group, look in keys]
+            keys = [
+                (group, {"linestyle": look["linestyle"], "color": "0.3"}) for group, look in keys
+            ]
             for index, run in enumerate(self._runs):
                 keys.append((run.name or f"history {index + 1}", self.of(index, "")))
+        if in_background:
+            keys.append((f"{in_background} other points", _BACKGROUND))
         if any(run.best_epoch is not None for run in self._runs):
             keys.append(("best epoch", {**_BEST, "color": "0.3"}))
         lines = [Line2D([], [], **look) for _, look in keys]
+        inches = 0.6 + _INCHES_A_LETTER * max((len(label) for label, _ in keys), default=0)
+        width, height = figure.get_size_inches()
+        columns = max(1, min(columns, int(width / inches)))
+        more_lines = max(0, math.ceil(len(keys) / columns) - 2)
+        figure.set_size_inches(max(width, inches), height + 0.2 * more_lines)
         legend = figure.legend(
             lines, ["?"] * len(keys), loc="outside lower center", ncols=columns, frameon=False
         )
         # Set afterwards: a legend drops a name that starts with "_", and reads "$" as TeX.
-        for text, (label, _) in zip(legend.get_texts(), keys, strict=True):
-            text.set(text=printable(label), parse_math=False)
+        for text, (label, look) in zip(legend.get_texts(), keys, strict=True):
+            weight = "bold" if _WINNER.items() <= look.items() else "normal"
+            text.set(text=printable(label), parse_math=False, weight=weight)
+
+
+def _is_winner(run: History) -> bool:
+    return isinstance(run, MeanHistory) and run.is_best
 
 
 def _draw(
@@ -199,6 +221,16 @@ def _draw(
         axes.set_yscale("log")
     axes.xaxis.get_major_locator().set_params(integer=True)
     axes.grid(alpha=0.3)
+
+
+def _draw_background(axes: Any, runs: Sequence[History], names: Sequence[str], x: str) -> None:
+    """Draw one grey line for each. A point that has diverged must not flatten the others."""
+    name = next((name for name in names if name.startswith("val/")), names[0])
+    if runs:
+        axes.set_ylim(axes.get_ylim())
+    for run in runs:
+        points = [(row[x], row[name]) for row in run if name in row]
+        axes.plot(*zip(*points, strict=True), **_BACKGROUND)
 
 
 def _draw_heatmap(axes: Any, heatmap: _Heatmap) -> None:

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from trainlib.checkpoint.finding import check_session_name
-from trainlib.checkpoint.history import History
+from trainlib.checkpoint.history import History, brief
 from trainlib.checkpoint.session import Session
 from trainlib.errors import SessionError, check_choice
 from trainlib.storage.paths import AnyPath, is_dir, is_file
@@ -19,6 +19,7 @@ from trainlib.storage.paths import AnyPath, is_dir, is_file
 PLAN, RESULT = "study.json", "result.json"
 STUDY_FORMAT = 1
 NOT_SCORES = ("seed", "fold", "session", "best_epoch", "error")
+_MOST_NAMED, _NAMED_OF_MANY = 8, 5  # Points in a plot.
 
 
 class MemberRecord(NamedTuple):
@@ -26,11 +27,22 @@ class MemberRecord(NamedTuple):
 
     Attributes:
         scores: None unless it has finished.
+        monitor, mode: The score by which its best epoch was chosen, and "min" or "max".
     """
 
     point: Mapping[str, Any]
     scores: Mapping[str, float] | None
     history: History
+    monitor: str | None = None
+    mode: str | None = None
+
+    @staticmethod
+    def of(
+        point: Mapping[str, Any], result: Mapping[str, Any] | None, history: History
+    ) -> "MemberRecord":
+        if result is None:
+            return MemberRecord(point, None, history)
+        return MemberRecord(point, result["scores"], history, result["monitor"], result["mode"])
 
 
 class StudyRecord(NamedTuple):
@@ -45,6 +57,27 @@ class StudyRecord(NamedTuple):
             groups.setdefault(point_key(member.point), []).append(member)
         return list(groups.values())
 
+    def monitors(self) -> set[str | None]:
+        """Return those of the members that have finished. A ranking needs exactly one."""
+        return {each.monitor for each in self.members if each.scores is not None}
+
+    def ranking(self) -> dict[int, float]:
+        """Return each point's mean of the monitor, best first, by its place in `by_point()`.
+
+        A point is left out if a member has not finished, or if its mean is not finite.
+        """
+        monitor, *others = self.monitors() or [None]
+        if monitor is None or others:
+            return {}
+        means, signed = {}, {}
+        for index, members in enumerate(self.by_point()):
+            mean = sum((each.scores or {}).get(monitor, math.nan) for each in members) / len(
+                members
+            )
+            if math.isfinite(mean):
+                means[index], signed[index] = mean, -mean if members[0].mode == "max" else mean
+        return {index: means[index] for index in sorted(signed, key=signed.__getitem__)}
+
     def summary(self) -> list[dict[str, Any]]:
         """A row for each point: its members that have finished, and their mean scores."""
         rows = []
@@ -57,18 +90,44 @@ class StudyRecord(NamedTuple):
         return rows
 
     def curves(self, with_name: bool) -> list["MeanHistory"]:
-        """For each point that has begun, labelled by what sets it apart from the others."""
-        groups = self.by_point()
-        keys = dict.fromkeys(key for members in groups for key in members[0].point)
-        varied = [k for k in keys if len({repr(each[0].point.get(k)) for each in groups}) > 1]
-        found = []
-        for members in groups:
-            point = members[0].point
-            parts = [f"{key}={point[key]}" for key in varied if key in point]
-            label = ", ".join([self.name, *parts] if with_name or not parts else parts)
-            if histories := [each.history for each in members if len(each.history)]:
-                found.append(MeanHistory(histories, label))
+        """Return one for each point that has begun, labelled by what sets it apart from the others.
+
+        Of many points the best few come first, with their scores, and the rest are in the
+        background.
+        """
+        groups, ranking = self.by_point(), self.ranking()
+        labels = _labels([members[0].point for members in groups])
+        order = dict.fromkeys(range(len(groups)))
+        if is_many := len(groups) > _MOST_NAMED:
+            order = dict.fromkeys(ranking) | order
+        found: list[MeanHistory] = []
+        for index in order:
+            label = ", ".join(filter(None, [self.name * with_name, labels[index]])) or self.name
+            if histories := [each.history for each in groups[index] if len(each.history)]:
+                is_best = len(groups) > 1 and index == next(iter(ranking), None)
+                if is_many and index in ranking:
+                    score = f"{groups[index][0].monitor} {brief(ranking[index])}"
+                    label += f" ({'best, ' * is_best}{score})"
+                curve = MeanHistory(histories, label)
+                curve.is_best = is_best
+                curve.is_background = is_many and len(found) >= _NAMED_OF_MANY
+                found.append(curve)
         return found
+
+
+def _labels(points: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Return the values that vary, with three digits, or as many more as tell the points apart."""
+    keys = dict.fromkeys(key for point in points for key in point)
+    varied = [key for key in keys if len({repr(point.get(key)) for point in points}) > 1]
+
+    def label(point: Mapping[str, Any], digits: int) -> str:
+        own = {key: point[key] for key in varied if key in point}
+        short = {k: f"{v:.{digits}g}" for k, v in own.items() if isinstance(v, float)}
+        return ", ".join(f"{key}={value}" for key, value in (own | short).items())
+
+    most = len({label(point, 17) for point in points})
+    by_digits = ([label(point, digits) for point in points] for digits in range(3, 18))
+    return next(labels for labels in by_digits if len(set(labels)) == most)
 
 
 class MeanHistory(History):
@@ -76,7 +135,10 @@ class MeanHistory(History):
 
     Attributes:
         lows, highs: A standard deviation to either side, but within the histories' own range.
+        is_best, is_background: Whether a plot makes it stand out, or draws it in grey.
     """
+
+    is_best = is_background = False
 
     def __init__(self, histories: Sequence[History], name: str) -> None:
         means: list[dict[str, float]] = []
@@ -154,7 +216,7 @@ def read_study(study: AnyPath) -> StudyRecord:
     for name, about in read_plan(study)["members"].items():
         result = read_result(study / name)
         history = Session.at(study / name).history if is_dir(study / name) else History()
-        members.append(MemberRecord(about["point"], result and result["scores"], history))
+        members.append(MemberRecord.of(about["point"], result, history))
     return StudyRecord(study.name, members)
 
 

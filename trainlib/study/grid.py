@@ -8,7 +8,7 @@ import zlib
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
-from trainlib.errors import check_callable, check_count, nearest
+from trainlib.errors import check_callable, check_count, listed, nearest
 from trainlib.options import TrainOptions
 from trainlib.reporting.study_record import NOT_SCORES, point_key
 from trainlib.utils.config import plain_value
@@ -35,15 +35,22 @@ class Point(NamedTuple):
 
 
 class Member(NamedTuple):
-    """One point, seed and fold. The fold is None in a study that has none."""
+    """One point, seed and fold. The fold is None in a study that has none.
+
+    Attributes:
+        saved_name: The name in study.json, of a member that was read from there.
+    """
 
     point: Point
     seed: int
     fold: int | None
+    saved_name: str | None = None
 
     @property
     def name(self) -> str:
         """That of its session. It depends on nothing else in the grid, so the grid may grow."""
+        if self.saved_name is not None:
+            return self.saved_name
         plain = self.point.plain
         text = ",".join(f"{key}={plain[key]}" for key in sorted(plain))
         label = re.sub(r"[^\w.=,+-]+", "_", text, flags=re.ASCII)[:_LONGEST_LABEL]
@@ -103,6 +110,22 @@ def points_of(grid: Grid | None, build: Callable[..., Any], seeds: int) -> list[
     # Values that tell the points apart are being compared, and so are settings and no secrets.
     hidden = [each._replace(plain=redacted(each.plain)) for each in points]
     return hidden if len({point_key(each.plain) for each in hidden}) == len(points) else points
+
+
+def find_point(points: Sequence[Point], given: Mapping[str, Any]) -> Point:
+    """Return the one point that has these values, and perhaps more."""
+    if not isinstance(given, Mapping):
+        raise TypeError(f"point must be a mapping of the grid's values, as best is, not {given!r}")
+    wanted = plain_value(given, "point")
+    found = [each for each in points if plain_value(each.values, "point") == wanted] or [
+        each for each in points if all(pair in each.plain.items() for pair in wanted.items())
+    ]
+    if len(found) != 1:
+        raise ValueError(
+            f"{len(found) or 'no'} points of the grid have the values {redacted(wanted)}; give one "
+            f"of {listed([each.plain for each in found or points], 5)}"
+        )
+    return found[0]
 
 
 def _combinations(grid: Grid, seeds: int) -> list[Mapping[str, Any]]:

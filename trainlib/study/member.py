@@ -48,7 +48,7 @@ class Outcome(NamedTuple):
     Attributes:
         result: What result.json holds, or None if it has failed.
         is_paused: Its time ran out, and the next call of `train` goes on with it.
-        history, weights: Only of a study that writes no checkpoints.
+        history, weights, features: Only of a study that writes no checkpoints.
     """
 
     result: Mapping[str, Any] | None
@@ -58,6 +58,7 @@ class Outcome(NamedTuple):
     history: History | None = None
     weights: Mapping[str, Any] | None = None
     is_paused: bool = False
+    features: Features | None = None
 
     @classmethod
     def of_death(cls, cause: object) -> "Outcome":
@@ -167,7 +168,8 @@ class Plan(NamedTuple):
             result["scores"] |= {f"test/{name}": value for name, value in scores.items()}
         if directory is None:
             weights = to_cpu(trainer.estimator.state_dict())
-            return Outcome(result, history=trainer.history, weights=weights)
+            features = trainer._runner.provenance.features()
+            return Outcome(result, history=trainer.history, weights=weights, features=features)
         text = json.dumps(plain_value(result, "a result"), indent=1) + "\n"
         storage_at(directory / member.name).replace_text(RESULT, text)
         return Outcome(result)
@@ -178,7 +180,7 @@ class Plan(NamedTuple):
         trainer = self._trainer(member, self._training_part(member)[0], callbacks=())
         if outcome.weights is not None:
             trainer.estimator.load_state_dict(outcome.weights)
-            note_features(trainer.estimator, Features.of(self.dataset._view()))
+            note_features(trainer.estimator, outcome.features or Features.of(self.dataset._view()))
         else:
             epoch = "latest" if outcome.result["best_epoch"] is None else "best"
             trainer.load_model(epoch, session=member.name, ema=_scores_ema(outcome.result))

@@ -12,14 +12,22 @@ from trainlib.data.fingerprint import digest, digest_positions, without_objects
 from trainlib.data.loading.inputs import DataInput, data_input
 from trainlib.data.loading.item_keys import ItemKeys
 from trainlib.data.sequence import as_view
-from trainlib.errors import SessionError
+from trainlib.errors import SessionError, nearest
 from trainlib.options import Options
-from trainlib.reporting.study_record import PLAN, STUDY_FORMAT, is_study, read_plan
+from trainlib.reporting.study_record import (
+    PLAN,
+    STUDY_FORMAT,
+    is_study,
+    point_key,
+    read_plan,
+    read_result,
+    studies_in,
+)
 from trainlib.storage.base import Storage
 from trainlib.storage.paths import FILE_ERRORS, AnyPath
 from trainlib.study.folds import Folds, folds_of, training_part
-from trainlib.study.grid import Member
-from trainlib.study.member import Plan, other_way
+from trainlib.study.grid import Member, Point
+from trainlib.study.member import Outcome, Plan, other_way
 from trainlib.utils.config import differences, plain_value
 
 # These change no result, so people may change them to get a study going again.
@@ -72,6 +80,23 @@ def opened(directory: AnyPath, plan: Plan, members: Sequence[Member]) -> Iterato
                 "without"
             ) from error
         yield
+
+
+def read_members(directory: AnyPath) -> list[tuple[Member, Outcome]]:
+    """Return every member that study.json lists. Their points have only plain values."""
+    if not is_study(directory):
+        near = [*studies_in(directory), *studies_in(directory.parent)]
+        advice = nearest(directory.name, [each.name for each in near])
+        raise SessionError(f"{directory} is no study's directory; {advice}")
+    points: dict[str, Point] = {}
+    members = []
+    for name, about in read_plan(directory)["members"].items():
+        plain = about["point"]
+        point = points.setdefault(point_key(plain), Point(plain, plain, {}, {}))
+        result = read_result(directory / name)
+        outcome = Outcome(result, None if result else "it has not finished")
+        members.append((Member(point, about.get("seed"), about.get("fold"), name), outcome))
+    return members
 
 
 def _lock(storage: Storage) -> None:

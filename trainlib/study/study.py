@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import math
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import nullcontext
@@ -21,26 +20,29 @@ from trainlib.checkpoint.history import History
 from trainlib.checkpoint.session import Session
 from trainlib.checkpoint.settings import CheckpointKwargs
 from trainlib.data.dataset import BatchedDataset, DatasetView, I
+from trainlib.data.fingerprint import digest
 from trainlib.data.sequence import ExternalData, PairDataset, TorchDataset, as_view, is_map_style
 from trainlib.data.splitting.split import MOST_FOLDS
 from trainlib.errors import TrainlibError, check_names
 from trainlib.estimator import Estimator, K
+from trainlib.model.batches import bind_trainer
+from trainlib.model.export.ensemble import Ensemble
 from trainlib.options import Options, PassOptions, TrainOptions
 from trainlib.reporting.rows import Rows
 from trainlib.reporting.study_record import MemberRecord, StudyRecord, read_result
-from trainlib.storage.paths import absolute, to_path
+from trainlib.storage.paths import AnyPath, absolute, to_path
 from trainlib.study.averaging import mean_by_item, rows_in
 from trainlib.study.folds import Folds, folds_of
-from trainlib.study.grid import Grid, Member, Point, check_size, points_of, seeds_of
+from trainlib.study.grid import Grid, Member, Point, check_size, find_point, points_of, seeds_of
 from trainlib.study.jobs import Jobs
 from trainlib.study.member import Outcome, Plan
 from trainlib.study.progress import Progress
-from trainlib.study.saved import has_older_folds, opened
+from trainlib.study.saved import has_older_folds, opened, read_members
 from trainlib.supervised import SupervisedBatch
 from trainlib.trainer import Location, Trainer
 from trainlib.utils.config import plain_config
 from trainlib.utils.text import printable
-from trainlib.utils.tree import map_tensors
+from trainlib.utils.tree import map_tensors, private_copy
 
 B = TypeVar("B")
 
@@ -83,6 +85,8 @@ class Study(Generic[I, K]):
         **trainer_arguments: For each member's `Trainer`. A member gets copies of the `callbacks`.
     """
 
+    _opened: AnyPath | None = None  # The directory of a study that `open` has given.
+
     def __init__(
         self,
         build: Callable[..., Estimator[K]],
@@ -111,6 +115,23 @@ class Study(Generic[I, K]):
         self._arguments["config"] = {} if config is None else plain_config(config)
         self._plan: Plan | None = None
         self._members: list[tuple[Member, Outcome]] = []
+
+    @staticmethod
+    def open(path: Location, storage_options: Mapping[str, Any] | None = None) -> Study[Any, Any]:
+        """Read the study in a directory such as "chkpt/digits", or at a URL, as it stands now.
+
+        It needs no code and no data, and gives `results`, `summary()`, `best` and plots, over
+        every point that any run has added. `storage_options` are for fsspec.
+        """
+        directory = absolute(to_path(path, storage_options))
+        study: Study[Any, Any] = Study.__new__(Study)
+        study._opened, study._name, study._members = (
+            directory,
+            directory.name,
+            read_members(directory),
+        )
+        study._points = list({id(each.point): each.point for each, _ in study._members}.values())
+        return study
 
     def __repr__(self) -> str:
         name = f" {self._name!r}" if self._name else ""
@@ -186,6 +207,7 @@ class Study(Generic[I, K]):
                 once, with the best weights. Validation is split from its training part.
             **options: Those of `Trainer.train`. `dataset_split_kwargs` serves both splits.
         """
+        self._refuse_if_opened()
         if isinstance(dataset, list | tuple) or not is_map_style(dataset):
             raise TypeError(
                 f"a study needs a map-style dataset to divide, not a {type(dataset).__name__}"
@@ -270,7 +292,7 @@ class Study(Generic[I, K]):
     def results(self) -> list[dict[str, Any]]:
         """A row for each member: its point, `seed`, `fold`, `session` (the directory),
         `best_epoch`, that epoch's scores as `val/…` and `test/…`, and `error`."""
-        directory, rows = self._trained_plan().directory(), Rows()
+        directory, rows = self._directory(), Rows()
         for member, outcome in self._members:
             result = outcome.result or {"best_epoch": None, "scores": {}}
             session = None if directory is None else str(directory / member.name)
@@ -288,10 +310,12 @@ class Study(Generic[I, K]):
         """The point with the best mean of the first monitor. Test scores play no part in it."""
         return dict(self._best_point().values)
 
-    def out_of_fold(self) -> Any:
-        """Each item's output, in the data's order, from the best point's members that held it out.
+    def out_of_fold(self, *, point: Mapping[str, Any] | None = None) -> Any:
+        """Each item's output, in the data's order, from the members that held it out.
 
-        An item that is in no test part, as the earliest windows of a series are, gets NaN.
+        They are the best point's, or those of `point`, which needs only enough of its values to
+        tell it from the others. An item that is in no test part, as the earliest windows of a
+        series are, gets NaN.
         """
         plan = self._trained_plan()
         if plan.folds[0].test is None:
@@ -300,7 +324,7 @@ class Study(Generic[I, K]):
         items, row_of_item = np.unique(plan.dataset.indices, return_inverse=True)
 
         def predicted() -> Iterator[tuple[Any, Tensor]]:
-            for member, trainer in self._best_trainers():
+            for member, trainer in self._trainers(point):
                 test = plan.test_data(member)
                 assert test is not None
                 output = trainer.predict(test, plan.batch_map, **plan.pass_options(member))
@@ -313,20 +337,52 @@ class Study(Generic[I, K]):
         self,
         data: BatchedDataset[Any, Any] | ExternalData[Any],
         batch_map: Callable[..., Mapping[str, object]] | None = None,
+        *,
+        point: Mapping[str, Any] | None = None,
         **options: Unpack[PassOptions],
     ) -> Any:
-        """The mean output of the best point's members. It takes what `Trainer.predict` takes."""
+        """The mean output of the best point's members, or of `point`'s.
+
+        It takes what `Trainer.predict` takes.
+        """
         if isinstance(data, Iterator):
             raise TypeError("each member reads the data, so pass a dataset, a list or a DataLoader")
-        outputs = (each.predict(data, batch_map, **options) for _, each in self._best_trainers())
+        outputs = (each.predict(data, batch_map, **options) for _, each in self._trainers(point))
         rows = torch.arange(rows_in(first := next(outputs)))
         return mean_by_item(((each, rows) for each in chain([first], outputs)), len(rows))
 
-    def estimators(self) -> list[Estimator[K]]:
-        """The best point's members, newly built, with their best weights and in eval mode."""
-        return [trainer.estimator.eval() for _, trainer in self._best_trainers()]
+    def estimators(self, *, point: Mapping[str, Any] | None = None) -> list[Estimator[K]]:
+        """The best point's members, or `point`'s, with their best weights and in eval mode."""
+        return [trainer.estimator.eval() for _, trainer in self._trainers(point)]
+
+    def export(
+        self,
+        path: Location,
+        batch: Any,
+        batch_map: Callable[..., Mapping[str, object]] | None = None,
+        *,
+        point: Mapping[str, Any] | None = None,
+        output: Literal["logits", "probabilities", "values"] | None = None,
+        dynamic_axes: Mapping[str, Iterable[int]] | None = None,
+    ) -> None:
+        """Write the ensemble that `predict` uses as one file, as `Trainer.export` would."""
+        if os.fspath(path).endswith(".safetensors"):
+            raise ValueError(
+                "safetensors holds weights alone, and so no ensemble; export to .pt2 or .onnx, or "
+                "save each of estimators()"
+            )
+        trainers = [trainer for _, trainer in self._trainers(point)]
+        shared_map = _shared_batch_map(batch_map, trainers, batch)
+        ensemble = Ensemble([trainer.estimator for trainer in trainers])
+        Trainer(ensemble, trainers[0].device, None, None, verbose=False).export(
+            path, batch, shared_map, output=output, dynamic_axes=dynamic_axes
+        )
+
+    def _directory(self) -> AnyPath | None:
+        return self._opened or self._trained_plan().directory()
 
     def _trained_plan(self) -> Plan:
+        self._refuse_if_opened()
         if self._plan is None or not self._members:
             raise RuntimeError(
                 "this study has no results yet; call train, which skips the members of a named "
@@ -334,48 +390,58 @@ class Study(Generic[I, K]):
             )
         return self._plan
 
+    def _refuse_if_opened(self) -> None:
+        if self._opened is not None:
+            raise RuntimeError(
+                "Study.open gives results, summary() and best, but has no models and no data; for "
+                f"those, make Study(build, name={self._name!r}, ...) and call train, which skips "
+                "the members that have finished"
+            )
+
     def _record(self, with_histories: bool = True) -> StudyRecord:
         """`plot_history` calls it too."""
-        directory, members = self._trained_plan().directory(), []
+        directory, members = self._directory(), []
         for member, outcome in self._members:
-            history, scores = (
-                outcome.history or History(),
-                outcome.result and outcome.result["scores"],
-            )
+            history = outcome.history or History()
             if with_histories and directory is not None and outcome.result is not None:
                 history = Session.at(directory / member.name).history
-            members.append(MemberRecord(member.point.plain, scores, history))
+            members.append(MemberRecord.of(member.point.plain, outcome.result, history))
         return StudyRecord(self._name, members)
 
     def _best_point(self) -> Point:
-        self._trained_plan()
-        means, monitors, size = {}, set(), len(self._members) // len(self._points)
-        for index, point in enumerate(self._points):  # A point's members stand side by side.
-            results = [each.result for _, each in self._members[index * size : (index + 1) * size]]
-            finished = [each for each in results if each is not None]
-            if len(finished) < len(results):
-                continue
-            if len(self._points) == 1:
-                return point
-            monitors |= {each["monitor"] for each in finished}
-            signed = [_score_to_minimise(each) for each in finished]
-            means[index] = sum(signed) / len(signed)
-        if len(monitors) > 1 or None in monitors:
+        record = self._record(with_histories=False)
+        if len(self._points) == 1 and all(each.scores is not None for each in record.members):
+            return self._points[0]
+        if len(self._points) > 1 and (len(record.monitors()) > 1 or None in record.monitors()):
             raise ValueError("no point is best: all need one monitor, such as the validation loss")
-        if not (finite := {index: mean for index, mean in means.items() if math.isfinite(mean)}):
+        if not (ranking := record.ranking()):
             raise TrainlibError(
                 "no point is best: each has a member that has failed, or has no finite score; "
                 "see the errors in results"
             )
-        return self._points[min(finite, key=finite.__getitem__)]
+        return self._points[next(iter(ranking))]
 
-    def _best_trainers(self) -> Iterator[tuple[Member, Trainer[Any, Any]]]:
-        plan, best = self._trained_plan(), self._best_point()
-        for member, outcome in self._members:
-            if member.point is best:
-                yield member, plan.rebuilt(member, outcome)
+    def _trainers(
+        self, point: Mapping[str, Any] | None
+    ) -> Iterator[tuple[Member, Trainer[Any, Any]]]:
+        plan = self._trained_plan()
+        chosen = self._best_point() if point is None else find_point(self._points, point)
+        members = [(member, outcome) for member, outcome in self._members if member.point is chosen]
+        for member, outcome in members:
+            if outcome.result is None:
+                raise TrainlibError(f"the member {member.name} has no weights: {outcome.error}")
+        return ((member, plan.rebuilt(member, outcome)) for member, outcome in members)
 
 
-def _score_to_minimise(result: Mapping[str, Any]) -> float:
-    score: float = result["scores"].get(result["monitor"], math.nan)
-    return -score if result["mode"] == "max" else score
+def _shared_batch_map(batch_map: Any, trainers: list[Trainer[Any, Any]], batch: Any) -> Any:
+    """Return it with one argument. A file has one set of inputs, which must suit every member."""
+    maps = [bind_trainer(batch_map, trainer) for trainer in trainers]
+    if (
+        len({digest(each(private_copy(batch))) for each in maps if each and each is not batch_map})
+        > 1
+    ):
+        raise ValueError(
+            "the batch map gives each member other inputs, and one file cannot take them all; "
+            "do that work inside the model, as TableEncoder does"
+        )
+    return maps[0]
