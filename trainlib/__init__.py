@@ -26,6 +26,7 @@ from trainlib.estimator import (
     per_epoch,
     per_step,
 )
+from trainlib.model.export.loading import Predictor, load
 from trainlib.options import Monitor, TrainOptions
 from trainlib.reporting.plot import plot_history
 from trainlib.study.study import Study
@@ -52,6 +53,7 @@ __all__ = [
     "NonFiniteError",
     "OptimizerKwargs",
     "Pooled",
+    "Predictor",
     "Profiler",
     "Schedule",
     "SequenceDataset",
@@ -69,6 +71,7 @@ __all__ = [
     "WandbTracker",
     "WindowDataset",
     "ZippedDataset",
+    "load",
     "per_epoch",
     "per_step",
     "plot_history",

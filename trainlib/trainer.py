@@ -446,14 +446,23 @@ class Trainer(Generic[I, K]):
         path: Location,
         batch: Any,
         batch_map: Callable[..., Mapping[str, object]] | None = None,
+        *,
+        output: Literal["logits", "probabilities", "values"] | None = None,
+        dynamic_axes: Mapping[str, Iterable[int]] | None = None,
     ) -> None:
         """Write `forward` as `.pt2`, `.onnx` or `.pt`, or the weights as `.safetensors`.
 
         `batch` is an example. The file takes any batch size, and is checked against the
         estimator before it is put in place. Only the main rank writes.
+
+        Args:
+            output: What `forward` gives, which `trainlib.load` needs to score a frame. It is known
+                for `Supervised` with torch's usual losses.
+            dynamic_axes: Further axes that may have any length, as in `{"inputs": [1]}`.
         """
         self._runner.strategy.require("export")
-        self._runner.export(local_path(path, "an export"), batch, self._pass(batch_map))
+        file, how = local_path(path, "an export"), self._pass(batch_map)
+        self._runner.export(file, batch, how, output, dynamic_axes)
 
     def reset(self) -> None:
         """Make the next `train` start a new session. The weights are kept."""

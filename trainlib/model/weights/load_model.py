@@ -1,6 +1,5 @@
 """Find and read the weights that `load_model`'s arguments name. Every rank must take part."""
 
-import json
 import os
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,6 +14,7 @@ from trainlib.data.tables.features import Features
 from trainlib.distributed.reader import CheckpointReader
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import CheckpointError, SessionError, optional_import
+from trainlib.model.export.metadata import features_in
 from trainlib.model.weights.foreign import LoneFile
 from trainlib.storage.layout import (
     CHANGED_FIELDS,
@@ -126,10 +126,4 @@ def _exported_features(file: AnyPath) -> Features:
         local_copy(file) as path,
         optional_import("safetensors", "this file").safe_open(path, "pt") as opened,
     ):
-        metadata = opened.metadata() or {}
-    # JSON has made text of the numbers that a tuple's fields have for names.
-    classes, columns = (
-        {int(k) if k.isdecimal() else k: v for k, v in json.loads(metadata.get(key, "{}")).items()}
-        for key in ("classes", "columns")
-    )
-    return Features(classes, columns)
+        return features_in(opened.metadata() or {})
