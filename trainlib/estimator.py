@@ -145,10 +145,12 @@ class Link:
     Attributes:
         outer: While this estimator runs inside another, that one's link, which is used instead.
         path: Its name as a submodule there.
+        is_adapted: Whether the weights have been adapted, trained or loaded, and so are not new.
     """
 
     outer: "Link | None" = None
     path = ""
+    is_adapted = False
 
     def __init__(self) -> None:
         self.step = 0
@@ -252,6 +254,16 @@ class Estimator(nn.Module, ABC, Generic[K]):
         """What losses and scalar metrics are a mean over, such as tokens. None counts items."""
         return None
 
+    def adapt(self, train_data: Any) -> None:
+        """Learn from the training part before the first step. By default, fit the `TableEncoder`s.
+
+        It runs once, on new weights: never on a resume, nor after a state dict has been loaded.
+        `train_data` is a dataset, or else the loader or iterable that `train` was given.
+        """
+        for module in self.modules():
+            if fit_if_new := getattr(type(module), "_fit_if_new", None):
+                fit_if_new(module, train_data)
+
     def epoch_step(self) -> None:
         """Called after each training epoch, before its evaluation."""
 
@@ -283,6 +295,10 @@ class Estimator(nn.Module, ABC, Generic[K]):
         """The steps and epochs finished so far, for ramps and update ratios."""
         link = self._link.outer or self._link
         return Progress(link.step, link.epoch)
+
+    def _load_from_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        self._link.is_adapted = True
+        super()._load_from_state_dict(*args, **kwargs)
 
     def _default_of(self, name: str) -> object:
         """The `lr` or `eps` that the estimator has chosen for a `train` that gives none, if any."""

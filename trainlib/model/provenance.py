@@ -6,7 +6,7 @@ same model, or give the model of an old trainer new weights.
 
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -18,6 +18,7 @@ from trainlib.data.contents import sample_of
 from trainlib.data.loading.trained_on import TrainedOn
 from trainlib.data.tables.features import Features
 from trainlib.distributed.strategy import Strategy
+from trainlib.model.table_encoder import encoders_in
 
 _MOST_PARAMETERS, _VALUES_OF_EACH = 32, 16
 
@@ -81,16 +82,28 @@ class ProvenanceTracker:
     def features(self) -> Features:
         """Return what the weights take. A script that loads its own best weights keeps that."""
         if self.provenance is not None:
-            return self.provenance.features
+            return self._with_encoders(self.provenance.features)
         notes = (_notes[each] for each in self._estimator.parameters() if each in _notes)
         note: _Note | None = next(notes, None)
-        return Features() if note is None else note.provenance.features
+        return self._with_encoders(Features() if note is None else note.provenance.features)
 
     def for_call(self, continues_session: bool) -> Provenance:
         recalled = recall(self._estimator, self._strategy)
         if recalled is None and continues_session and (own := self.provenance) is not None:
-            return Provenance(own.features, own.trained_on, is_altered=True)
-        return recalled or Provenance()
+            recalled = Provenance(own.features, own.trained_on, is_altered=True)
+        known = recalled or Provenance()
+        return replace(known, features=self._with_encoders(known.features))
+
+    def _with_encoders(self, known: Features) -> Features:
+        """A `TableEncoder` knows its columns, even where the weights come with no record."""
+        for own in (each._known_features() for each in encoders_in(self._estimator)):
+            known = replace(
+                known,
+                columns=known.columns | own.columns,
+                categories=known.categories | own.categories,
+                keeps_missing=known.keeps_missing | own.keeps_missing,
+            )
+        return known
 
     @contextmanager
     def changing(self) -> Iterator[None]:
