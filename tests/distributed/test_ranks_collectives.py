@@ -47,7 +47,7 @@ def trained(estimator, train=64, val=32, strategy="auto", **settings):
 def outcomes(settings):
     errors = []
     for train, val in [(66, 32), (67, 32), (2, 32), (64, 33), (64, 35), (64, 2)]:
-        with pytest.raises(ValueError, match="does not divide evenly") as caught:
+        with pytest.raises(ValueError, match=r"does not divide evenly.*trainlib\.gather") as caught:
             trained(Gathering(), train, val, **settings)
         errors.append(str(caught.value))
     return errors, trained(Gathering(), 68, 36, **settings)

@@ -28,7 +28,7 @@ from trainlib.distributed.groups import (
     release_groups_held_by,
     start_default_group,
 )
-from trainlib.distributed.guard import CollectiveGuard
+from trainlib.distributed.guard import EVERY_RANK, CollectiveGuard, Share
 from trainlib.distributed.watchdog import watching_signals
 from trainlib.errors import logger
 from trainlib.utils import torch_compat
@@ -40,6 +40,23 @@ _GRACE_SECONDS = 1.0
 _HEARTBEAT_SECONDS = 0.5
 _MOST_SENT_DIRECTLY = 4096
 _CLOSED = "closed"  # The key that is set in the store when a rank has failed.
+
+
+class GatherScope:
+    """What `gather` knows of its caller. It is one for the process, as autograd has own threads.
+
+    Attributes:
+        world_size: None until the first `connect`.
+        share: The batch whose code is running. None if the ranks are not to be joined.
+    """
+
+    def __init__(self) -> None:
+        self.world_size: int | None = None
+        self.guard: CollectiveGuard | None = None
+        self.share: Share | None = Share(EVERY_RANK)
+
+
+scope = GatherScope()
 
 
 class Communicator:
@@ -66,6 +83,20 @@ class Communicator:
     def own_range(self, count: int) -> tuple[int, int]:
         """The start and stop of this rank's part of `count` items."""
         return 0, count
+
+    def idles_a_rank(self, count: int) -> bool:
+        """Whether some rank's part of `count` items is empty."""
+        return False
+
+    def expect_idle_rank(self) -> None:
+        """All ranks call it before a training step in which one lacks a batch that another has."""
+
+    def sharing_batches(self, is_step: bool = False) -> AbstractContextManager[None]:
+        """The block of a pass or of a training step, in which `work_on` may be called."""
+        return nullcontext()
+
+    def work_on(self, share: Share | None) -> None:
+        """Tell `gather` which batch's code runs from now on."""
 
     def all_reduce(self, values: Sequence[float]) -> Sequence[float]:
         """The sum of each value over all ranks."""
@@ -109,10 +140,8 @@ class Communicator:
 
 def connect(device: torch.device) -> Communicator:
     """Join the other ranks, if the script was launched with any."""
-    if not dist.is_available():
-        return Communicator()
-    size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
-    if size <= 1:
+    scope.world_size = launched_world_size()
+    if scope.world_size == 1:
         _warn_of_separate_tasks()
         return Communicator()
     if device.type != "cpu":  # For good, since NCCL uses the current device in the script too.
@@ -120,6 +149,13 @@ def connect(device: torch.device) -> Communicator:
     if not dist.is_initialized():
         start_default_group(device)
     return GroupCommunicator()
+
+
+def launched_world_size() -> int:
+    if not dist.is_available():
+        return 1
+    size = dist.get_world_size() if dist.is_initialized() else int(os.environ.get("WORLD_SIZE", 1))
+    return max(size, 1)
 
 
 def _warn_of_separate_tasks() -> None:
@@ -226,6 +262,7 @@ class GroupCommunicator(_HostCommunicator):
     def __init__(self) -> None:
         super().__init__()
         self.guard = CollectiveGuard(self._serve_others, partial(process_group, "host"))
+        scope.guard = self.guard
         logger.addFilter(_from_main)
 
     def _serve_others(self) -> None:
@@ -245,6 +282,28 @@ class GroupCommunicator(_HostCommunicator):
             return (count * min(rank, busy) + busy - 1) // busy  # Rounded up.
 
         return start_of(self.data_rank), start_of(self.data_rank + 1)
+
+    def idles_a_rank(self, count: int) -> bool:
+        return count // 2 < self.data_size
+
+    def expect_idle_rank(self) -> None:
+        self.guard.expect_idle_rank()
+
+    @contextmanager
+    def sharing_batches(self, is_step: bool = False) -> Iterator[None]:
+        outer = scope.guard, scope.share, self.guard.batches
+        scope.guard, self.guard.batches = self.guard, set()
+        try:
+            yield
+            if is_step:
+                self.guard.relax()
+        finally:
+            scope.guard, scope.share, self.guard.batches = outer
+
+    def work_on(self, share: Share | None) -> None:
+        scope.share = share
+        if share is not None:
+            self.guard.batches.add(share.batch)
 
     def in_background(self, check: Callable[[], None]) -> Communicator:
         return _BackgroundCommunicator(check)
@@ -293,6 +352,11 @@ class GroupCommunicator(_HostCommunicator):
         close_groups()
         release_groups_held_by(error)
         gc.collect()
+
+
+def has_gathered() -> bool:
+    """Whether the batch whose code is running has given rows to `gather`."""
+    return scope.share is not None and scope.share.gathers > 0
 
 
 def _as_bytes(tensor: Tensor) -> Tensor:

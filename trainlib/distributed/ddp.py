@@ -13,11 +13,13 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from trainlib.distributed.comm import has_gathered
 from trainlib.distributed.groups import process_group
 from trainlib.distributed.strategy import (
     DataParallelStrategy,
     GradientReducer,
     StopFlags,
+    backward_for_others,
     reached_parameters,
     scaled_backward,
     with_nan_gradient_if_non_finite,
@@ -92,6 +94,7 @@ class _DDPReducer(GradientReducer):
         self._spread_nan = spread_nan
         self._ddp: DistributedDataParallel | None = None
         self._wrapped: list[Tensor] = []
+        self._has_passed_on = False  # Whether a loss with no weight has left gradients.
         self._wait_for_flags: Callable[[], Sequence[float]] | None = None
 
     def backward(
@@ -101,11 +104,17 @@ class _DDPReducer(GradientReducer):
         retain_graph: bool = False,
         final_weight: float | None = None,
     ) -> None:
-        if loss is None or not scale:
+        if loss is None:
+            return
+        if not scale:
+            if has_gathered() and loss.requires_grad:
+                backward_for_others(loss, retain_graph)
+                self._has_passed_on = True
             return
         if self._spread_nan:
             loss = with_nan_gradient_if_non_finite(loss)
-        reached = None if final_weight is None else reached_parameters(loss)
+        # A rank that is reducing already could not join the backward pass of another's `gather`.
+        reached = None if final_weight is None or has_gathered() else reached_parameters(loss)
         if final_weight is None or reached is None:
             scaled_backward(loss, scale, retain_graph)
         else:  # The last backward pass overlaps with the reduction.
@@ -121,7 +130,7 @@ class _DDPReducer(GradientReducer):
             if not users:
                 parameter.grad = None  # As in one process: no momentum, no weight decay.
         self._stop.agree(sums[1 + 2 * len(parameters) :])
-        self._strategy.comm.guard.relax()
+        self._has_passed_on = False
         return sums[0]
 
     def close(self) -> None:
@@ -129,7 +138,7 @@ class _DDPReducer(GradientReducer):
 
     def _reduce(self, loss: Tensor | None, scale: float, reached: set[int], weight: float) -> None:
         parameters = self._parameters()
-        if not weight:
+        if not weight and not self._has_passed_on:
             for parameter in parameters:
                 parameter.grad = None  # Left by another optimizer that shares the parameter.
         used = [id(p) in reached or p.grad is not None for p in parameters]

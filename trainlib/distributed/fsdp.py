@@ -21,7 +21,7 @@ from torch.distributed.fsdp import FSDPModule, fully_shard, register_fsdp_forwar
 from torch.distributed.tensor import DTensor, distribute_tensor
 
 from trainlib.distributed.blocks import allow_changes_in_place, default_blocks, report_large_root
-from trainlib.distributed.comm import Communicator
+from trainlib.distributed.comm import Communicator, has_gathered
 from trainlib.distributed.meta import is_on_meta, materialise
 from trainlib.distributed.serving import BlockServer
 from trainlib.distributed.strategy import (
@@ -29,6 +29,7 @@ from trainlib.distributed.strategy import (
     Feature,
     GradientReducer,
     StopFlags,
+    backward_for_others,
     reached_parameters,
     scaled_backward,
     with_nan_gradient_if_non_finite,
@@ -327,6 +328,9 @@ class _FSDPReducer(GradientReducer):
             self._strategy.comm.guard.refuse_dummy_batch(is_dummy=not scale)
         self._fill_unused(reached_parameters(loss) or set())
         with self._strategy.reset_on_error(), ExitStack() as hooks:
+            if not scale and has_gathered():
+                backward_for_others(loss)
+                return
             if not scale:
                 # A mean over nothing is NaN, and stays so when multiplied by its weight of zero.
                 for parameter in self._gathered_parameters():
@@ -355,7 +359,6 @@ class _FSDPReducer(GradientReducer):
         self._strategy.reshard()  # Gathered weights would go stale in the update.
         total, *flags = self._strategy.comm.all_reduce([weight, *self._stop.flags()])
         self._stop.agree(flags)
-        self._strategy.comm.guard.relax()
         return total
 
     def close(self) -> None:

@@ -3,7 +3,9 @@
 A batch that does not divide evenly gives the ranks other shapes, or leaves one with no batch. An
 `all_gather` in `loss` would then abort the process or wait for ever. So before each of the user's
 collectives, and before each of trainlib's, the ranks tell one another what they are about to do.
-That goes on past the first step only in a run that has such collectives.
+That goes on past the first step only in a run that has such collectives, or while a rank is idle.
+
+`trainlib.gather` is announced in the same way, and a rank that has no part in its batch joins in.
 """
 
 import inspect
@@ -11,13 +13,15 @@ import threading
 import zlib
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
 from functools import wraps
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from trainlib.distributed.groups import process_group
 from trainlib.utils.tree import leaves
 
 # Methods of a process group, under the names of each version of torch. The first argument of these
@@ -29,12 +33,56 @@ _LIBRARIES = ("trainlib.", "torch.distributed.fsdp", "torch.distributed.tensor")
 _PASSING_ON = ("torch.distributed.", "torch.overrides", "torch.utils._contextlib")
 _NOTHING = "none"
 
+EVERY_RANK = -1
+"""In place of a batch's number, for code that all ranks run, such as a callback."""
+
+
+@dataclass
+class Share:
+    """One rank's part of a batch.
+
+    Attributes:
+        batch: The number, within a step or a pass, under which the other ranks hold the rest. None
+            if the batch was cut with no regard to `gather`, and must be read again if that is used.
+        gathers: The calls of `gather` so far.
+    """
+
+    batch: int | None
+    is_dummy: bool = False
+    gathers: int = 0
+
+
+class SumOfRows(NamedTuple):
+    """An all-reduce of `gather`'s, with all that another rank needs in order to send zeros.
+
+    Attributes:
+        rows: Those that this rank has given.
+    """
+
+    text: str
+    batch: int
+    rows: int
+    row_shape: torch.Size
+    dtype: torch.dtype
+    device_type: str
+
+    def run(self, tensor: Tensor) -> Tensor:
+        # Not every backend adds booleans and short integers. Beside zeros, their bytes will do.
+        has_sum = tensor.is_floating_point() or tensor.is_complex()
+        sent = tensor if has_sum else tensor.view(-1).view(torch.uint8)
+        dist.all_reduce(sent, group=process_group("host" if tensor.is_cpu else "device"))
+        return tensor
+
+    def send_zeros(self, rows: int) -> None:
+        self.run(torch.zeros(rows, *self.row_shape, dtype=self.dtype, device=self.device_type))
+
 
 class CollectiveGuard:
     """Compares the ranks' next collectives. Every rank must call its methods at the same points.
 
     Attributes:
         calls: The user's collectives so far.
+        batches: The numbers of those that this rank has begun in the step or pass under way.
     """
 
     def __init__(self, before: Callable[[], None], group: Callable[[], Any]) -> None:
@@ -42,6 +90,7 @@ class CollectiveGuard:
         self._before, self._group = before, group
         self._is_watching = self._is_alert = self._has_seen_one = self._are_all_here = False
         self.calls = 0
+        self.batches: set[int | None] = set()
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -79,14 +128,25 @@ class CollectiveGuard:
         finally:
             self._is_alert = was_alert or self._has_seen_one
 
+    def expect_idle_rank(self) -> None:
+        """Call it before a training step in which some rank lacks a batch that another has."""
+        self._is_alert = self._is_watching
+
     def relax(self) -> None:
-        """Call it after a training step."""
+        """Call it after a training step. A `loss` may still gather after its last yield."""
+        self.before_own_collective()
         self._is_alert = self._has_seen_one
 
     def before_own_collective(self) -> None:
         self._are_all_here = False
         if self._is_alert:
             self._compare(_NOTHING)
+
+    def before_gather(self, call: SumOfRows) -> list[int]:
+        """Wait until all ranks are ready for `call`, and return the rows of each."""
+        self._is_alert = self._has_seen_one = self._is_watching
+        self._before()
+        return self._compare(call.text, call)
 
     def _check(self, call: str, caller: str) -> None:
         self.calls += 1
@@ -100,22 +160,57 @@ class CollectiveGuard:
         """Call it after a loss that has made a collective, which would count a dummy's items."""
         self._compare("none, for want of items," if is_dummy else "one that counts its items")
 
-    def _compare(self, own: str) -> None:
+    def _compare(self, own: str, call: SumOfRows | None = None) -> list[int]:
+        """Send zeros to the gathers of other batches until it is this rank's turn."""
         group = self._group()
-        sent = torch.full((group.size(),), zlib.crc32(own.encode()), device="cpu")
-        dist.all_to_all_single(codes := torch.empty_like(sent), sent, group=group)
-        if torch.equal(codes, sent):
-            return
-        calls = [own] * group.size()
-        dist.all_gather_object(calls, own, group=group)
-        other = next(rank for rank, each in enumerate(calls) if each != calls[0])
-        raise ValueError(
-            f"your code's next collective is {calls[0]} in process 0 and {calls[other]} in process "
-            f"{other}, which would hang or abort. That happens when a batch does not divide evenly "
-            f"among the {len(calls)} processes. In training, use a batch_size that does and "
-            "drop_last=True; evaluate on a number of items that does, or call no collective unless "
-            "self.training, since Pooled and torchmetrics cover all ranks already"
+        message = [zlib.crc32(own.encode()), 0 if call is None else call.rows]
+        sent = torch.tensor([message] * group.size(), device="cpu")
+        while True:
+            dist.all_to_all_single(received := torch.empty_like(sent), sent, group=group)
+            codes, rows = received.T.tolist()
+            if len(set(codes)) == 1:
+                return list(rows)
+            plans = [_Plan(own, call, self.batches)] * group.size()
+            dist.all_gather_object(plans, plans[0], group=group)
+            chosen = _next_gather(plans)
+            rows = [n * (each.text == chosen.text) for n, each in zip(rows, plans, strict=True)]
+            if chosen.text == own:
+                return list(rows)
+            self._has_seen_one = self._is_watching
+            chosen.send_zeros(sum(rows))
+            self._before()
+
+
+class _Plan(NamedTuple):
+    """What a rank is about to do, and the batches that it has a part in."""
+
+    text: str
+    call: SumOfRows | None
+    batches: set[int | None]
+
+
+def _next_gather(plans: list[_Plan]) -> SumOfRows:
+    """Return the earliest at which all ranks that have a part in its batch have arrived."""
+    calls = sorted((each.call for each in plans if each.call), key=lambda call: call.batch)
+    for call in calls:
+        needed = (each for each in plans if call.batch in (EVERY_RANK, *each.batches))
+        if all(each.text == call.text for each in needed):
+            return call
+    other = next(rank for rank, each in enumerate(plans) if each.text != plans[0].text)
+    advice = (
+        f"That happens when a batch does not divide evenly among the {len(plans)} processes. "
+        "Use trainlib.gather, which takes any batch. For other collectives, use a batch_size that "
+        "does and drop_last=True, and call them only if self.training"
+    )
+    if calls:
+        advice = (
+            "Every process that has items must gather the same tensors, padded to one shape, and "
+            "its loss must use them"
         )
+    raise ValueError(
+        f"your code's next collective is {plans[0].text} in process 0 and {plans[other].text} in "
+        f"process {other}, which would hang or abort. {advice}"
+    )
 
 
 def _described(name: str, args: tuple[Any, ...]) -> str:

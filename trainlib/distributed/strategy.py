@@ -1,7 +1,7 @@
 """What a way of training on several ranks must provide. The base classes serve one process."""
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from itertools import zip_longest
 from typing import Any, Literal, Protocol, TypeAlias, TypeVar
 
@@ -175,19 +175,37 @@ def reached_parameters(loss: Tensor) -> set[int] | None:
     """The ids of the tensors that `loss` will give a gradient; None if the graph hides some."""
     if loss.grad_fn is None:
         return None
-    found, seen = set(), {None}
-    pending: list[Any] = [loss.grad_fn]
-    for node in pending:
-        if children := node.next_functions:
-            if torch_compat.is_reentrant_checkpoint(node):
-                return None
-            for child, _ in children:
-                if child not in seen:
-                    seen.add(child)
-                    pending.append(child)
-        elif hasattr(node, "variable"):
+    found = set()
+    for node in _nodes_behind(loss):
+        if hasattr(node, "variable"):
             found.add(id(node.variable))
+        elif torch_compat.is_reentrant_checkpoint(node):
+            return None
     return found
+
+
+def _nodes_behind(loss: Tensor) -> list[Any]:
+    nodes: list[Any] = [loss.grad_fn] if loss.grad_fn else []
+    seen = {None}
+    for node in nodes:
+        for child, _ in node.next_functions:
+            if child not in seen:
+                seen.add(child)
+                nodes.append(child)
+    return nodes
+
+
+def backward_for_others(loss: Tensor, retain_graph: bool = False) -> None:
+    """Pass on what other ranks' losses send through `gather`, for a loss that has no weight."""
+
+    def without_nan(gradients: tuple[Tensor | None, ...], _: object) -> tuple[Tensor | None, ...]:
+        return tuple(g if g is None or g.is_sparse else g.nan_to_num() for g in gradients)
+
+    # A mean over nothing is NaN, and stays so when multiplied by its weight of zero.
+    with ExitStack() as hooks:
+        for node in _nodes_behind(loss):
+            hooks.callback(node.register_hook(without_nan).remove)
+        scaled_backward(loss, 0, retain_graph)
 
 
 def refuse_lazy(tensors: Sequence[Tensor], purpose: str) -> None:

@@ -4,6 +4,7 @@ The call is one that would be made in any case, such as a run's first `loss`. So
 no forward pass, and leaves no mark.
 """
 
+import math
 import os
 import traceback
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -18,6 +19,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 from torch.utils.weak import WeakIdKeyDictionary
 
+from trainlib.distributed.gather import gather
 from trainlib.errors import listed
 from trainlib.metrics.loss_functions import ELEMENTWISE, REGRESSION
 from trainlib.utils.tree import leaves
@@ -99,6 +101,7 @@ class Watch(TorchFunctionMode):
         self.gave_sum = False
         self.left_torch: list[Tensor] = []
         self._model = model
+        self._has_gathered = False
         self._origins = WeakIdKeyDictionary()
         self._doubts: dict[str, int] = {}  # By message, the number of pairs of items.
 
@@ -115,6 +118,11 @@ class Watch(TorchFunctionMode):
         if self._doubts:
             raise TargetError(next(iter(self._doubts)))
         self.gave_sum |= isinstance(result, Tensor) and self._origin(result).is_sum
+        if self.gave_sum and self._has_gathered:
+            raise TargetError(
+                "the loss is a sum and uses gather, so it may cover this process's items or those "
+                "of all; return a mean"
+            )
         return result
 
     def __torch_function__(
@@ -141,6 +149,8 @@ class Watch(TorchFunctionMode):
         if name in ("numpy", "array") and operands:
             self.left_torch.append(operands[0])
         result = func(*args, **kwargs)
+        if func is gather:  # A loss may now have a row for each item of all ranks.
+            self.items, self._has_gathered = self.items and math.gcd(self.items, len(result)), True
         if results := _tensors([args[0] if name == "setitem" else result]):
             origin = self._origin_of_result(name, operands, results[0])
             if func is _call_hidden:

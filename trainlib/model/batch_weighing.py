@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from trainlib.data.loading.loader import Batch
+from trainlib.distributed.guard import Share
 from trainlib.distributed.strategy import Strategy
 from trainlib.estimator import Estimator
 from trainlib.metrics.watch import Watch
@@ -27,6 +28,7 @@ class MicroBatch(NamedTuple):
         exact_weight: Its weight, if only the device knows it. Its items then stand in as `weight`.
         correction: In that case, the factor that gives its loss its true share of the step.
         watch: For the first batch of a call, what `loss` and `metrics` are to run under.
+        share: Its place in a batch that several ranks hold.
     """
 
     kwargs: Mapping[str, Any]
@@ -38,6 +40,7 @@ class MicroBatch(NamedTuple):
     exact_weight: Tensor | None = None
     correction: Tensor | None = None
     watch: Watch | None = None
+    share: Share | None = None
 
 
 class BatchWeigher:
@@ -76,7 +79,9 @@ class BatchWeigher:
             loss_weight = float(loss_weight)  # The ranks add their weights up on the host.
         if loss_weight is None:
             loss_weight = weight
-        return MicroBatch(kwargs, loss_weight, weight, batch.size, items, batch.is_dummy)
+        return MicroBatch(
+            kwargs, loss_weight, weight, batch.size, items, batch.is_dummy, share=batch.share
+        )
 
     def weigh_step(
         self, microbatches: list[MicroBatch], items: int | None

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 
 from trainlib.attributes.object_backup import ObjectBackup, writes_to_files
+from trainlib.attributes.preserve import ModuleBackup
 from trainlib.data.loading.loader import Batch
 from trainlib.distributed.comm import Communicator
+from trainlib.distributed.gather import without_gathering
 from trainlib.distributed.strategy import Strategy
 from trainlib.estimator import Estimator, is_metric_object, modes_kept
 from trainlib.metrics.accumulator import MetricAccumulator, unnested
@@ -24,7 +26,7 @@ from trainlib.model.losses import EstimatorCaller, IndexedLoss, Recorded
 from trainlib.model.precision import Precision
 from trainlib.utils.arguments import overrides
 from trainlib.utils.devices import as_current
-from trainlib.utils.rng import fold_in, seeded
+from trainlib.utils.rng import fold_in, get_rng_state, seeded, set_rng_state
 from trainlib.utils.torch_compat import holds_batches, was_computed
 from trainlib.utils.tree import private_copy
 
@@ -44,7 +46,7 @@ def evaluating(estimator: Estimator[Any], strategy: Strategy, seed: int | None) 
         estimator.eval()
         link.recorded = None
         try:
-            with as_current(strategy.device):
+            with as_current(strategy.device), without_gathering():
                 yield
         finally:
             link.recorded = recorded
@@ -101,6 +103,20 @@ class Evaluator:
         on_first_batch: Callable[[Mapping[str, Any]], None] | None = None,
     ) -> dict[str, float]:
         """The losses, recorded values and metrics of one pass. `label` names the data in errors."""
+        batches, scores = iter(batches), None
+        while scores is None:
+            with self._comm.sharing_batches():
+                scores = self._score(batches, label, with_losses, on_first_batch)
+        return scores
+
+    def _score(
+        self,
+        batches: Iterator[Batch],
+        label: str,
+        with_losses: bool,
+        on_first_batch: Callable[[Mapping[str, Any]], None] | None,
+    ) -> dict[str, float] | None:
+        """Give None if `gather` was used on a batch that was not cut for it: the pass restarts."""
         estimator, device = self._caller.estimator, self._prepare.device
         metrics, count, samples = MetricAccumulator(estimator, self._comm), 0, Samples()
         functions = {
@@ -108,6 +124,7 @@ class Evaluator:
             for name, function in estimator._metric_functions().items()
         }
         metrics.reserve("loss", "loss")
+        is_cut = False
         has_weight = overrides(estimator, Estimator, "batch_weight")
         by_items = MetricAccumulator(estimator, self._comm)  # For numbers that it does not suit.
         self.modes, self.over_whole_pass = metrics.modes, metrics.over_whole_pass
@@ -118,15 +135,26 @@ class Evaluator:
                     if count == 1:
                         self._reset_stale_objects(microbatch, with_losses)
                     caller = self._caller.under(microbatch.watch)
+                    is_cut = batch.share is not None and batch.share.batch is None
+                    undo = self._backup() if is_cut and microbatch.watch else None
+                    self._comm.work_on(batch.share)
                     recorded = self._add_losses(caller, microbatch, metrics) if with_losses else []
                     values = self._add_metrics(caller, microbatch, metrics, functions)
+                    self._comm.work_on(None)
+                    if is_cut and batch.share and batch.share.gathers:
+                        if undo is not None:
+                            undo()
+                        return None
                     self._keep_as_sample(microbatch, recorded, values, samples)
                     if has_weight and microbatch.items and not microbatch.is_dummy:
                         numbers = numbers_in([*recorded, *values])
                         by_items.add(numbers.items(), microbatch.items, "metrics")
                     if count == 1 and on_first_batch is not None:
                         on_first_batch(microbatch.kwargs)
-            count, sampled = map(int, self._comm.all_reduce([count, samples.count]))
+            counts = [count, samples.count, is_cut, bool(count) and not is_cut]
+            count, sampled, *ranks_by_cut = map(int, self._comm.all_reduce(counts))
+            if all(ranks_by_cut):
+                raise ValueError(f"only some processes call gather on {label}; all of them must")
             if not count:
                 raise ValueError(f"{label} gave no batch")
             for function in functions.values():
@@ -143,6 +171,22 @@ class Evaluator:
         chosen = set[str]().union(*self._comm.all_gather(self.probe.over_items))
         means = by_items.compute() if chosen else {}
         return scores | {name: value for name, value in means.items() if name in chosen}
+
+    def _backup(self) -> Callable[[], None]:
+        """Return a function that puts the estimator and the generators back as they are now."""
+        estimator, device = self._caller.estimator, self._prepare.device
+        module, objects, rng = (
+            ModuleBackup(estimator),
+            ObjectBackup(estimator),
+            get_rng_state(device),
+        )
+
+        def restore() -> None:
+            module.restore()
+            objects.restore()
+            set_rng_state(rng, device)
+
+        return restore
 
     def _reset_stale_objects(self, batch: MicroBatch, with_losses: bool) -> None:
         """Reset those torchmetrics objects that `metrics` reports, and that hold earlier batches.

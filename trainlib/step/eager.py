@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainlib.distributed.guard import EVERY_RANK, Share
 from trainlib.distributed.strategy import GradientReducer, Strategy
 from trainlib.model.batch_weighing import MicroBatch
 from trainlib.model.losses import EstimatorCaller, IndexedLoss, LossGenerator, Recorded
@@ -16,6 +17,8 @@ from trainlib.step.nonfinite import NonFiniteGuard
 from trainlib.step.output import StepOutput, Update
 from trainlib.step.protocol import Read
 from trainlib.utils.torch_compat import profiled
+
+_IN_HOOKS = Share(EVERY_RANK)
 
 
 class StepParts(NamedTuple):
@@ -53,6 +56,7 @@ class EagerStep:
         self._guard = parts.guard
         self._loss_scale = parts.loss_scale
         self._strategy = parts.strategy
+        self._comm = parts.strategy.comm
         self._gradient_hooks = parts.gradient_hooks
         self._link = parts.caller.estimator._link
         self._is_sum = parts.caller.estimator._sums_loss()
@@ -68,7 +72,8 @@ class EagerStep:
         """`total_weight` is that of the step's micro-batches over all ranks."""
         self._guard.begin_step()
         try:
-            output = self._run(microbatches, total_weight)
+            with self._comm.sharing_batches(is_step=True):
+                output = self._run(microbatches, total_weight)
         except BaseException:
             self._guard.undo_buffers()  # The next call runs this step again.
             raise
@@ -76,7 +81,7 @@ class EagerStep:
             self._guard.undo_buffers()
         if self._loss_scale.enabled:
             self._loss_scale.update(output.non_finite)
-        if self._link.step == 0 and self._strategy.comm.world_size == 1:
+        if self._link.step == 0 and self._comm.world_size == 1:
             _refuse_losses_without_gradients(output)
         return output
 
@@ -94,7 +99,7 @@ class EagerStep:
         try:
             for microbatch in microbatches:
                 recorded: Recorded = []
-                self._link.recorded = recorded
+                self._work_on(microbatch, recorded)
                 output.recorded.append((recorded, microbatch.metric_weight))
                 generator = self._forward_backward(
                     microbatch, microbatch is microbatches[-1], output
@@ -104,15 +109,20 @@ class EagerStep:
             for index in range(len(self._optimizers)):
                 if suspended:
                     self._backward_next_yields(index, suspended, output)
+                self._comm.work_on(_IN_HOOKS)
                 self._update(index, output, has_later_losses=bool(suspended))
             for each in suspended:
-                self._link.recorded = each.recorded
+                self._work_on(each.microbatch, each.recorded)
                 each.generator.finish()
         finally:
             self._link.recorded = None
             for each in suspended:
                 each.generator.close()
         return output
+
+    def _work_on(self, microbatch: MicroBatch, recorded: Recorded) -> None:
+        self._link.recorded = recorded
+        self._comm.work_on(microbatch.share)
 
     # Gradients.
 
@@ -181,7 +191,7 @@ class EagerStep:
         if self._is_sum:
             weight = total_weight
         # Times the world size, because the ranks' gradients are averaged and not summed.
-        return weight * self._strategy.comm.world_size / total_weight * self._loss_scale.value
+        return weight * self._comm.world_size / total_weight * self._loss_scale.value
 
     def _backward_each(
         self, losses: list[IndexedLoss], microbatch: MicroBatch, output: StepOutput
@@ -206,7 +216,7 @@ class EagerStep:
         """Take optimizer `index`'s loss from every micro-batch, before any goes on to the next."""
         self._optimizers[index].zero_grad()  # Earlier losses have reached these parameters too.
         for each in suspended:
-            self._link.recorded = each.recorded
+            self._work_on(each.microbatch, each.recorded)
             loss = self._forward_to_next_yield(each.generator)
             try:
                 self._backward(index, loss, each.microbatch, output, is_final=each is suspended[-1])

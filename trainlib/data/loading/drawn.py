@@ -15,6 +15,7 @@ from trainlib.data.loading.workers import BatchReader
 from trainlib.data.order import ceil_div
 from trainlib.data.source import BatchContext
 from trainlib.distributed.comm import Communicator
+from trainlib.distributed.guard import Share
 from trainlib.utils.plain import InMemory
 from trainlib.utils.rng import fold_in
 
@@ -82,7 +83,7 @@ class DrawnLoader(Loader):
         self._reader = BatchReader(sampling.view, sampling.options)
         self._batches: Drawn | None = None  # Of the pass under way.
         self._starts: list[int] = []  # For each of those, the items before it.
-        self._count = 0  # The most batches that any rank has in this pass.
+        self._count = self._fewest = 0  # The most and fewest batches of any rank in this pass.
         self._is_shared = True
         self._steps: Iterator[StepBatches] | None = None
         lengths = comm.all_gather(sampling.length())
@@ -116,7 +117,13 @@ class DrawnLoader(Loader):
             return None
         if self._steps is None:
             self._steps = self._read_rest()
+        if self._idles_a_rank(self.offset, min(self.offset + self._accumulate, self._count)):
+            self._comm.expect_idle_rank()
         return next(self._steps)
+
+    def _idles_a_rank(self, start: int, stop: int) -> bool:
+        shared = (self._batches or [])[start:stop] if self._is_shared else []
+        return stop > self._fewest or any(self._comm.idles_a_rank(len(each)) for each in shared)
 
     def advance(self) -> bool:
         self.offset += self._accumulate
@@ -154,10 +161,11 @@ class DrawnLoader(Loader):
 
     def _plan(self, batches: Drawn) -> None:
         self._batches, self._starts = batches, [0, *accumulate(map(len, batches))]
-        self._count = max(self._comm.all_gather(len(batches)))
+        counts = self._comm.all_gather(len(batches))
+        self._count, self._fewest = max(counts), min(counts)
 
     def _read_rest(self) -> Iterator[StepBatches]:
-        def planned(first: int) -> list[tuple[BatchRequest, bool]]:
+        def planned(first: int) -> list[tuple[BatchRequest, Share]]:
             numbers = range(first, min(first + self._accumulate, self._count))
             return list(filter(None, map(self._request, numbers)))
 
@@ -167,8 +175,8 @@ class DrawnLoader(Loader):
         for step in steps:
             yield StepBatches([self._batch(next(read), *each) for each in step], None)
 
-    def _request(self, number: int) -> tuple[BatchRequest, bool] | None:
-        """Return what this rank reads of one batch, and whether that is only a dummy."""
+    def _request(self, number: int) -> tuple[BatchRequest, Share] | None:
+        """Return what this rank reads of one batch, which may be only a dummy."""
         assert self._batches is not None
         own = self._batches[number : number + 1]
         low, high = 0, len(own[0]) if own else 0
@@ -180,13 +188,14 @@ class DrawnLoader(Loader):
         keys: Any = (own or self._batches)[0][:2] if is_idle else own[0][low:high]
         reader = 0 if self._is_shared else self._comm.data_rank
         context = BatchContext(self._starts[min(number, len(self._batches))] + low, None)
-        return BatchRequest(keys, context, fold_in(self._seed, self.passes, reader)), is_idle
+        seed = fold_in(self._seed, self.passes, reader)
+        return BatchRequest(keys, context, seed), Share(number, is_idle)
 
-    def _batch(self, data: Any, request: BatchRequest, is_dummy: bool) -> Batch:
-        if is_dummy or len(request.positions) == 0:
-            return Batch(data, 0, is_dummy)
+    def _batch(self, data: Any, request: BatchRequest, share: Share) -> Batch:
+        if share.is_dummy or len(request.positions) == 0:
+            return Batch(data, 0, share.is_dummy, None, share)
         sampled = None if self._sampling.gives_ready_batches else len(request.positions)
-        return Batch(data, None, False, sampled)
+        return Batch(data, None, False, sampled, share)
 
     def state_dict(self) -> LoaderState:
         state = super().state_dict()

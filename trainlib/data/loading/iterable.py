@@ -14,6 +14,7 @@ from trainlib.data.loading.sampled import with_item_counts
 from trainlib.data.loading.workers import WorkerShield
 from trainlib.data.order import ceil_div
 from trainlib.distributed.comm import Communicator
+from trainlib.distributed.guard import Share
 from trainlib.errors import logger
 from trainlib.utils.plain import InMemory
 from trainlib.utils.rng import fold_in, get_rng_state, seeded, set_rng_state
@@ -51,6 +52,7 @@ class IterableLoader(Loader):
         self._iterator: _Pairs | None = None
         self._read_ahead: list[Any] = []  # Taken from the source, but not yet trained on.
         self._step_length = 0  # The most batches that any rank has in the step that was read.
+        self._is_uneven = False  # Whether some rank has fewer.
         self._dummy: list[Any] = []  # The latest batch, if this rank may need to repeat it.
         self._was_restored = self._must_catch_up = False
         self._first_batch = ""  # A hash of the batch with which this rank began the pass.
@@ -85,12 +87,15 @@ class IterableLoader(Loader):
                 return self.read_step()
             raise ValueError(self._why_empty())
         own = self._read_ahead[: self._accumulate]
-        batches = [Batch(data, None, False, sampled) for data, sampled in own]
+        batches = [Batch(data, None, False, items, Share(n)) for n, (data, items) in enumerate(own)]
+        if self._is_uneven:
+            self._comm.expect_idle_rank()
         if self._with_dummies:
             self._dummy = [own[-1][0]] if own else self._dummy
             if not self._dummy:
                 raise ValueError("strategy='fsdp' needs at least one batch on every rank")
-            batches += [Batch(self._dummy[0], 0, is_dummy=True)] * (self._step_length - len(own))
+            lacking = range(len(own), self._step_length)
+            batches += [Batch(self._dummy[0], 0, True, None, Share(n, True)) for n in lacking]
         return StepBatches(batches, None)
 
     def advance(self) -> bool:
@@ -118,7 +123,8 @@ class IterableLoader(Loader):
                 self._first_batch = digest(pair[0])
             self._read_ahead.append(pair)
         own_length = min(len(self._read_ahead), self._accumulate)
-        self._step_length = max(self._comm.all_gather(own_length))
+        lengths = self._comm.all_gather(own_length)
+        self._step_length, self._is_uneven = max(lengths), len(set(lengths)) > 1
 
     def _start_pass(self, taken: int) -> _Pairs:
         """Return this rank's batches, of which the source is past the first `taken`."""

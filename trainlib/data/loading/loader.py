@@ -22,6 +22,7 @@ from trainlib.data.loading.workers import BatchReader, WorkerShield, dataloader_
 from trainlib.data.order import ceil_div, epoch_order
 from trainlib.data.source import BatchContext, Positions
 from trainlib.distributed.comm import Communicator
+from trainlib.distributed.guard import Share
 from trainlib.utils.rng import fold_in, seeded
 
 
@@ -33,12 +34,14 @@ class Batch(NamedTuple):
         is_dummy: This rank has no items here, and gets a batch only to keep in step with the
             others. Its size is then 0.
         sampled: The items that the user's `DataLoader` drew for it, if that is known.
+        share: Its place in a batch that several ranks hold; None if it is the whole.
     """
 
     data: Any
     size: int | None
     is_dummy: bool = False
     sampled: int | None = None
+    share: Share | None = None
 
 
 class StepBatches(NamedTuple):
@@ -198,7 +201,13 @@ class IndexedLoader(Loader):
         steps, read_ahead = tee(self._plan_from(first_pass, offset))
         batches = self._reader.read(request for step in read_ahead for request in step.requests)
         for _, sizes, items in steps:
-            yield StepBatches([Batch(next(batches), size, size == 0) for size in sizes], items)
+            if self._comm.idles_a_rank(items % self._batch_size or self._batch_size):
+                self._comm.expect_idle_rank()
+            own = [  # A rank that has any batches lacks at most the last.
+                Batch(next(batches), size, size == 0, None, Share(number, size == 0))
+                for number, size in enumerate(sizes)
+            ]
+            yield StepBatches(own, items)
 
     def _plan_from(self, first_pass: int, offset: int) -> Iterator[_PlannedStep]:
         for number in count(first_pass):
@@ -251,15 +260,20 @@ class EvalLoader:
 
     Each rank takes a run of the items or batches, or with `in_turns` every so many batches. Data
     that differs between the ranks has been divided already, and each reads all of its own.
+
+    `gather` needs the batches of one process instead, each divided among the ranks. Once it is used
+    on a run of items, the pass therefore starts again in that way, and so do all later ones.
     """
 
     def __init__(self, given: DataInput, comm: Communicator, in_turns: bool = False) -> None:
         self._data, self._max_batches = given.data, given.max_batches
-        self._comm = comm
+        self._comm, self._batch_size = comm, given.batch_size
         self._is_from_loader = given.loader is not None
         self._reader: BatchReader | None = None
         self._requests: _RequestsInOrder | list[BatchRequest] = []
         self._shield = WorkerShield(data := given.data)
+        self._is_own_data = False
+        self._divides_batches = False
         if not isinstance(data, DatasetView | Sampling) and type(data) not in (list, tuple):
             return
         is_same = is_same_on_all_ranks(given, comm, "the data to evaluate or predict")
@@ -268,7 +282,7 @@ class EvalLoader:
             batches = data.fixed or data.draw_for_evaluation()
             is_same &= len(set(comm.all_gather(digest(repr(batches))))) == 1
         if not is_same:
-            comm = Communicator()
+            comm, self._is_own_data = Communicator(), True
         if isinstance(data, DatasetView):
             self._reader = BatchReader(data, given.dataloader_kwargs)
             self._requests = _RequestsInOrder(len(data), given.batch_size, comm, in_turns)
@@ -289,14 +303,32 @@ class EvalLoader:
         return min(lengths, default=0)
 
     def __iter__(self) -> Iterator[Batch]:
-        if self._reader is not None:
-            return self._read_pass(self._reader)
+        batches = self._read_stream() if self._reader is None else self._read_pass(self._reader)
+        if self._is_own_data:
+            return _numbered(batches)
+        if self._comm.world_size > 1 and isinstance(self._data, DatasetView):
+            return self._divided_if_gathered(batches, self._data)
+        return batches
+
+    def _divided_if_gathered(self, batches: Iterator[Batch], view: DatasetView) -> Iterator[Batch]:
+        share = Share(None)
+        for batch in batches if not self._divides_batches else ():
+            yield batch._replace(share=share)
+            if share.gathers:
+                self._requests = list(_divided_batches(len(view), self._batch_size, self._comm))
+                self._divides_batches = True
+                break
+        if self._divides_batches and self._reader is not None:
+            yield from _numbered(self._read_pass(self._reader))
+
+    def _read_stream(self) -> Iterator[Batch]:
         may_be_same = self._comm.world_size > 1 and type(self._data) not in (list, tuple)
         # One seed for all ranks, so that a stream that shuffles is still seen to be the same.
         with self._shield.starting(), seeded(0) if may_be_same else nullcontext():
             pairs: Iterator[Any] = islice(with_item_counts(self._data), self._max_batches)
             if may_be_same:
                 pairs, is_same = peek_on_all_ranks(pairs, self._comm)
+                self._is_own_data = not is_same
                 # To divide a stream, each rank would have to read all of it in any case.
                 pairs = islice(pairs, 0 if is_same and not self._comm.is_main else None)
         return (Batch(data, None, False, items) for data, items in pairs)
@@ -309,6 +341,8 @@ class EvalLoader:
             else:
                 batches = reader.read(requests)
             yield from map(Batch, batches, requests.sizes())
+        elif not self._is_from_loader:
+            yield from map(Batch, reader.read(requests), (len(r.positions) for r in requests))
         else:  # The user's collate function may drop items, or make several of one.
             are_ready = isinstance(self._data, Sampling) and self._data.gives_ready_batches
             for data, request in zip(reader.read(requests), requests, strict=True):
@@ -320,6 +354,17 @@ class EvalLoader:
         self._shield.close()
         if self._reader is not None:
             self._reader.close()
+
+
+def _numbered(batches: Iterator[Batch]) -> Iterator[Batch]:
+    return (batch._replace(share=Share(number)) for number, batch in enumerate(batches))
+
+
+def _divided_batches(size: int, batch_size: int, comm: Communicator) -> Iterator[BatchRequest]:
+    for first in range(0, size, batch_size):
+        start, stop = (first + at for at in comm.own_range(min(batch_size, size - first)))
+        if start < stop:
+            yield BatchRequest(np.arange(start, stop), BatchContext(start, None), seed=0)
 
 
 def peek_on_all_ranks(
