@@ -27,6 +27,7 @@ from trainlib.estimator import (
     per_step,
 )
 from trainlib.model.export.loading import Predictor, load
+from trainlib.model.table_encoder import TableEncoder
 from trainlib.options import Monitor, TrainOptions
 from trainlib.reporting.plot import plot_history
 from trainlib.study.study import Study
@@ -63,6 +64,7 @@ __all__ = [
     "Study",
     "Supervised",
     "SupervisedBatch",
+    "TableEncoder",
     "TimeLimit",
     "TrainOptions",
     "Trainer",

@@ -124,6 +124,7 @@ class Rehearsal:
         )
         defaults |= {"summary_writer": None, "chkpt_every_steps": None, "chkpt_every": 1}
         defaults |= {"session_name": "rehearsal", "resume_latest": False, "restore_best": "never"}
+        overrides = overrides._replace(adapts_to=self.data.train)
         run.fit(data, self.batch_map, replace(self.options, **defaults | changes), overrides)
 
 

@@ -1,8 +1,9 @@
 """Everything that a checkpoint holds, listed once, with its snapshot and its restoring."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple, cast
 
 import torch
@@ -14,11 +15,13 @@ from trainlib.callback import Callback
 from trainlib.checkpoint.history import HistoryRecorder
 from trainlib.checkpoint.policy import SavePoint
 from trainlib.checkpoint.schema import CallState, RankState, SettingsState, Snapshot
+from trainlib.data.loading.inputs import DataInput
 from trainlib.distributed.comm import Communicator
 from trainlib.estimator import Estimator, is_metric_object
 from trainlib.metrics.accumulator import MetricAccumulator, merged
 from trainlib.metrics.early_stopping import EarlyStopping
 from trainlib.metrics.nesting import linked_for_training
+from trainlib.model.adapting import adapt
 from trainlib.model.full_precision import metric_updates_widened
 from trainlib.model.precision import LossScale
 from trainlib.model.runner import ModelRunner, weights_as_they_are
@@ -94,10 +97,12 @@ class Overrides(NamedTuple):
 
     Attributes:
         totals: What the schedulers are told of the run's length.
+        adapts_to: The real run's training part, of which a trial may train on only a sample.
     """
 
     totals: Totals | None = None
     with_schedulers: bool = True
+    adapts_to: DataInput | None = None
 
 
 class TrainState:
@@ -153,7 +158,8 @@ class TrainState:
         roots = {"estimator": estimator, **self.callbacks.without_state}
         self.attributes = ChangedAttributes(roots, estimator, strategy.device)
         self._callbacks = callbacks
-        self.restore(snapshot)
+        train = overrides.adapts_to or data.train
+        self.restore(snapshot, partial(adapt, runner, train, data.is_same_data, seed))
         self.guard = NonFiniteGuard(
             options.on_nonfinite, estimator, self.loss_scale, strategy.device, self._comm
         )
@@ -181,7 +187,7 @@ class TrainState:
         snapshot["world_size"], snapshot["ranks"] = self._comm.world_size, {self._comm.rank: own}
         return snapshot
 
-    def restore(self, snapshot: Snapshot) -> None:
+    def restore(self, snapshot: Snapshot, adapt_if_new: Callable[..., None]) -> None:
         """Load the parts that `snapshot` has. The optimizers are built anew, and then loaded."""
         saved = {**snapshot, **_own_rank_state(snapshot, self._comm)}
 
@@ -193,6 +199,7 @@ class TrainState:
         load((*_SHARED_PARTS, *_RANK_PARTS))
         self._restore_attributes(cast(RankState, saved), with_values="weights" in saved)
         self.publish_progress()
+        adapt_if_new(self.attributes.following(self._callbacks))
         self._build_optimization()
         load(_OPTIMIZATION_PARTS)
         if self.early_stopping.val_data_changed:
