@@ -8,6 +8,7 @@ nav:
   - Before a long run: checking.md
   - Folds, seeds and grids: studies.md
   - Sessions and checkpoints: sessions.md
+  - Forks and records: research.md
   - Guarantees and their limits: guarantees.md
   - Checkpoints for large models: large.md
   - GPUs and other devices: devices.md

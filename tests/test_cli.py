@@ -8,8 +8,9 @@ from pathlib import Path
 
 import pandas
 import pytest
+import torch
 
-from trainlib import Callback
+from trainlib import ArrayDataset, Callback, Study, Supervised
 from trainlib.cli import main
 
 from kit.callbacks import AtStep, Crash, crash
@@ -55,7 +56,7 @@ def test_show_gives_options_history_and_checkpoints(runs, command):
     shown = command("show", "b", "--json")
     assert (shown["options"]["lr"], shown["seed"], shown["device"]) == (0.1, 1, "cpu")
     assert shown["history"] == list(runs["b"].history)
-    assert [each["resumable"] for each in shown["checkpoints"]][-3:] == [False, True, True]
+    assert [each["resumable"] for each in shown["checkpoints"]] == [True] * 4
     text = command("show", "chkpt/b", "-m", "accuracy")
     assert "val/accuracy" in text and "train/loss" not in text
     assert shown["checkpoints"][-1]["name"] in text
@@ -73,8 +74,26 @@ def test_compare_gives_only_what_differs(runs, command):
         {"lr": 0.1, "max_epochs": 4},
     )
     assert b["scores"]["val/accuracy"] == runs["b"].history[runs["b"].best_epoch]["val/accuracy"]
-    rows = [line.split() for line in command("compare").splitlines()]
-    assert ["lr", "0.01", "0.1"] in rows and "batch_size" not in [row[0] for row in rows]
+    head, *rows = map(str.split, command("compare").splitlines()[:3])
+    assert {row[0]: row[head.index("lr")] for row in rows} == {"a": "0.01", "b": "0.1"}
+    assert "batch_size" not in head
+
+
+def test_compare_ranks_a_studys_points(command, monkeypatch):
+    def build():
+        return Supervised(torch.nn.Linear(1, 1), torch.nn.MSELoss())
+
+    x = torch.linspace(-1, 1, 40)[:, None]
+    rates = [0.001, 0.1, 0.01]
+    study = Study(build, grid={"lr": rates}, name="s", tblog_dir=None, verbose=False)
+    study.train(ArrayDataset(x, 3 * x), max_epochs=3)
+    monkeypatch.setenv("COLUMNS", "24")
+    lines = command("compare", "s", "--top", "2").splitlines()
+    best = sorted(study.summary(), key=lambda row: row["val/loss"])[:2]
+    rows = [[str(at), f"{row['val/loss']:.4g}", str(row["lr"])] for at, row in enumerate(best, 1)]
+    assert [line.split()[:3] for line in lines[:4]] == [["#", "val/loss", "lr"], *rows, []]
+    assert max(map(len, lines)) <= 24
+    assert [each["lr"] for each in command("compare", "s", "--json")] == rates
 
 
 def test_plot_writes_a_picture_and_no_command_changes_a_session(runs, command):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from datetime import timedelta
@@ -12,6 +13,7 @@ from torch.utils.data import Dataset
 from typing_extensions import TypedDict
 
 from trainlib.checkpoint.finding import check_session_name
+from trainlib.checkpoint.parent import StartFrom
 from trainlib.data.splitting.split import Key
 from trainlib.errors import check_callable, check_choice, check_count, check_names, check_number
 from trainlib.utils.directions import mode_by_name
@@ -19,6 +21,7 @@ from trainlib.utils.directions import mode_by_name
 if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
+Location: TypeAlias = str | os.PathLike[str]
 Data: TypeAlias = Dataset[Any] | Iterable[Any]
 GradNormLimits: TypeAlias = float | Sequence[float | None] | Mapping[str, float | None] | None
 
@@ -102,6 +105,14 @@ class PassOptions(TypedDict, total=False):
     """`DataLoader` arguments, such as `num_workers`."""
     ema: bool
     """Use the EMA of the weights, which training with `ema_decay` has kept."""
+
+
+class EvaluateOptions(PassOptions, total=False):
+    """The keyword arguments of `Trainer.evaluate`."""
+
+    label: str | None
+    """Also record the scores under this label, such as "test", in the session that the weights are
+    from. `trainlib ls` and `compare` then show them."""
 
 
 class DataOptions(TypedDict, total=False):
@@ -193,6 +204,12 @@ class TrainOptions(DataOptions, total=False):
     resume_latest: bool
     """Go on from the session's newest checkpoint, if there is one. Without `session_name`, take
     the newest session that has the same estimator, data, seed and settings."""
+    start_from: Location | tuple[Location, int | Literal["best", "latest"]] | None
+    """Start a new session from a point of another, with all its state and history: a session's
+    name or directory and an epoch, as in `("baseline", 3)`, or the path of a checkpoint."""
+    restart_schedule: bool
+    """Start this call's schedulers at their own step 0, with the steps and epochs that are left as
+    their totals. By default they go on from the session's step."""
 
 
 _COUNTS = ("batch_size", "accumulate", "val_every", "summarize_every")
@@ -274,6 +291,8 @@ class Options:
     keep_last: int | None = None
     session_name: str | None = None
     resume_latest: bool = False
+    start_from: StartFrom | None = None
+    restart_schedule: bool = False
 
     @staticmethod
     def parse(passed: Mapping[str, Any]) -> Options:
@@ -285,6 +304,8 @@ class Options:
             values.setdefault("val_frac", 0)
         if "monitor" in values:
             values["monitor"] = _monitors(values["monitor"])
+        if "start_from" in values:
+            values["start_from"] = StartFrom.parse(values["start_from"])
         aux = _labelled(values.pop("aux_loaders", {}), values.pop("aux_loader_labels", None))
         if "max_steps" in values:
             values.setdefault("max_epochs", None)
@@ -310,10 +331,11 @@ class Options:
         if self.resume_latest not in (False, True):
             raise TypeError(
                 f"resume_latest must be True or False, not {self.resume_latest!r}; to train on "
-                "from an earlier epoch, call load_model and give another session_name"
+                "from an earlier epoch, pass start_from=(session, epoch)"
             )
-        if self.allow_overlap not in (False, True):
-            raise TypeError(f"allow_overlap must be True or False, not {self.allow_overlap!r}")
+        for name in ("allow_overlap", "restart_schedule"):
+            if getattr(self, name) not in (False, True):
+                raise TypeError(f"{name} must be True or False, not {getattr(self, name)!r}")
         for name, choices in _CHOICES.items():
             check_choice(name, getattr(self, name), choices)
         for name in ("train_transform", "val_transform", "train_batch_transform"):
@@ -338,7 +360,9 @@ class Options:
         """The options as plain values, for a record that people read."""
         hidden = ("given", "summary_writer", "session_name", "resume_latest")
         return {
-            f.name: _described(getattr(self, f.name)) for f in fields(self) if f.name not in hidden
+            f.name: described_value(getattr(self, f.name))
+            for f in fields(self)
+            if f.name not in hidden
         }
 
 
@@ -352,12 +376,12 @@ def _check_loader_options(options: Mapping[str, Any]) -> None:
     check_count("num_workers", options.get("num_workers", 0), 0)
 
 
-def _described(value: Any) -> Any:
+def described_value(value: Any) -> Any:
     if value is None or isinstance(value, bool | int | str):
         return value
     if isinstance(value, Real):
         return float(value)
-    if isinstance(value, timedelta):
+    if isinstance(value, timedelta | StartFrom):
         return str(value)
     if isinstance(value, Monitor):
         margin = f" by {value.min_delta}" if value.min_delta else ""
@@ -365,9 +389,9 @@ def _described(value: Any) -> Any:
             f", keep {value.keep}" * (value.keep > 1)
         )
     if isinstance(value, Mapping):
-        return {str(key): _described(each) for key, each in value.items()} or None
+        return {str(key): described_value(each) for key, each in value.items()} or None
     if isinstance(value, list | tuple) and len(value) <= 8:
-        return [_described(each) for each in value] or None
+        return [described_value(each) for each in value] or None
     return getattr(value, "__qualname__", type(value).__name__)
 
 
@@ -386,6 +410,12 @@ def _monitor(given: Any) -> Monitor:
         check_names("key of a monitor", given, [each.name for each in fields(Monitor)])
         return Monitor(**given)
     return given if isinstance(given, Monitor) else Monitor(given)
+
+
+def check_label(label: str) -> None:
+    check_session_name(label, "label")
+    if label in _RESERVED_LABELS:
+        raise ValueError(f"the history has columns under {label!r} already; give another label")
 
 
 def _labelled(data: Any, labels: Sequence[str] | None) -> dict[str, Any]:

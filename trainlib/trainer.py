@@ -6,8 +6,9 @@ import copy
 import os
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeAlias, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, overload
 
 import torch
 from torch.optim import Optimizer
@@ -34,11 +35,13 @@ from trainlib.model.batches import bind_trainer
 from trainlib.model.foreign_names import refuse_foreign_names
 from trainlib.model.runner import ModelRunner, Pass
 from trainlib.optim.optimizers import loss_suffixes_of
-from trainlib.options import DataOptions, Options, PassOptions, TrainOptions
+from trainlib.options import DataOptions, EvaluateOptions, Options, PassOptions, TrainOptions
+from trainlib.options import Location as Location
 from trainlib.step.compiler import Compiler
 from trainlib.storage.paths import AnyPath, absolute, local_path, to_path
 from trainlib.supervised import SupervisedBatch
 from trainlib.training.call_data import CallData
+from trainlib.training.facts import evaluate_and_record
 from trainlib.training.resume.live_session import TrainerSettings
 from trainlib.training.resume.selector import SessionSelector
 from trainlib.training.run import Run
@@ -53,7 +56,6 @@ if TYPE_CHECKING:
     from torch.utils.tensorboard import SummaryWriter
 
 B = TypeVar("B")
-Location: TypeAlias = str | os.PathLike[str]
 
 
 class Trainer(Generic[I, K]):
@@ -220,8 +222,8 @@ class Trainer(Generic[I, K]):
 
     def _new_run(self) -> Run:
         callbacks, reporters = self._settings.callbacks, self._reporters
-        run = Run(self, self._runner, self._sessions, callbacks, reporters, self._compiler)
-        run.may_capture = self._settings.described["compile"] == "auto"
+        is_auto = self._settings.described["compile"] == "auto"
+        run = Run(self, self._runner, self._sessions, callbacks, reporters, self._compiler, is_auto)
         self._run = weakref.ref(run)  # A cycle would hold the model's memory for longer.
         return run
 
@@ -275,13 +277,21 @@ class Trainer(Generic[I, K]):
         self._refuse_while_training(name)
         parsed = self._parsed(options)
         data = self._call_data(dataset, batch_map, parsed)
+        start = parsed.start_from and self._sessions.start_of(parsed.start_from)
+
+        def new_run(*arguments: Any, **settings: Any) -> Run:
+            trainer = Trainer(*arguments, **settings)
+            if start is not None:
+                trainer._sessions.load_model(start, None, None, ema=False)
+            return trainer._new_run()
+
         return Rehearsal(
             self._runner,
             self._settings,
-            lambda *arguments, **settings: Trainer(*arguments, **settings)._new_run(),
+            new_run,
             partial(data.splits, self._sessions.provenance_for(parsed)),
             batch_map,
-            parsed,
+            replace(parsed, start_from=None),
             originals=[dataset, batch_map, options],
         )
 
@@ -290,48 +300,57 @@ class Trainer(Generic[I, K]):
         self,
         data: BatchedDataset[I, B],
         batch_map: Callable[[B, Self], K],
-        **options: Unpack[PassOptions],
+        **options: Unpack[EvaluateOptions],
     ) -> dict[str, float]: ...
     @overload
     def evaluate(
         self,
         data: BatchedDataset[I, B],
         batch_map: Callable[[B], K],
-        **options: Unpack[PassOptions],
+        **options: Unpack[EvaluateOptions],
     ) -> dict[str, float]: ...
     @overload
     def evaluate(
         self,
         data: BatchedDataset[I, K] | NamedData,
         batch_map: None = None,
-        **options: Unpack[PassOptions],
+        **options: Unpack[EvaluateOptions],
     ) -> dict[str, float]: ...
     @overload
     def evaluate(
         self: Trainer[I, SupervisedBatch],
         data: PairDataset[I] | ExternalData[I],
         batch_map: None = None,
-        **options: Unpack[PassOptions],
+        **options: Unpack[EvaluateOptions],
     ) -> dict[str, float]: ...
     @overload
     def evaluate(
         self,
         data: ExternalData[I],
         batch_map: Callable[[Any, Self], K],
-        **options: Unpack[PassOptions],
+        **options: Unpack[EvaluateOptions],
     ) -> dict[str, float]: ...
     @overload
     def evaluate(
-        self, data: ExternalData[I], batch_map: Callable[[Any], K], **options: Unpack[PassOptions]
+        self,
+        data: ExternalData[I],
+        batch_map: Callable[[Any], K],
+        **options: Unpack[EvaluateOptions],
     ) -> dict[str, float]: ...
     def evaluate(
         self, data: Any, batch_map: Callable[..., Any] | None = None, **options: Any
     ) -> dict[str, float]:
         """Losses, recorded values and metrics over all of `data`, by name.
 
-        The options are `batch_size`, `dataloader_kwargs`, and `ema=True` for the EMA.
+        The options are `batch_size`, `dataloader_kwargs`, `ema=True` for the EMA, and a `label`,
+        such as "test", under which the session records the scores.
         """
-        return self._runner.evaluate(data, options, self._pass(batch_map))
+        check_names("option", options, EvaluateOptions.__annotations__)
+        label, how = options.pop("label", None), self._pass(batch_map)
+        if label is None:
+            return self._runner.evaluate(data, options, how)
+        origin = self._sessions.origin_of_weights(how.is_within_train)
+        return evaluate_and_record(self._runner, data, options, how, label, origin)
 
     @overload
     def predict(
@@ -359,7 +378,7 @@ class Trainer(Generic[I, K]):
     ) -> Any:
         """The outputs of `forward`, joined in order on the CPU.
 
-        It needs only the keys that `forward` names, and takes the options of `evaluate`.
+        It needs only the keys that `forward` names, and takes `evaluate`'s options but `label`.
         """
         return self._runner.predict(data, options, self._pass(batch_map))
 
@@ -408,8 +427,7 @@ class Trainer(Generic[I, K]):
     def save_model(self) -> str:
         """Save the session as it stands in a new checkpoint, and give its path.
 
-        Its weights are never pruned. As with any checkpoint, it can be resumed from only while it
-        is one of the newest two.
+        Its weights are never pruned, and by default it keeps its state for `start_from`.
         """
         with self._runner.failing_together(self._stop is not None):
             return self._sessions.save_model()

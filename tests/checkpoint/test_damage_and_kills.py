@@ -274,7 +274,7 @@ def test_no_flipped_bit_of_a_manifest_or_of_the_weights_goes_unnoticed():
 @pytest.mark.parametrize("session", ["run", None])
 def test_with_every_checkpoint_damaged_a_resume_raises(name, session):
     run()
-    for path in saved()[-2:] if name == "state.pt" else saved():
+    for path in saved():
         flip(path / name)
     with pytest.raises(CheckpointError, match=r"no checkpoint of .*run is sound"):
         resume(model=Plain, session_name=session)
@@ -285,7 +285,7 @@ def test_a_fallback_never_goes_back_to_untrained_weights():
     trainer = make(model=Plain)
     trainer.save_model()
     name = train(trainer).session.name
-    for path in saved(name)[-2:]:
+    for path in saved(name)[1:]:
         flip(path / "state.pt")
     with pytest.raises(CheckpointError, match="is sound"):
         resume(model=Plain)
@@ -450,10 +450,9 @@ def test_pruning_does_not_follow_a_link_into_another_session():
     assert sorted(Path("chkpt/run").rglob("*")) == before
 
 
-def test_resume_state_is_kept_for_the_newest_two_only():
+def test_a_checkpoint_within_an_epoch_is_kept_only_among_the_newest_two():
     run(chkpt_every_steps=1)
     assert labels() == ["epoch-1", "epoch-2", "step-11", "epoch-3"]
-    assert [(path / "state.pt").exists() for path in saved()] == [False, False, True, True]
 
 
 def test_the_best_and_the_last_epoch_are_saved_whatever_the_interval():

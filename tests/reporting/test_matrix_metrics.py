@@ -50,7 +50,9 @@ def test_lines_stay_short(capsys):
     assert "  cm [10x10]" in console and "cm_0" not in console
     assert main(["compare", "s"]) == main(["show", "s"]) == 0
     shown = capsys.readouterr().out
-    lines = [line for line in shown.splitlines() if not line.startswith(("path", "monitor"))]
+    lines = [
+        line for line in shown.splitlines() if not line.startswith(("path", "monitor", "command"))
+    ]
     assert "cm_0" not in shown and max(map(len, lines)) <= 100
     row = trainer.history[trainer.best_epoch]
     second = lines[lines.index(f"val/cm [10x10] at epoch {trainer.best_epoch}") + 3]

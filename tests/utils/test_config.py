@@ -89,7 +89,11 @@ def test_runs_that_differ_in_dropout_alone_differ_in_compare_and_in_hparams(caps
         start = parse_session_start_info_plugin_data(contents["_hparams_/session_start_info"])
         assert start.hparams["config.dropout"].number_value == dropout
     assert main(["compare", "low", "high"]) == 0
-    assert ["config.dropout", "0.125", "0.5"] in map(str.split, capsys.readouterr().out.split("\n"))
+    head, *rows = map(str.split, capsys.readouterr().out.splitlines()[:3])
+    assert {row[0]: row[head.index("config.dropout")] for row in rows} == {
+        "low": "0.125",
+        "high": "0.5",
+    }
 
 
 def test_a_named_resume_logs_each_difference(caplog):

@@ -125,6 +125,15 @@ class ChangedAttributes:
         if has_changed:
             self._changes[path] = _Change(is_same, _described(node.value))
 
+    def paths_in_use(self) -> list[Path]:
+        """Return those of the changed attributes that their owners' code reads."""
+        usages = {path: self._owner_and_usage(path)[1] for path in self._changes}
+        return [
+            path
+            for path, usage in usages.items()
+            if usage.is_read and not (usage.is_timer or usage.is_always_set or usage.is_extra_state)
+        ]
+
     def path_of(self, value: object) -> Path | None:
         """Where an object was at the start, unless it has been replaced there."""
         path = self._paths.get(id(value))

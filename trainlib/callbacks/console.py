@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 
     from trainlib.trainer import Trainer
 
+SECONDS_BETWEEN_LINES = 60.0
 _REDRAW_SECONDS = 0.1
 _MOST_VALUES = 16
 
@@ -43,8 +44,13 @@ def _from_here(path: str) -> str:
     return path
 
 
+def _losses(values: Mapping[str, Tensor]) -> list[str]:
+    names = [name for name in values if name == "loss" or name.startswith("loss_")]
+    return [f"{name} {brief(float(values[name].detach()))}" for name in names[:3]]
+
+
 class Lines(Callback):
-    """A summary at the start, every few epochs, and at the end."""
+    """A summary at the start, every few epochs and at the end, and a line after a silent minute."""
 
     def __init__(self, summarize_every: int, compile_seconds: Callable[[], float]) -> None:
         self._every = summarize_every
@@ -54,6 +60,7 @@ class Lines(Callback):
         self._start: tuple[float, float] | None = None
         self._modes_said: dict[str, str] = {}
         self._has_failed = False
+        self._due = 0.0  # When to look at a step next.
 
     def on_train_start(self, trainer: Trainer[Any, Any]) -> None:
         facts = trainer.facts
@@ -71,6 +78,15 @@ class Lines(Callback):
         sizes = facts["sizes"].items()
         self._say(["items", *(f"{k} {'unknown' if n is None else f'{n:,}'}" for k, n in sizes)])
         self._say_directories(trainer)
+
+    def wants_step(self) -> bool:
+        """Say whether to call `on_step_end`, which reads from the device."""
+        return time.monotonic() >= self._due
+
+    def on_step_end(self, trainer: Trainer[Any, Any], values: Mapping[str, Tensor]) -> None:
+        step = f"step {trainer.step}" + (f"/{trainer.total_steps}" if trainer.total_steps else "")
+        epoch = self._epoch(trainer.epoch + 1)
+        self._say([epoch, step, *_losses(values), *self._time_left(trainer)])
 
     def on_epoch_end(self, trainer: Trainer[Any, Any], row: Mapping[str, float]) -> None:
         self._say_modes(trainer)
@@ -105,6 +121,7 @@ class Lines(Callback):
 
     def _say(self, parts: list[str]) -> None:
         self._print(wrapped(parts, sys.maxsize))
+        self._due = time.monotonic() + SECONDS_BETWEEN_LINES
 
     def _print(self, text: str) -> None:
         clear_bars()
@@ -178,16 +195,10 @@ class Bar(Lines):
     def __init__(self, summarize_every: int, compile_seconds: Callable[[], float]) -> None:
         super().__init__(summarize_every, compile_seconds)
         self._bar = ProgressBar(lambda text: self._write(sys.stdout, text))
-        self._due = 0.0
         self._losses: list[str] = []
 
-    def wants_step(self) -> bool:
-        """Say whether to call `on_step_end`, which reads from the device."""
-        return time.monotonic() >= self._due
-
     def on_step_end(self, trainer: Trainer[Any, Any], values: Mapping[str, Tensor]) -> None:
-        names = [name for name in values if name == "loss" or name.startswith("loss_")]
-        self._losses = [f"{n} {brief(float(values[n].detach()))}" for n in names[:3]]
+        self._losses = _losses(values)
         self._draw(trainer, trainer.epoch + 1)
         self._due = time.monotonic() + _REDRAW_SECONDS
 

@@ -83,6 +83,9 @@ class TensorBoard(Callback):
         with self._failure_reported():
             summary = hparams_pb(hparams, trial_id=trainer.session.name)
             self._add_summary(summary, trainer.step)
+            if (parent := trainer.history.parent) and parent["step"] == trainer.step:
+                row = trainer.history[-1]  # From here the fork's curves leave its parent's.
+                self._add_scalars(separate(scalars(row))[0], row)
         if self._is_own and (point := self._latest_point) and point["step"] >= self._purge_step:
             self.on_step_log(trainer, point)
 

@@ -57,6 +57,7 @@ class _Delivery:
 
     def __init__(self, session: str | None) -> None:
         self.session = session
+        self.parent: str | None = None  # A fork in another directory may have its parent's name.
         self.key = secrets.token_hex(4)
         self.run_id: str | None = None
         self.replaced: list[str] = []
@@ -120,20 +121,22 @@ class Tracker(Callback, ABC):
         self._delivery.run_id = value
 
     def state_dict(self) -> dict[str, Any]:
-        names = ("run_id", "session", "sent_step", "sent_point_step", "key")
+        names = ("run_id", "session", "sent_step", "sent_point_step", "key", "parent")
         points = list(self._delivery.points.copy())  # First, since the thread may be sending.
         return {**{name: getattr(self._delivery, name) for name in names}, "points": points}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         self._delivery = delivery = _Delivery(state["session"])
         delivery.run_id, delivery.sent_step = state["run_id"], state["sent_step"]
-        delivery.key = state.get("key", delivery.key)
+        delivery.key, delivery.parent = state.get("key", delivery.key), state.get("parent")
         delivery.sent_point_step = state.get("sent_point_step", -1)
         delivery.points.extend(state.get("points", ()))
 
     def on_train_start(self, trainer: Trainer[Any, Any]) -> None:
-        if trainer.session.name != self._delivery.session:
+        parent = (trainer.history.parent or {}).get("path")
+        if (trainer.session.name, parent) != (self._delivery.session, self._delivery.parent):
             self._delivery = _Delivery(trainer.session.name)
+            self._delivery.parent = parent
         if not trainer.is_main:
             return
         last_step = int(trainer.history[-1]["step"]) if len(trainer.history) else -1

@@ -18,14 +18,14 @@ def storage_at(directory: AnyPath) -> Storage:
     return LocalStorage(directory) if isinstance(directory, Path) else RemoteStorage(directory)
 
 
-def check_session_name(name: object) -> None:
+def check_session_name(name: object, what: str = "session_name") -> None:
     if not isinstance(name, str):
-        raise TypeError(f"session_name must be a string, not {name!r}")
+        raise TypeError(f"{what} must be a string, not {name!r}")
     forbidden = '/\\:*?"<>|' if os.name == "nt" else "/\\"
     odd = any(character in forbidden for character in name) or not name.isprintable()
     if odd or not name.strip(". ") or len(name.encode()) > 200:
         raise ValueError(
-            f"session_name {name!r} must be one directory's name: printable, "
+            f"{what} {name!r} must be one directory's name: printable, "
             "without slashes, not only dots, and at most 200 bytes"
         )
 

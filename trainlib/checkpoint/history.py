@@ -28,7 +28,10 @@ class History(Sequence[dict[str, float]]):
     Attributes:
         name: The session's name.
         best_epoch: The best epoch by the first monitor, or None.
+        parent: For a fork, the `session`, `epoch` and `step` that it started from. Else None.
     """
+
+    parent: Mapping[str, Any] | None = None
 
     def __init__(self, rows: Iterable[Mapping[str, float]] = (), name: str = "") -> None:
         self.name = name

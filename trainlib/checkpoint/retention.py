@@ -1,11 +1,13 @@
 """Decide which of a session's checkpoints go, and which of the others lose their training state."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
+from trainlib.checkpoint.settings import KeepState
 from trainlib.storage.layout import CheckpointName
 
-_KEPT_WITH_STATE = 2  # One to resume from, and one to fall back to.
+BYTES_OF_OLDER_STATE = 2**30
+_NEWEST_WITH_STATE = 2  # One to resume from, and one to fall back to.
 
 
 class Retention(NamedTuple):
@@ -16,21 +18,44 @@ class Retention(NamedTuple):
     """
 
     keep_last: int | None = None
+    keep_state: KeepState = "auto"
     spared: Collection[CheckpointName | None] = ()
 
     def to_prune(
         self,
         names: list[CheckpointName],
-        with_state: list[CheckpointName],
+        state_sizes: Mapping[CheckpointName, int],
         best_epochs: Collection[int],
     ) -> tuple[set[CheckpointName], set[CheckpointName]]:
-        """Return the checkpoints to delete, and those that keep only their weights."""
-        superseded = set(with_state[:-_KEPT_WITH_STATE])
-        unwanted = {name for name in superseded if name.kind == "step"}
+        """Return the checkpoints to delete, and those that keep only their weights.
+
+        `state_sizes` has the bytes of the training state of each that has one, oldest first.
+        """
+        how = self.keep_state
+        newest = _NEWEST_WITH_STATE if how == "auto" else len(state_sizes) if how == "all" else how
+        older = list(state_sizes)[:-newest]
+        unwanted = {name for name in older if name.kind == "step"}
         if self.keep_last is not None:
             unwanted |= _epochs_to_drop(names, self.keep_last, best_epochs)
         unwanted = {name for name in unwanted if name not in self.spared}
-        return unwanted, superseded - unwanted
+        older = [name for name in older if name not in unwanted]
+        if how != "auto":
+            return unwanted, set(older)
+        return unwanted, _thinned_out([n for n in older if n.kind != "manual"], state_sizes)
+
+
+def _thinned_out(
+    names: list[CheckpointName], sizes: Mapping[CheckpointName, int]
+) -> set[CheckpointName]:
+    """Return those to take out so that the rest fit. Each leaves the smallest gap that it can."""
+    kept, dropped = list(names), set()
+    excess = sum(map(sizes.__getitem__, kept)) - BYTES_OF_OLDER_STATE
+    while excess > 0:
+        places = [0, *(name.serial for name in kept), max(sizes).serial]
+        name = kept.pop(min(range(len(kept)), key=lambda at: places[at + 2] - places[at]))
+        dropped.add(name)
+        excess -= sizes[name]
+    return dropped
 
 
 def _epochs_to_drop(

@@ -29,6 +29,7 @@ class SettingsState(TypedDict):
     eps: float
     train_fingerprint: str
     val_fingerprint: str
+    schedule_start: NotRequired[tuple[int, int]]  # The step and epoch of `restart_schedule`.
 
 
 class ProgressState(TypedDict):

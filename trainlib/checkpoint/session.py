@@ -6,6 +6,7 @@ All of it can be read while a trainer writes.
 import json
 import math
 import os
+import re
 from collections.abc import Mapping
 from contextlib import suppress
 from functools import cached_property
@@ -19,16 +20,21 @@ from trainlib.checkpoint.migrations import current_record
 from trainlib.errors import CheckpointError, SessionError, listed, nearest
 from trainlib.storage.base import Storage
 from trainlib.storage.layout import (
+    CALLS,
     HISTORY,
+    PARENT,
     RECORD,
     STATE,
     CheckpointName,
     PrunedError,
     are_valid_bests,
     name_of_epoch,
+    to_json,
 )
 from trainlib.storage.paths import AnyPath, RemoteError, reading, to_path
 from trainlib.utils.redaction import redacted_text
+
+_SCORES = re.compile(r"scores-(.+)\.json")
 
 
 class Session:
@@ -91,7 +97,19 @@ class Session:
         """One row per epoch."""
         history = _read_history(self._home / HISTORY, self.name)
         history.best_epoch = next((best["epoch"] for best in self.bests().values()), None)
+        with suppress(SessionError):
+            history.parent = self.parent()
         return history
+
+    @property
+    def info(self) -> dict[str, Any]:
+        """What session.json holds, such as the latest call's `options`, `optimizers`, `command`,
+        `git` and `packages`, and a fork's `parent`.
+
+        `calls` has the same for every call of `train`, and `scores` what `evaluate` has recorded.
+        """
+        calls = [_parsed(line, self._home / CALLS) for line in whole_lines(self._home / CALLS)]
+        return {PARENT: None, **self.record(), "calls": calls, "scores": self.scores()}
 
     @property
     def classes(self) -> dict[Any, list[Any]]:
@@ -146,15 +164,25 @@ class Session:
 
     def record(self) -> dict[str, Any]:
         """Read session.json."""
-        file = self._home / RECORD
-        try:
-            with reading(file):
-                record = json.loads(file.read_bytes())
-            if not isinstance(record, dict):
-                raise ValueError("it is not a JSON object")
-        except (OSError, ValueError, RecursionError) as error:
-            raise SessionError(f"cannot read {file}: {error}") from error
-        return current_record(record)
+        return current_record(_read_object(self._home / RECORD))
+
+    def parent(self) -> dict[str, Any] | None:
+        parent: Any = self.record().get(PARENT)
+        match parent:
+            case {"session": str(), "epoch": int(), "step": int()}:
+                return dict(parent)
+        return None
+
+    def scores(self) -> dict[str, dict[str, Any]]:
+        """Read what `evaluate` has recorded, by label."""
+        with reading(self._home):
+            found = (_SCORES.fullmatch(each.name) for each in self._home.iterdir())
+            files = sorted((each[1], each[0]) for each in found if each)
+        return {label: _read_object(self._home / file) for label, file in files}
+
+    def write_scores(self, label: str, entry: Mapping[str, Any]) -> None:
+        """Each label has its own file, so this needs no lock, and the session may be running."""
+        self.storage.replace_text(f"scores-{label}.json", to_json(entry, indent=1))
 
     def bests(self) -> dict[str, Any]:
         """Return each monitor's best epoch and value, as of the newest checkpoint."""
@@ -213,6 +241,31 @@ class Session:
             raise
         except CheckpointError:
             return None
+
+
+def whole_lines(file: AnyPath) -> list[str]:
+    """Return the lines of a file that may be missing, or have its last line half written."""
+    with suppress(FileNotFoundError), reading(file):
+        lines = file.read_bytes().decode(errors="replace").splitlines(keepends=True)
+        return [line for line in lines if line.endswith("\n") and line.strip()]
+    return []
+
+
+def _read_object(file: AnyPath) -> dict[str, Any]:
+    try:
+        with reading(file):
+            return _parsed(file.read_bytes(), file)
+    except OSError as error:
+        raise SessionError(f"cannot read {file}: {error}") from error
+
+
+def _parsed(text: str | bytes, file: AnyPath) -> dict[str, Any]:
+    try:
+        if not isinstance(content := json.loads(text), dict):
+            raise ValueError("it is not a JSON object")
+    except (ValueError, RecursionError) as error:
+        raise SessionError(f"cannot read {file}: {error}") from error
+    return content
 
 
 def names_by_field(record: Mapping[str, Any], key: str, file: AnyPath) -> dict[Any, Any]:

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from typing_extensions import TypedDict
 
-from trainlib.errors import check_names
+from trainlib.errors import check_choice, check_count, check_names
+
+KeepState: TypeAlias = int | Literal["auto", "all"]
 
 
 class CheckpointKwargs(TypedDict, total=False):
@@ -19,6 +21,11 @@ class CheckpointKwargs(TypedDict, total=False):
     frozen: bool
     """False leaves out the parameters that have been frozen for the whole session, and keeps their
     checksums. Such a checkpoint loads only into a model that has the same frozen weights."""
+
+    keep_state: KeepState
+    """Which checkpoints keep the training state that a resume and `start_from` need. "auto", the
+    default: the newest two, those of `save_model`, and as many other epochs, evenly spread, as fit
+    in 1 GiB. Or a number of the newest, or "all"."""
 
     sharded: bool
     """With `strategy="fsdp"`, each rank writes and reads its own shards, so all ranks must see one
@@ -34,6 +41,7 @@ class CheckpointSettings:
 
     background: bool | Literal["auto"] = "auto"
     frozen: bool = True
+    keep_state: KeepState = "auto"
     sharded: bool = False
     storage_options: Mapping[str, Any] | None = field(default=None, repr=False)
 
@@ -47,6 +55,10 @@ class CheckpointSettings:
             raise ValueError(
                 f"background must be True, False or 'auto', not {settings.background!r}"
             )
+        if isinstance(settings.keep_state, str):
+            check_choice("keep_state", settings.keep_state, ("auto", "all"))
+        else:
+            check_count("keep_state", settings.keep_state)
         for name in ("frozen", "sharded"):
             if not isinstance(value := getattr(settings, name), bool):
                 raise TypeError(f"{name} must be True or False, not {value!r}")

@@ -1,22 +1,33 @@
-"""Write one session: take its lock, keep its two JSON files, commit checkpoints and prune them."""
+"""Write one session: take its lock, keep its JSON files, commit checkpoints and prune them."""
 
 import errno
 import json
 import secrets
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from time import monotonic
 from typing import Any
 
 from trainlib.checkpoint.finding import storage_at
 from trainlib.checkpoint.policy import SavePoint
 from trainlib.checkpoint.retention import Retention
-from trainlib.checkpoint.session import Session
+from trainlib.checkpoint.session import Session, whole_lines
 from trainlib.errors import SessionError, logger, warn_unwritten
 from trainlib.storage.base import Checksums, Storage
-from trainlib.storage.layout import HISTORY, RECORD, STATE, CheckpointName, timestamp, to_json
+from trainlib.storage.layout import (
+    CALLS,
+    HISTORY,
+    RECORD,
+    STATE,
+    CheckpointName,
+    is_state_file,
+    timestamp,
+    to_json,
+)
 from trainlib.storage.lock import taken_over
 from trainlib.storage.paths import FILE_ERRORS, AnyPath, RemoteError
 
+SECONDS_BETWEEN_RECORDS = 10.0
 _RECORD_FORMAT = 1
 
 _locked: dict[AnyPath | None, Storage] = {}  # By directory, the sessions that this process writes.
@@ -43,7 +54,7 @@ class SessionWriter:
         self.retention = Retention()
         checkpoints, logs = session.storage if session.chkpt_path else None, session.tblog_path
         self._checkpoints = checkpoints
-        self._with_state: list[CheckpointName] = []
+        self._state_sizes: dict[CheckpointName, int] = {}
         self._has_listed = False
         self._unconfirmed: list[CheckpointName] = []  # A save that seemed to fail may have arrived.
         has_own_logs = logs is not None and logs != session.chkpt_path
@@ -53,6 +64,8 @@ class SessionWriter:
         self._may_exist = may_exist
         self._created: list[Storage] = []
         self._record: dict[str, Any] = {}
+        self._record_due = 0.0
+        self._calls: list[str] | None = None  # The lines of calls.jsonl, once they have been read.
         self._id: str | None = None  # It tells this session from a later one of the same name.
         self._lines: list[str] = []  # Of the history, to write it again if it is lost.
         self._is_history_whole = False
@@ -156,8 +169,9 @@ class SessionWriter:
                 f"another trainer has saved {names[-1]} in {storage.directory} "
                 "since this one did; make a new Trainer and pass resume_latest=True"
             )
+        if names != self.names or self._state_sizes.keys().isdisjoint(names[-1:]):
+            self._state_sizes = storage.state_sizes()
         self.names, self._has_listed = names, True
-        self._with_state = storage.names_with(STATE)
 
     @property
     def storage(self) -> Storage:
@@ -176,41 +190,69 @@ class SessionWriter:
         self, name: CheckpointName, about: Mapping[str, Any], write: Callable[[], Checksums]
     ) -> None:
         """Call `write` and add a manifest. The checkpoint then exists whole, or not at all."""
-        self.storage.commit(name, about, write)
+        sums: Checksums = {}
+
+        def write_and_note() -> Checksums:
+            sums.update(write())
+            return sums
+
+        self.storage.commit(name, about, write_and_note)
         self.names.append(name)
+        if STATE in sums:
+            self._state_sizes[name] = sum(sums[f]["bytes"] for f in filter(is_state_file, sums))
         self._unconfirmed = []
 
-    def prune(self, newest: CheckpointName, best_epochs: Collection[int]) -> None:
-        """Delete what `newest`, which is committed and has training state, makes needless."""
-        with_state = [*self._with_state, newest]
-        unwanted, stripped = self.retention.to_prune(self.names, with_state, best_epochs)
-        self._with_state = [name for name in with_state if name not in unwanted | stripped]
+    def prune(self, best_epochs: Collection[int]) -> None:
+        """Delete what the newest checkpoint, which has training state, makes needless."""
+        unwanted, stripped = self.retention.to_prune(self.names, self._state_sizes, best_epochs)
         try:
             for name in stripped:
+                del self._state_sizes[name]
                 self.storage.delete_state(name)
-            for name in unwanted:
-                self.names.remove(name)
-                self.storage.delete(name)
+            self.delete(unwanted)
         except FILE_ERRORS as error:
             logger.warning("cannot prune old checkpoints: %s", error)
 
     def delete(self, names: Collection[CheckpointName]) -> None:
         for name in names:
+            self._forget(name)
             self.storage.delete(name)
-            self.names.remove(name)
 
     def set_aside(self, damaged: Collection[CheckpointName]) -> None:
         for name in damaged:
             self.storage.set_aside(name)
-            self.names.remove(name)
-        self._with_state = [each for each in self._with_state if each not in damaged]
+            self._forget(name)
 
-    # session.json and history.jsonl.
+    def _forget(self, name: CheckpointName) -> None:
+        self.names.remove(name)
+        self._state_sizes.pop(name, None)
+
+    # session.json, history.jsonl and calls.jsonl.
 
     def update_record(self, **facts: Any) -> None:
         self._record.update(facts)
         self._record.update(format=_RECORD_FORMAT, id=self._id, time=timestamp())
+        self._record_due = monotonic() + SECONDS_BETWEEN_RECORDS
         self._write(RECORD, [to_json(self._record, indent=1)])
+
+    def note_progress(self, step: int) -> None:
+        """Bring the record's step up to date now and then, for those who watch a long epoch."""
+        if monotonic() >= self._record_due:
+            self.update_record(step=step)
+
+    def log_call(self, facts: Mapping[str, Any]) -> None:
+        if self._home is None:
+            return
+        line, added = to_json(facts), None
+        if self._calls is None:
+            try:
+                self._calls = whole_lines(self._home.directory / CALLS)
+            except (SessionError, RemoteError) as error:  # They must not be overwritten.
+                return warn_unwritten(self._home.directory / CALLS, error)
+        else:
+            added = [line]
+        self._calls.append(line)
+        self._write(CALLS, self._calls, added)
 
     def write_history(self, rows: Iterable[Mapping[str, float]], append: bool) -> None:
         if self._home is None:

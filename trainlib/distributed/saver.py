@@ -186,7 +186,7 @@ class Saver:
         def commit() -> None:
             self._writer.commit(save.name, save.about, write)
             if STATE in save.files:
-                self._writer.prune(save.name, save.point.best_epochs)
+                self._writer.prune(save.point.best_epochs)
 
         comm.on_main(commit)
 

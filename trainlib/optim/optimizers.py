@@ -123,6 +123,15 @@ class NamedOptimizer:
     def parameters(self) -> list[Tensor]:
         return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
 
+    def group_rates(self) -> dict[str, float]:
+        """Return each group's rate as "lr/<its name>", or with its number if it has no name."""
+        rates = {}
+        for number, group in enumerate(self.optimizer.param_groups):
+            name = f"{self.lr_name}/{group.get('name', number)}"
+            if group.get("lr") is not None:
+                rates[f"{name}/{number}" if name in rates else name] = float(group["lr"])
+        return rates
+
     def torch_state_dict(self) -> dict[str, Any]:
         state: dict[str, Any] = method_without_dynamo(self.optimizer, "state_dict")()
         return state

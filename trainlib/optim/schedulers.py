@@ -81,16 +81,21 @@ class Schedulers:
         estimator: Estimator[Any] | None,
         optimizers: OptimizerList,
         totals: Totals,
+        start: tuple[int, int],
         stopping: EarlyStopping,
         history: Sequence[Mapping[str, float]],
     ) -> None:
-        """With no estimator to ask, there are none."""
+        """With no estimator to ask, there are none. They count from `start`'s step and epoch."""
+        self._first_step = start[0]
         self._optimizers = optimizers
         self._history = history
         self._stopping = stopping
         self._all: list[_Scheduler] = []
         if estimator is not None:
-            self._build(estimator, totals)
+            own = (
+                total and max(1, total - done) for total, done in zip(totals, start, strict=True)
+            )
+            self._build(estimator, Totals(*own))
         self.per_step = [each for each in self._all if each.every_step]
         self._per_epoch = [each for each in self._all if not each.every_step]
         scheduled = {each.scheduler.optimizer for each in self._all}
@@ -126,7 +131,7 @@ class Schedulers:
                 each.advance()
 
     def after_epoch(self, row: Mapping[str, float]) -> None:
-        for each in self._per_epoch:
+        for each in self._per_epoch if row["step"] > self._first_step else ():
             each.advance(row)
 
     def check_columns(self, row: Mapping[str, float]) -> None:
@@ -202,7 +207,7 @@ class Schedulers:
             del optimizer.param_groups[len(first_groups) :]
         for row in self._history[1:]:
             for each in self.per_step:
-                while each.count < min(targets[each], row["step"]):
+                while each.count < min(targets[each], row["step"] - self._first_step):
                     each.advance()
             for each in self._per_epoch:
                 # A scheduler that began late has seen only the last epochs.

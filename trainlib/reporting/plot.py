@@ -28,6 +28,7 @@ _STYLES = {"val": "-", "train": "--", "train_eval": ":"}
 _OTHER_STYLES = ("-.", (0, (6, 1, 1, 1, 1, 1)), (0, (8, 3)), (0, (1, 3)))
 _BEST = {"marker": "o", "markersize": 9, "markerfacecolor": "none", "linestyle": "none"}
 _INCHES_A_LETTER = 0.085
+_FORK = {"marker": "D", "markersize": 6, "linestyle": "none"}
 _WINNER = {"linewidth": 2.6, "zorder": 3}
 _BACKGROUND = {"color": "0.8", "linewidth": 0.7, "zorder": 1}
 
@@ -172,6 +173,8 @@ class _Looks:
             keys.append((f"{in_background} other points", _BACKGROUND))
         if any(run.best_epoch is not None for run in self._runs):
             keys.append(("best epoch", {**_BEST, "color": "0.3"}))
+        if any(run.parent for run in self._runs):
+            keys.append(("start of a fork", {**_FORK, "color": "0.3"}))
         lines = [Line2D([], [], **look) for _, look in keys]
         inches = 0.6 + _INCHES_A_LETTER * max((len(label) for label, _ in keys), default=0)
         width, height = figure.get_size_inches()
@@ -199,17 +202,22 @@ def _draw(
     looks: _Looks,
 ) -> None:
     drawn: list[float] = []
+    runs = list(runs)
     for index, (run, rows) in enumerate(runs):
+        first = _first_own_row(run, [other for other, _ in runs])
         present = [name for name in names if name in run.names]
         marked = next((name for name in present if name.startswith("val/")), None)
         for name in present:
             look = looks.of(index, split(name)[0])
-            points = [(row[x], row[name]) for row in rows if name in row]
+            points = [(row[x], row[name]) for row in rows[first:] if name in row]
             dots = "." if len(points) <= 30 else ""
             axes.plot(*zip(*points, strict=True), label=name, marker=dots, **look)
             drawn += [value for _, value in points if math.isfinite(value)]
             if name != (marked or present[0]):
                 continue
+            if run.parent and (shared := [r for r in rows[: run.parent["epoch"] + 1] if name in r]):
+                start = shared[-1][x], shared[-1][name]
+                axes.plot(*start, label="fork", color=look["color"], **_FORK)
             if isinstance(run, MeanHistory):
                 edges = zip(rows, run.lows, run.highs, strict=True)
                 band = [(row[x], low[name], high[name]) for row, low, high in edges if name in row]
@@ -221,6 +229,16 @@ def _draw(
         axes.set_yscale("log")
     axes.xaxis.get_major_locator().set_params(integer=True)
     axes.grid(alpha=0.3)
+
+
+def _first_own_row(run: History, drawn: Sequence[History]) -> int:
+    """Beside its parent, a fork is drawn only from the last evaluation that they share."""
+    names = [each.name.replace("\\", "/").rpartition("/")[2] for each in drawn if each is not run]
+    if run.parent is None or run.parent["session"] not in names:
+        return 0
+    shared = run[: run.parent["epoch"] + 1]
+    evaluated = (at for at, row in enumerate(shared) if any(k.startswith("val/") for k in row))
+    return max(evaluated, default=len(shared) - 1)
 
 
 def _draw_background(axes: Any, runs: Sequence[History], names: Sequence[str], x: str) -> None:

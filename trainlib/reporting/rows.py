@@ -4,7 +4,7 @@ import math
 from typing import Any
 
 from trainlib.checkpoint.history import brief
-from trainlib.utils.text import html_table, table
+from trainlib.utils.text import fitted_table, html_table, table
 
 
 class Rows(list[dict[str, Any]]):
@@ -19,8 +19,18 @@ class Rows(list[dict[str, Any]]):
     def __repr__(self) -> str:
         return table(self._cells()) if self else "[]"
 
+    def numbered(self, width: int) -> str:
+        """As text that fits a terminal."""
+        names, *rows = self._cells()
+        lines = [[str(number), *row] for number, row in enumerate(rows, 1)]
+        return fitted_table([["#", *names], *lines], width)
+
     def _repr_html_(self) -> str:
         return html_table(self._cells())
+
+
+def cell(value: object) -> str:
+    return "-" if value is None else brief(value) if isinstance(value, float) else str(value)
 
 
 def _cell(row: dict[str, Any], name: str) -> str:

@@ -1,14 +1,20 @@
 """What the `trainlib` command knows about a session. It reads while a trainer may write."""
 
+import math
 from collections.abc import Callable, Mapping
+from contextlib import suppress
+from datetime import datetime
+from functools import cached_property
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 from trainlib.checkpoint.files import read_manifest, verify_file
 from trainlib.checkpoint.history import History
 from trainlib.checkpoint.history_parts import EARLIER_ROWS, read_parts
 from trainlib.checkpoint.session import Session, names_by_field
 from trainlib.errors import CheckpointError, SessionError
+from trainlib.reporting.columns import scalars
+from trainlib.reporting.facts import settings
 from trainlib.storage.layout import (
     MANIFEST,
     RECORD,
@@ -21,6 +27,20 @@ from trainlib.storage.paths import AnyPath, RemoteError
 from trainlib.utils.redaction import redacted_text
 
 T = TypeVar("T")
+
+
+class Score(NamedTuple):
+    """One number of a session.
+
+    Attributes:
+        epoch: Of the weights that were scored, if that is known.
+        basis: Equal for two scores of a metric if they were measured on the same data, and alike.
+    """
+
+    metric: str
+    value: float
+    epoch: int | None
+    basis: str
 
 
 class SessionReport:
@@ -41,13 +61,14 @@ class SessionReport:
         self.history = self._tried(lambda: session.history, History())
         self.history.name = self.name
         self.bests: dict[str, Any] = self._tried(lambda: _bests(path), {})
+        self.labelled: dict[str, Score] = self._tried(self._labelled_scores, {})
 
     def _tried(self, read: Callable[[], T], otherwise: T) -> T:
         try:
             return read()
         except SessionError as error:
             self.faults.append(str(error))
-        except (OSError, ValueError, TypeError, KeyError, RecursionError) as error:
+        except (OSError, ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
             self.faults.append(
                 redacted_text(f"cannot read {self.path}: {type(error).__name__}: {error}")
             )
@@ -60,23 +81,65 @@ class SessionReport:
             return "damaged"
         return "killed" if state == "running" and not self._is_running else state
 
-    def rank(self) -> tuple[bool, str, float]:
-        """Sorts the best first among sessions with one first monitor, and the unscored last."""
-        for name, best in self.bests.items():
-            is_max = self.record.get("monitor_modes", {}).get(name) == "max"
-            return False, name, -best["value"] if is_max else best["value"]
-        return True, "", 0.0
+    @property
+    def modes(self) -> Mapping[str, str]:
+        return dict(self.record.get("monitor_modes", {}))
+
+    @property
+    def time(self) -> datetime | None:
+        """When it was last written to."""
+        with suppress(KeyError, TypeError, ValueError):
+            return datetime.fromisoformat(self.record["time"]).astimezone()
+        return None
+
+    @cached_property
+    def size(self) -> int:
+        """The bytes of its checkpoints."""
+        return sum(each["bytes"] for each in self.checkpoints())
+
+    @cached_property
+    def scored_row(self) -> Mapping[str, float]:
+        """That of the best epoch, or else the last."""
+        best = (row for row in self.history if row.get("epoch") == self.history.best_epoch)
+        return next(best, self.history[-1] if len(self.history) else {})
+
+    @cached_property
+    def scores(self) -> dict[str, Score]:
+        """By column: each monitor's best, the rest of `scored_row`, and the labelled scores."""
+        row, data = self.scored_row, self.record.get("data", {})
+        found = {name: (value, int(row["epoch"])) for name, value in scalars(row).items()}
+        found |= {name: (best["value"], best["epoch"]) for name, best in self.bests.items()}
+        scores = {}
+        for name, (value, epoch) in found.items():
+            part = "train" if name.startswith("train") else "val"
+            basis = data.get(part) or self.record.get("sizes", {}).get(part)
+            scores[name] = Score(name, value, epoch, self._basis(name, basis))
+        return scores | self.labelled
+
+    def _basis(self, column: str, data: object) -> str:
+        return repr([data, self.record.get("loss") if column.endswith("/loss") else None])
+
+    def _labelled_scores(self) -> dict[str, Score]:
+        scores = {}
+        for label, entry in Session.at(self.path).scores().items():
+            for name, value in dict(entry["values"]).items():
+                column, value = f"{label}/{name}", math.nan if value is None else float(value)
+                basis = self._basis(column, entry["data"])
+                scores[column] = Score(column, value, entry["epoch"], basis)
+        return scores
 
     def summary(self) -> dict[str, Any]:
-        # The record is rewritten only when a call of train starts and ends.
-        is_stale = self.state in ("running", "killed", "damaged") and len(self.history)
-        progress: Mapping[str, Any] = self.history[-1] if is_stale else self.record
+        progress = {key: self.record.get(key) for key in ("epoch", "step")}
+        if self.state in ("running", "killed", "damaged") and len(self.history):
+            # While it trains, the record gets only the step, and only now and then.
+            last, step = self.history[-1], progress["step"]
+            step = step if isinstance(step, int) else 0
+            progress = {"epoch": last["epoch"], "step": max(step, last["step"])}
         return {
             "name": self.name,
             "path": redacted_text(str(self.path)),
             "state": self.state,
-            "epoch": progress.get("epoch"),
-            "step": progress.get("step"),
+            **progress,
             "best": self.bests,
             "estimator": self.record.get("estimator"),
             "time": self.record.get("time"),
@@ -84,16 +147,11 @@ class SessionReport:
         }
 
     def checkpoints(self) -> list[dict[str, Any]]:
-        found = []
-        for name in self._names():
-            try:
-                sizes = self._storage.sizes(name)
-            except OSError:  # It is being pruned.
-                continue
-            found.append(
-                {"name": str(name), "bytes": sum(sizes.values()), "resumable": STATE in sizes}
-            )
-        return found
+        listing: dict[CheckpointName, dict[str, int]] = self._tried(self._storage.listing, {})
+        return [
+            {"name": str(name), "bytes": sum(sizes.values()), "resumable": STATE in sizes}
+            for name, sizes in listing.items()
+        ]
 
     def verify(self) -> dict[str, Any]:
         """Read every file of every checkpoint against its checksum."""
@@ -136,11 +194,12 @@ class SessionReport:
 
 def _record(path: AnyPath) -> dict[str, Any]:
     record = Session.at(path).record()
-    for key in ("config", "options", "sizes", "versions", "monitor_modes"):
+    for key in ("config", "options", "sizes", "versions", "monitor_modes", "packages", "data"):
         if not isinstance(record.get(key, {}), dict):
             raise SessionError(f"cannot read {path / RECORD}: {key!r} is not an object")
     for key in ("classes", "columns"):
         names_by_field(record, key, path / RECORD)
+    settings(record)  # It raises if an entry has another form.
     return record
 
 

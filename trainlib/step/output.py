@@ -96,8 +96,11 @@ class StepOutput:
             if update.applied and update.norm_and_losses is not None:
                 norm_term = optimizer.grad_norm_name, 1 / world_size  # Every rank adds the same.
                 metrics.add_scalars([norm_term, *update.terms], update.norm_and_losses)
-            if (lr := optimizer.optimizer.param_groups[0].get("lr")) is not None:
+            groups = optimizer.optimizer.param_groups
+            if (lr := groups[0].get("lr")) is not None:
                 rates[optimizer.lr_name] = float(lr)
+            if len(groups) > 1 or "name" in groups[0]:
+                rates |= optimizer.group_rates()
         metrics.values.update(rates)
         for recorded, weight in self.recorded:
             if self.non_finite:

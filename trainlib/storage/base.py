@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from typing import Any, TypeAlias
 
-from trainlib.storage.layout import CheckpointName
+from trainlib.storage.layout import STATE, CheckpointName, is_state_file
 from trainlib.storage.lock import taken_over
 from trainlib.storage.paths import AnyPath
 
@@ -34,8 +34,16 @@ class Storage(ABC):
         """Oldest first."""
 
     @abstractmethod
-    def names_with(self, file: str) -> list[CheckpointName]:
-        """Those of `names` that still have this file."""
+    def listing(self) -> dict[CheckpointName, dict[str, int]]:
+        """Return the `sizes` of each of `names`."""
+
+    def state_sizes(self) -> dict[CheckpointName, int]:
+        """Return the bytes of the training state, for each checkpoint that still has one."""
+        return {
+            name: sum(size for file, size in sizes.items() if is_state_file(file))
+            for name, sizes in self.listing().items()
+            if STATE in sizes
+        }
 
     @abstractmethod
     def sizes(self, name: CheckpointName) -> dict[str, int]:

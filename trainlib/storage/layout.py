@@ -17,11 +17,12 @@ from trainlib.errors import CheckpointError
 from trainlib.utils.tree import map_leaves
 
 FORMAT = 2  # The newest. A checkpoint that format 1 can hold is written in format 1.
-RECORD, HISTORY = "session.json", "history.jsonl"
+RECORD, HISTORY, CALLS = "session.json", "history.jsonl", "calls.jsonl"
 MANIFEST, WEIGHTS, EMA_WEIGHTS, STATE = "manifest.json", "weights.pt", "ema.pt", "state.pt"
 FROZEN = "frozen.pt"
 FEATURES = "features"  # The entry of a manifest that names the columns and classes of the weights.
 CHANGED_FIELDS = "changed_fields"  # That which lists the fields whose columns they take changed.
+PARENT = "parent"  # That which says where a fork has started.
 LARGEST_MANIFEST = 2**20
 PROBE = re.compile(r"\.probe(-\w{8})?", re.ASCII)  # The names with which a directory is tried out.
 

@@ -15,6 +15,7 @@ from typing import Any
 from trainlib.errors import CheckpointError, SessionError
 from trainlib.storage.base import Checksums, Storage
 from trainlib.storage.layout import (
+    CALLS,
     HISTORY,
     MANIFEST,
     PROBE,
@@ -25,7 +26,7 @@ from trainlib.storage.layout import (
     manifest_text,
 )
 from trainlib.storage.lock import Lock, is_locked, taken_over
-from trainlib.storage.paths import is_file, reading
+from trainlib.storage.paths import reading
 
 _DRAFT, _PRUNING = ".draft-", ".pruning-"
 _RENAME_PAUSES = (0.01, 0.05, 0.2, 0.5, 1.0, 2.0)
@@ -52,8 +53,12 @@ class LocalStorage(Storage):
             return sorted(name for name, entry in named if name and entry.is_dir())
         return []
 
-    def names_with(self, file: str) -> list[CheckpointName]:
-        return [name for name in self.names() if is_file(self.path(name) / file)]
+    def listing(self) -> dict[CheckpointName, dict[str, int]]:
+        found = {}
+        for name in self.names():
+            with suppress(FileNotFoundError):  # It is being pruned.
+                found[name] = self.sizes(name)
+        return found
 
     def sizes(self, name: CheckpointName) -> dict[str, int]:
         with reading(path := self.path(name)):
@@ -103,7 +108,7 @@ class LocalStorage(Storage):
                 shutil.rmtree(path)
             elif PROBE.fullmatch(path.name):
                 path.unlink(missing_ok=True)
-        for file in (RECORD, HISTORY):
+        for file in (RECORD, HISTORY, CALLS):
             self._text_draft(file).unlink(missing_ok=True)
 
     def unlock(self) -> None:

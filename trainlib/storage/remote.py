@@ -43,21 +43,21 @@ class RemoteStorage(Storage):
     def path(self, name: CheckpointName) -> RemotePath:
         return self._guarded / str(name)
 
-    def _listing(self, paths: Iterable[str]) -> dict[CheckpointName, set[str]]:
+    def _listing(self, sizes: Mapping[str, int]) -> dict[CheckpointName, dict[str, int]]:
         """The files in each directory that has a checkpoint's name, committed or not."""
-        found = defaultdict(set)
-        for path in paths:
+        found: dict[CheckpointName, dict[str, int]] = defaultdict(dict)
+        for path, size in sizes.items():
             directory, _, file = path.partition("/")
             if name := CheckpointName.parse(directory):
-                found[name].add(file)
+                found[name][file] = size
         return dict(sorted(found.items()))
 
     def names(self) -> list[CheckpointName]:
-        return self.names_with(MANIFEST)
+        return list(self.listing())
 
-    def names_with(self, file: str) -> list[CheckpointName]:
+    def listing(self) -> dict[CheckpointName, dict[str, int]]:
         listing = self._listing(self.directory.sizes())
-        return [name for name, files in listing.items() if {MANIFEST, file} <= files]
+        return {name: files for name, files in listing.items() if MANIFEST in files}
 
     def sizes(self, name: CheckpointName) -> dict[str, int]:
         return self.path(name).sizes()
@@ -92,12 +92,12 @@ class RemoteStorage(Storage):
         lease.note(first_serial=self.first_free_serial)
         for name, files in listing.items():
             own = [file for file in files if is_own_file(file)]
-            if own and files.isdisjoint({MANIFEST, _DAMAGED_MANIFEST}):
+            if own and files.keys().isdisjoint({MANIFEST, _DAMAGED_MANIFEST}):
                 self._delete_files(name, [*own, MANIFEST])  # That may have arrived since.
         for probe in filter(PROBE.fullmatch, paths):
             (self._guarded / probe).unlink()
         with suppress(*FILE_ERRORS):  # It needs a permission of its own.
-            self._guarded.once().abort_uploads(lambda path: bool(self._listing([path])))
+            self._guarded.once().abort_uploads(lambda path: bool(self._listing({path: 0})))
 
     def unlock(self) -> None:
         lease, uploader, self._lease, self._uploader = self._lease, self._uploader, None, None

@@ -14,6 +14,7 @@ from trainlib.checkpoint.files import read_manifest
 from trainlib.checkpoint.history import HistoryRecorder
 from trainlib.checkpoint.history_parts import EARLIER_ROWS, HistoryParts
 from trainlib.checkpoint.loading import read_latest
+from trainlib.checkpoint.parent import copy_weights
 from trainlib.checkpoint.policy import SavePoint, SavePolicy
 from trainlib.checkpoint.retention import Retention
 from trainlib.checkpoint.schema import CallState, Snapshot, from_files, to_files
@@ -30,12 +31,14 @@ from trainlib.storage.layout import (
     CHANGED_FIELDS,
     EMA_WEIGHTS,
     FEATURES,
+    PARENT,
     STATE,
     WEIGHTS,
     CheckpointName,
     name_of_epoch,
     timestamp,
 )
+from trainlib.storage.paths import AnyPath
 from trainlib.utils.config import Config, differences
 from trainlib.utils.tree import map_leaves, map_tensors, to_cpu
 
@@ -90,6 +93,7 @@ class Checkpointer:
             storage = self.writer.storage if self._comm.is_main else session.storage
             self._saver = Saver(self.writer, storage, settings, strategy, meter)
         self._reader = CheckpointReader(strategy)
+        self._keep_state = settings.keep_state
         self._history_parts = HistoryParts()
         self._in_memory: dict[int, dict[str, Any]] = {}  # By epoch, weights that are not on disk.
         leaves_out = not settings.frozen and self._saver is not None
@@ -151,7 +155,7 @@ class Checkpointer:
         """From now on keep so many epochs, and the weights that each of these calls ended with."""
         ends = (call["end"] and call["end"]["weights"] for call in calls)
         spared = {CheckpointName.parse(each["checkpoint"]) for each in ends if each}
-        self.writer.retention = Retention(keep_last, spared)
+        self.writer.retention = Retention(keep_last, self._keep_state, spared)
 
     def add_lookup_key(self, key: str) -> None:
         if key not in self.lookup_keys:
@@ -170,9 +174,12 @@ class Checkpointer:
             self._saver.on_failure = stop
             state.check_savable()
             self._saver.check_storage_is_shared()
-            if self._abandoned:
-                self._comm.on_main(partial(self.writer.delete, self._abandoned))
-                self._abandoned = []
+            self._delete_abandoned()
+
+    def _delete_abandoned(self) -> None:
+        if self._abandoned:
+            self._comm.on_main(partial(self.writer.delete, self._abandoned))
+            self._abandoned = []
 
     def after_step(self, state: Savable, step: int, is_last_of_epoch: bool) -> None:
         self.frozen.back_up_unfrozen()
@@ -183,6 +190,7 @@ class Checkpointer:
                 self._policy.every_steps or not state.is_in_last_epoch()
             ):
                 self._saver.prepare_for(filter(self.frozen.is_saved, state.model_tensors()))
+        self.writer.note_progress(step)
         policy = self._policy
         if is_last_of_epoch:
             return
@@ -331,11 +339,11 @@ class Checkpointer:
         return {**about, "config": self.config} if self.config else about
 
     def _weights_of(self, state: Savable) -> Any:
+        return self._whole(to_files(state.weights_snapshot()))
+
+    def _whole(self, files: Mapping[str, Any]) -> Any:
         strategy = self._strategy
-        return map_tensors(
-            lambda tensor: strategy.gather(tensor) if strategy.is_sharded(tensor) else tensor,
-            to_files(state.weights_snapshot()),
-        )
+        return map_tensors(lambda t: strategy.gather(t) if strategy.is_sharded(t) else t, files)
 
     def _keep_unwritten(self, files: Mapping[str, Any], point: SavePoint) -> None:
         if self._saver is not None and point.epoch not in self._in_memory:
@@ -372,7 +380,7 @@ class Checkpointer:
             self.config = saved_config
         else:
             self.config_changes = differences(saved_config, self.config)
-        carried = "runs", "end", FEATURES, CHANGED_FIELDS
+        carried = "runs", "end", PARENT, FEATURES, CHANGED_FIELDS
         self.about = {key: manifest[key] for key in carried if key in manifest}
         snapshot = from_files(files)
         if entry := manifest.get(EARLIER_ROWS):
@@ -381,6 +389,27 @@ class Checkpointer:
         if progress := snapshot.get("progress"):
             self._saved_at = progress["step"], progress["phase"] == "between epochs"
         return snapshot
+
+    def inherit(self, checkpoints: Iterable[AnyPath]) -> None:
+        """Take copies of a parent's weights, so that a fork stays whole if the parent goes."""
+        self._delete_abandoned()
+        for checkpoint in checkpoints:
+            if self._saver is not None:
+                self._comm.on_main(partial(self._copy, checkpoint))
+            elif name := CheckpointName.parse(checkpoint.name):
+                files = self._reader.read(checkpoint, WEIGHTS, EMA_WEIGHTS)
+                self._in_memory[name.number] = self._whole(files)
+
+    def _copy(self, checkpoint: AnyPath) -> None:
+        manifest, old = read_manifest(checkpoint), CheckpointName.parse(checkpoint.name)
+        assert old is not None
+        point = SavePoint(old.kind, manifest["epoch"], manifest["step"], manifest["best"], ())
+        name, storage = self.writer.next_name(point), self.writer.storage
+        self.writer.commit(
+            name,
+            self._about(point),
+            lambda: copy_weights(checkpoint, manifest["files"], storage.draft(name)),
+        )
 
     def _resumable_and_later(self) -> tuple[list[CheckpointName], list[CheckpointName]]:
         names = self.session.resumable() if self.writer.names else []

@@ -23,7 +23,6 @@ from trainlib.training.ending import end_call, reason
 from trainlib.training.hooks import CallbackList
 from trainlib.training.loop import Loop
 from trainlib.training.progress import Phase
-from trainlib.training.resume.identity import brief
 from trainlib.training.resume.live_session import LiveSession
 from trainlib.training.resume.selector import SessionSelector
 from trainlib.training.signals import StopRequest
@@ -59,7 +58,6 @@ class Run:
     Attributes:
         trainer: What the user's callbacks and batch map are given.
         compiler: It may be replaced before `fit`, by one that already has its graphs.
-        may_capture: Whether steps that are not compiled may be replayed.
         stop: Set for as long as `fit` runs.
         state: The one that `fit` has trained, if it had anything to do.
     """
@@ -72,9 +70,11 @@ class Run:
         callbacks: Sequence[Callback],
         reporters: Reporters,
         compiler: Compiler | None,
+        may_capture: bool,
     ) -> None:
+        """`may_capture` says whether steps that are not compiled may be replayed."""
         self.trainer, self.runner, self.compiler = trainer, runner, compiler
-        self.may_capture = False
+        self._may_capture = may_capture
         self.stop: StopRequest | None = None
         self.state: TrainState | None = None
         self._sessions, self._callbacks, self._reporters = sessions, callbacks, reporters
@@ -158,7 +158,7 @@ class Run:
         is_quiet = prepare.is_plain and state.is_quiet_between_steps()
         outlook = Outlook(state.totals.total_steps, is_quiet)
         if self.compiler is None:
-            is_captured = self.may_capture and can_capture(parts)
+            is_captured = self._may_capture and can_capture(parts)
             return CapturedStep(parts, outlook) if is_captured else EagerStep(parts)
         full_size = (
             min(data.train.batch_size, data.sizes()["train"] or 0) // strategy.comm.data_size
@@ -203,7 +203,7 @@ def _started_and_ended(loop: Loop, session: LiveSession, data: DataSplits) -> It
         finally:
             failure = failure or stop.exception()
             session.facts["state"] = reason(state, failure)
-            session.update_record(**_status(state, session.facts["state"]))
+            session.record_status(session.facts["state"])
             try:
                 loop.callbacks.on_train_end(failure)
             finally:
@@ -215,19 +215,7 @@ def _begin_record(loop: Loop, session: LiveSession, data: DataSplits) -> None:
     policy = SavePolicy.of(options.chkpt_every, options.chkpt_every_steps)
     checkpointer.retain(options.keep_last, state.calls)
     checkpointer.before_training(state, policy, loop.stop.request)
-    # A script is found again by its first call, and a single call that goes on by the last.
-    first_and_last = [*state.calls[:-1][:1], state.calls[-1]]
-    checkpointer.about["runs"] = [brief(call.get("identity", {})) for call in first_and_last]
-    checkpointer.about["end"] = None
-    checkpointer.writer.write_history(state.history.rows, append=False)
-    features = data.features.to_record()
-    session.update_record(**session.facts | features | _status(state, "running"))
-
-
-def _status(state: TrainState, word: str) -> dict[str, Any]:
-    progress, stopping = state.progress, state.early_stopping
-    place = {"epoch": progress.epoch, "step": progress.step}
-    return {"state": word, **place, "best": stopping.bests, "monitor_modes": stopping.modes}
+    session.record_call(data)
 
 
 @contextmanager

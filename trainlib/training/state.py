@@ -68,6 +68,7 @@ class SessionSettings:
     eps: float
     train_fingerprint: str
     val_fingerprint: str
+    schedule_start: tuple[int, int] = (0, 0)
 
     def state_dict(self) -> SettingsState:
         return {
@@ -76,6 +77,7 @@ class SessionSettings:
             "eps": self.eps,
             "train_fingerprint": self.train_fingerprint,
             "val_fingerprint": self.val_fingerprint,
+            "schedule_start": self.schedule_start,
         }
 
     def load_state_dict(self, state: SettingsState) -> None:
@@ -155,8 +157,8 @@ class TrainState:
         has_weight = arguments.overrides(estimator, Estimator, "batch_weight")
         self.step_log = StepLog(self.metrics, self._comm, has_weight)
         self.callbacks = CallbackStates(callbacks)
-        roots = {"estimator": estimator, **self.callbacks.without_state}
-        self.attributes = ChangedAttributes(roots, estimator, strategy.device)
+        self.roots = followed_objects(estimator, callbacks)
+        self.attributes = ChangedAttributes(self.roots, estimator, strategy.device)
         self._callbacks = callbacks
         train = overrides.adapts_to or data.train
         self.restore(snapshot, partial(adapt, runner, train, data.is_same_data, seed))
@@ -238,6 +240,7 @@ class TrainState:
             estimator if self._overrides.with_schedulers else None,
             self.optimizers,
             self.totals,
+            self.settings.schedule_start,
             self.early_stopping,
             self.history.rows,
         )
@@ -365,6 +368,11 @@ class TrainState:
         for each in self.optimizers:
             self.metrics.reserve(each.lr_name, "trainer")
             self.metrics.reserve(each.grad_norm_name, "trainer")
+
+
+def followed_objects(estimator: Estimator[Any], callbacks: Sequence[Callback]) -> dict[str, Any]:
+    """Return by name the user's objects whose changed attributes are saved."""
+    return {"estimator": estimator, **CallbackStates(callbacks).without_state}
 
 
 def _own_rank_state(snapshot: Snapshot, comm: Communicator) -> RankState:

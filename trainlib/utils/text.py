@@ -17,6 +17,13 @@ def clock(seconds: float) -> str:
     return f"{hours}:{minutes:02}:{seconds:02}" if hours else f"{minutes}:{seconds:02}"
 
 
+def byte_count(count: float) -> str:
+    units = ["B", "KiB", "MiB", "GiB", "TiB"]
+    while count >= 1000 and units[1:]:
+        count, units = count / 1024, units[1:]
+    return f"{count:.3g} {units[0]}"
+
+
 def wrapped(parts: Iterable[str], width: int) -> str:
     """Parts side by side, broken between parts and never inside one."""
     lines: list[str] = []
@@ -32,6 +39,23 @@ def table(rows: Sequence[Sequence[object]]) -> str:
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+
+
+def fitted_table(rows: Sequence[Sequence[str]], width: int, keys: int = 1) -> str:
+    """As many tables as it takes to keep within `width`. Each repeats the first `keys` columns."""
+
+    def shortened(text: str) -> str:
+        text, half = printable(text), max(8, width // 5)
+        return text if len(text) <= 2 * half + 3 else f"{text[:half]}...{text[-half:]}"
+
+    columns = [list(map(shortened, column)) for column in zip(*rows, strict=True)]
+    blocks = [columns[:keys]]
+    for column in columns[keys:]:
+        needed = sum(max(map(len, each)) + 2 for each in (*blocks[-1], column)) - 2
+        if needed > width and len(blocks[-1]) > keys:
+            blocks.append(columns[:keys])
+        blocks[-1].append(column)
+    return "\n\n".join(table(list(zip(*block, strict=True))) for block in blocks)
 
 
 def html_table(rows: Sequence[Sequence[object]], bold: int | None = None) -> str:

@@ -26,7 +26,15 @@ from trainlib.storage.layout import (
     CheckpointName,
     PrunedError,
 )
-from trainlib.storage.paths import AnyPath, RemoteError, absolute, local_copy, reading, to_path
+from trainlib.storage.paths import (
+    AnyPath,
+    RemoteError,
+    RemotePath,
+    absolute,
+    local_copy,
+    reading,
+    to_path,
+)
 
 
 class Loaded(NamedTuple):
@@ -38,7 +46,7 @@ class Loaded(NamedTuple):
 
 def is_path(epoch: object) -> bool:
     """Whether `load_model`'s first argument names a file or a directory."""
-    return isinstance(epoch, str | os.PathLike) and epoch not in ("best", "latest")
+    return isinstance(epoch, str | os.PathLike | RemotePath) and epoch not in ("best", "latest")
 
 
 class WeightsReader:
@@ -52,7 +60,7 @@ class WeightsReader:
 
     def read(self, epoch: Any, session: str | None, monitor: str | None, file: str) -> Loaded:
         if is_path(epoch):
-            path = to_path(epoch, self._storage_options)
+            path = epoch if isinstance(epoch, RemotePath) else to_path(epoch, self._storage_options)
             return Loaded(self._read_path(path, file), absolute(path))
         if self._root is None and session is None:
             raise CheckpointError(

@@ -3,13 +3,9 @@
 import copy
 import json
 import logging
-import platform
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
-
-import numpy as np
-import torch
 
 from trainlib.callback import Callback
 from trainlib.checkpoint.policy import SavePoint
@@ -19,21 +15,29 @@ from trainlib.errors import CheckpointError, SessionError, logger
 from trainlib.model.runner import ModelRunner
 from trainlib.model.weights.module import ModuleWeights
 from trainlib.options import Options
-from trainlib.storage.layout import EMA_WEIGHTS, FEATURES, WEIGHTS, CheckpointName
-from trainlib.storage.paths import RemoteError
+from trainlib.storage.layout import (
+    CHANGED_FIELDS,
+    EMA_WEIGHTS,
+    FEATURES,
+    PARENT,
+    WEIGHTS,
+    CheckpointName,
+    timestamp,
+)
+from trainlib.storage.paths import AnyPath, RemoteError
 from trainlib.training.checkpointer import Checkpointer
 from trainlib.training.ending import end_call, end_of, reason, why_finished
+from trainlib.training.facts import OF_EACH_CALL, facts_of
 from trainlib.training.progress import Phase
 from trainlib.training.resume import matching, plan, snapshots
-from trainlib.training.resume.identity import Identity
+from trainlib.training.resume.fork import Fork, refuse_later_changes
+from trainlib.training.resume.identity import Identity, brief
 from trainlib.training.splits import DataSplits
-from trainlib.training.state import Overrides, TrainState
+from trainlib.training.state import Overrides, TrainState, followed_objects
 from trainlib.utils.arguments import overrides as has_own
 from trainlib.utils.config import Config
-from trainlib.utils.devices import described
 from trainlib.utils.rng import draw_seed
 from trainlib.utils.tree import to_cpu
-from trainlib.version import VERSION
 
 _LARGEST_FEATURES = 2**18  # As JSON in a manifest. Larger ones are in session.json alone.
 
@@ -71,6 +75,7 @@ class LiveSession:
         self.first_step_to_log = 0
         self._runner, self._settings, self._comm = runner, settings, runner.comm
         self._resumed: snapshots.ResumedCheckpoint | None = None
+        self._fork: Fork | None = None  # Until a call has started from it.
 
     def read_checkpoint(self) -> None:
         """For a resume. `begin_call` restores a `TrainState` from what is read here."""
@@ -81,6 +86,30 @@ class LiveSession:
             self._resumed = snapshots.ResumedCheckpoint(snapshot)
         else:  # It was saved before any training.
             self.weights.load_state_dict(snapshot["weights"])
+
+    @property
+    def parent(self) -> dict[str, Any] | None:
+        return self.checkpointer.about.get(PARENT)
+
+    @property
+    def has_begun(self) -> bool:
+        return self.state is not None or self._resumed is not None
+
+    def start_from(self, fork: Fork) -> None:
+        """As `read_checkpoint`, for a new session that goes on from a point of another."""
+        roots = followed_objects(self._runner.estimator, self._settings.callbacks)
+        refuse_later_changes(roots, fork.snapshot)
+        logger.info("session %r starts from %s", self.name, fork.checkpoint)
+        self._fork, self._resumed = fork, snapshots.ResumedCheckpoint(fork.snapshot)
+        about = self.checkpointer.about
+        about[CHANGED_FIELDS], about[PARENT] = fork.manifest.get(CHANGED_FIELDS, []), fork.parent
+
+    @property
+    def source(self) -> AnyPath:
+        """The checkpoint that a resume or a fork has read."""
+        if self._fork is not None:
+            return self._fork.checkpoint
+        return self.on_disk.storage.directory / str(self.checkpointer.latest)
 
     @property
     def unused_checkpoint(self) -> Snapshot | None:
@@ -148,8 +177,15 @@ class LiveSession:
                     state.attributes.check_estimator_is_whole()
             elif data.leak is not None:
                 raise ValueError(data.leak)
+        fork, self._fork = self._fork, None
+        if fork is not None:
+            self._note_features(data)
+            self._note_runs(state)
+            self.checkpointer.inherit(fork.inherited)
         if state.is_finished():
             self._end_idle_call(state, data, start)
+            if fork is not None:
+                self.record_call(data, reason(state))
             return None
         changes.report()
         self._check_interrupted_step(state)
@@ -216,8 +252,15 @@ class LiveSession:
         return state
 
     def _adopt(self, state: TrainState, data: DataSplits) -> None:
-        self.state, self.facts = state, _facts(self._runner, self._settings, state, data)
+        self.state, self.facts = (
+            state,
+            facts_of(self._runner, self._settings.described, state, data),
+        )
         self.facts["config"] = copy.deepcopy(self.checkpointer.config)
+        self.facts[PARENT] = state.history.rows.parent = self.parent
+        self._note_features(data)
+
+    def _note_features(self, data: DataSplits) -> None:
         features = data.features.to_record()
         is_small = len(json.dumps(features, indent=4)) <= _LARGEST_FEATURES
         self.checkpointer.about[FEATURES] = features if is_small else None
@@ -313,6 +356,33 @@ class LiveSession:
                 state.metrics.object_names(),
             )
 
+    # session.json.
+
+    def record_call(self, data: DataSplits, word: str = "running") -> None:
+        """Record the call that has just begun, with the history that it starts from."""
+        assert self.state is not None
+        state, writer = self.state, self.checkpointer.writer
+        self._note_runs(state)
+        self.checkpointer.about["end"] = None
+        writer.write_history(state.history.rows, append=False)
+        self.record_status(word, **self.facts, **data.features.to_record())
+        start = {"time": timestamp(), "epoch": state.progress.epoch, "step": state.progress.step}
+        writer.log_call(start | {key: self.facts[key] for key in OF_EACH_CALL})
+
+    def record_status(self, word: str, /, **facts: Any) -> None:
+        assert self.state is not None
+        progress, stopping = self.state.progress, self.state.early_stopping
+        facts |= {"state": word, "epoch": progress.epoch, "step": progress.step}
+        ends = (call["end"] and call["end"]["weights"] for call in self.state.calls[:-1])
+        facts["spared"] = [each["checkpoint"] for each in ends if each]
+        self.update_record(**facts | {"best": stopping.bests, "monitor_modes": stopping.modes})
+
+    def _note_runs(self, state: TrainState) -> None:
+        # A script is found again by its first call, and a single call that goes on by the last.
+        first_and_last = [*state.calls[:-1][:1], state.calls[-1]]
+        runs = [brief(call.get("identity", {})) for call in first_and_last]
+        self.checkpointer.about["runs"] = runs
+
     def update_record(self, **facts: Any) -> None:
         name, identities = self.name, self.checkpointer.lookup_keys
         self.checkpointer.writer.update_record(identities=identities, name=name, **facts)
@@ -339,33 +409,6 @@ class LiveSession:
         is_replaying = self._resumed is not None and self._resumed.has_weights
         snapshot = state.weights_snapshot() if is_replaying else state.snapshot()
         return checkpointer.save_manual(snapshot, state.save_point())
-
-
-def _facts(
-    runner: ModelRunner, trainer: TrainerSettings, state: TrainState, data: DataSplits
-) -> dict[str, Any]:
-    strategy = runner.strategy
-    settings, device = state.settings, strategy.device
-    rates = {"lr": state.lr_in_force, "eps": settings.eps}
-    built = [p for p in state.estimator.parameters() if not torch.nn.parameter.is_lazy(p)]
-    return {
-        "estimator": runner.name,
-        "options": {**state.options.described(), **rates, **trainer.described},
-        "monitors": [monitor.name for monitor in data.monitors],
-        "monitor_modes": state.early_stopping.modes,  # A metric object may yet change one.
-        "seed": settings.seed,
-        "versions": {
-            "trainlib": VERSION,
-            "torch": str(torch.__version__),
-            "numpy": np.__version__,
-            "python": platform.python_version(),
-        },
-        "device": described(device),
-        "processes": strategy.comm.world_size,
-        "parameters": sum(parameter.numel() for parameter in built),
-        "trainable_parameters": sum(each.numel() for each in built if each.requires_grad),
-        "sizes": data.sizes(),
-    }
 
 
 def _first_step_to_log(state: TrainState, before: Snapshot) -> int:

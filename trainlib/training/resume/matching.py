@@ -11,6 +11,7 @@ from trainlib.checkpoint.session import Session
 from trainlib.data.fingerprint import without_objects
 from trainlib.errors import SessionError, listed, logger
 from trainlib.options import Options
+from trainlib.storage.layout import PARENT
 from trainlib.storage.paths import AnyPath
 from trainlib.training.resume.identity import (
     LIMITS,
@@ -110,6 +111,9 @@ def matching_session(
     keys = [*identities, *map(without_objects, identities)]
     ranked, alike = [], _sessions_with(root, keys, excluded)
     for name, about in alike.items():
+        start, parent = options.start_from, about.get(PARENT)
+        if not (parent is None if start is None else start.is_start_of(parent)):
+            continue
         if configs.differences(about.get("config", {}), config):
             continue
         for key, own in identities.items():

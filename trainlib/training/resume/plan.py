@@ -28,6 +28,7 @@ def identifying_arguments(data: DataSplits, options: Options) -> dict[str, Any]:
         "stop_after_epochs": options.stop_after_epochs,
         "restore_best": options.restore_best,
         "monitors": [[m.name, m._assumed_mode(), float(m.min_delta)] for m in data.monitors],
+        **({"restart_schedule": True} if options.restart_schedule else {}),
     }
 
 

@@ -8,21 +8,25 @@ from typing import Any
 
 from torch.nn.parameter import is_lazy
 
-from trainlib.checkpoint.files import read_manifest
-from trainlib.checkpoint.finding import new_session_name
+from trainlib.checkpoint.files import looking_again, read_manifest
+from trainlib.checkpoint.finding import is_session, new_session_name
+from trainlib.checkpoint.parent import StartFrom
 from trainlib.checkpoint.session import Session, best_epoch
 from trainlib.data.fingerprint import digest, without_objects
+from trainlib.distributed.reader import CheckpointReader
 from trainlib.errors import CheckpointError, SessionError
 from trainlib.model.aligning import changed_fields
 from trainlib.model.provenance import Provenance
 from trainlib.model.runner import ModelRunner
-from trainlib.model.weights.load_model import Loaded, WeightsReader, features_of, is_path
+from trainlib.model.weights.load_model import WeightsReader, features_of, is_path
 from trainlib.model.weights.module import ModuleWeights
 from trainlib.options import Options
 from trainlib.storage.layout import CHANGED_FIELDS, EMA_WEIGHTS, WEIGHTS, CheckpointName
-from trainlib.storage.paths import AnyPath, absolute
+from trainlib.storage.paths import AnyPath, absolute, to_path
 from trainlib.training.call_data import CallData, Variant
 from trainlib.training.checkpointer import Checkpointer
+from trainlib.training.facts import Origin
+from trainlib.training.resume.fork import note_changes, read_fork
 from trainlib.training.resume.identity import Definition, Identity, option_parts
 from trainlib.training.resume.live_session import LiveSession, TrainerSettings
 from trainlib.training.resume.matching import matching_session
@@ -48,6 +52,7 @@ class SessionSelector:
         self._reader = WeightsReader(runner.strategy, chkpt_dir, storage_options)
         self._left: frozenset[str] = frozenset()  # Sessions that `resume_latest` passes over.
         self._loaded: AnyPath | None = None  # What `load_model` has read since the last call.
+        self._loaded_epoch: int | None = None  # Or which epoch of the current session.
 
     def reset(self) -> None:
         if self.current is not None:
@@ -57,8 +62,14 @@ class SessionSelector:
 
     def provenance_for(self, options: Options) -> Provenance:
         current = self.current
-        continues = current is not None and options.session_name in (None, current.name)
-        return self._provenance.for_call(continues)
+        return self._provenance.for_call(current is not None and _continues(current, options))
+
+    def start_of(self, start: StartFrom) -> AnyPath:
+        """Find the checkpoint that `start_from` names."""
+        root, storage_options = self._chkpt_dir, self._settings.chkpt_settings.storage_options
+        # It travels as text, since a path in a bucket holds the keys to it.
+        found = self._comm.on_main(lambda: str(start.checkpoint(root, storage_options)))
+        return to_path(found, storage_options)
 
     @contextmanager
     def open_call(
@@ -97,23 +108,43 @@ class SessionSelector:
                     if options.resume_latest:
                         session.read_checkpoint()
                         self._refuse_other_start(session)
+                if options.start_from is not None:
+                    self._fork(session, options.start_from)
                 data = self._data_in(session, given, known, variants)
                 with self._recognised_by(session, data), self._identity_kept(data):
                     identity = self._identity(data, options, definition)
                     state = session.begin_call(data, options, identity, overrides)
                     earlier, self._loaded = self._provenance.provenance, None
+                    self._loaded_epoch = None
                     self._note_provenance(data)
                     try:
                         yield session, state, data
                     finally:
-                        if state is not None and state.progress.step == 0:
-                            self._provenance.provenance = earlier
+                        if state is not None:
+                            paths = state.attributes.paths_in_use()
+                            note_changes(state.roots, paths, state.flags.state_dict())
+                            if state.progress.step == 0:
+                                self._provenance.provenance = earlier
             finally:
                 has_trained = session.state is not None and session.state.progress.step > 0
                 if session is not previous and not has_trained:
                     session.checkpointer.writer.discard()
                     self.current, self._left = previous, left
                 self._publish_progress()
+
+    def _fork(self, session: LiveSession, start: StartFrom) -> None:
+        """A fork that has begun goes on from where it stands, and needs its parent no more."""
+        if not session.has_begun:
+            reader, seed = CheckpointReader(self._runner.strategy), self._settings.seed
+            session.start_from(
+                looking_again(lambda: read_fork(start, self.start_of(start), reader, seed))
+            )
+        elif not start.is_start_of(parent := session.parent):
+            origin = f"started from {parent['start_from']}" if parent else "is no fork"
+            raise SessionError(
+                f"session {session.name!r} {origin}, so it cannot start from {start}; give the "
+                "fork a session_name of its own, or to go on with this one leave start_from out"
+            )
 
     def note_changed_fields(
         self, data: DataSplits, unmapped: Any, kwargs: Mapping[str, Any]
@@ -166,9 +197,7 @@ class SessionSelector:
         if "trained_on" in saved:
             known = replace(known, trained_on=known.trained_on.loaded(saved["trained_on"]))
         if not met and session.state is None:
-            directory, name = session.on_disk.chkpt_path, session.checkpointer.latest
-            assert directory is not None
-            features = self._comm.on_main(lambda: features_of(directory / str(name)))
+            features = self._comm.on_main(lambda: features_of(session.source))
             known = Provenance(features, known.trained_on)
         return given.variant(known, chosen)
 
@@ -182,7 +211,8 @@ class SessionSelector:
             raise SessionError(
                 f"load_model has read {loaded.name}, but a resume of {session.name!r} goes on from "
                 f"its newest checkpoint, {session.checkpointer.latest}. To train from the loaded "
-                "weights, give another session_name; to resume, do not load them"
+                "weights, give another session_name, or with their state start_from; to resume, do "
+                "not load them"
             )
 
     def _lookup_key(self, data: DataSplits) -> str:
@@ -219,7 +249,8 @@ class SessionSelector:
     ) -> LiveSession:
         current, name, root = self.current, options.session_name, self._chkpt_dir
         is_untrained = current is None or current.state is None  # `save_model` may have made it.
-        if name is None and options.resume_latest and is_untrained and root is not None:
+        is_open = is_untrained or options.start_from is not None
+        if name is None and options.resume_latest and is_open and root is not None:
             own = {
                 self._lookup_key(each): self._identity(each, options, definition)
                 for each in variants
@@ -228,7 +259,9 @@ class SessionSelector:
             name = self._comm.on_main(
                 lambda: matching_session(root, own, config, options, self._left)
             )
-        if current is not None and name in (None, current.name):
+        if current is not None and (
+            _continues(current, options) if name is None else name == current.name
+        ):
             return current
         return self._new_session(name, may_exist=options.resume_latest and name is not None)
 
@@ -260,14 +293,20 @@ class SessionSelector:
     def load_model(self, epoch: Any, session: str | None, monitor: str | None, ema: bool) -> None:
         if monitor is not None and epoch != "best":
             raise ValueError(f"monitor={monitor!r} goes with 'best', not with {epoch!r}")
-        current, file = self.current, EMA_WEIGHTS if ema else WEIGHTS
+        current, file, own_epoch = self.current, EMA_WEIGHTS if ema else WEIGHTS, None
         if current is not None and current.checkpointer.is_open:
             current.checkpointer.wait()
         elif current is not None:
             if session is None and not is_path(epoch):
                 self._comm.on_main(current.checkpointer.writer.confirm_id)
             current.checkpointer.hold_unsaved(current.state_worth_saving())
-        files, source = self._read(epoch, session, monitor, file)
+        if current is not None and session in (None, current.name):
+            session = current.on_disk.chkpt_dir
+            own_epoch = _epoch_in(current, epoch, monitor)
+        if current is not None and own_epoch is not None:  # It may be in memory.
+            files, source = current.checkpointer.read_epoch(own_epoch, file), None
+        else:
+            files, source = self._reader.read(epoch, session, monitor, file)
         if file not in files:
             raise CheckpointError(
                 "that checkpoint holds no average of the weights (EMA); "
@@ -280,6 +319,7 @@ class SessionSelector:
         with settings_kept, self._provenance.changing():
             weights.load_state_dict(files[file])
             self._provenance.provenance = self._provenance_of(epoch, source)
+        self._loaded_epoch = own_epoch
 
     def _provenance_of(self, epoch: Any, source: AnyPath | None) -> Provenance:
         """Return that of weights that were just loaded. This trainer knows its own sessions'."""
@@ -293,14 +333,42 @@ class SessionSelector:
         is_own = name is not None and name.number > 0 and checkpoint.parent.name in sessions
         return Provenance(features, own.trained_on) if is_own else Provenance(features)
 
-    def _read(self, epoch: Any, session: str | None, monitor: str | None, file: str) -> Loaded:
-        current = self.current
-        if current is not None and session in (None, current.name):
-            if current.state is not None and epoch == "best":
-                epoch = best_epoch(current.state.early_stopping.bests, monitor)
-            if epoch == "latest" and (held := current.checkpointer.held_epoch) is not None:
-                epoch = held
-            if isinstance(epoch, Integral) and not isinstance(epoch, bool):  # It may be in memory.
-                return Loaded(current.checkpointer.read_epoch(int(epoch), file), None)
-            session = current.on_disk.chkpt_dir
-        return self._reader.read(epoch, session, monitor, file)
+    def origin_of_weights(self, is_within_train: bool) -> Origin:
+        """Find the session in which scores of the weights belong. Every rank must call it."""
+        current, loaded, epoch = self.current, self._loaded, self._loaded_epoch
+        session = None
+        if loaded is not None and epoch is None:
+            if (name := CheckpointName.parse(loaded.name)) and self._comm.on_main(
+                lambda: is_session(loaded.parent)
+            ):
+                session = Session.at(loaded.parent)
+                epoch = None if name.kind == "step" else name.number
+        elif current is not None and current.state is not None and any(self.directories):
+            session, end = current.on_disk, current.state.calls[-1]["end"]
+            if epoch is None:
+                is_best = end is not None and end["restored_best"]
+                state = current.state
+                epoch = state.early_stopping.best_epoch if is_best else state.progress.epoch
+        if session is None:
+            raise SessionError(
+                "a label records the scores in the session that the weights are from, and these "
+                "are from none on disk; first call train, or load_model with a session"
+            )
+        is_altered = not is_within_train and self._provenance.for_call(True).is_altered
+        return Origin(session, None if is_altered else epoch)
+
+
+def _epoch_in(current: LiveSession, epoch: Any, monitor: str | None) -> int | None:
+    """Return the number that `load_model`'s argument stands for, if the session itself knows."""
+    if current.state is not None and epoch == "best":
+        return best_epoch(current.state.early_stopping.bests, monitor)
+    if epoch == "latest":
+        return current.checkpointer.held_epoch
+    return int(epoch) if isinstance(epoch, Integral) and not isinstance(epoch, bool) else None
+
+
+def _continues(current: LiveSession, options: Options) -> bool:
+    """Say whether a call goes on in the current session. With no name, a fork starts another."""
+    if options.session_name is None:
+        return options.start_from is None
+    return options.session_name == current.name

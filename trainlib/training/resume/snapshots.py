@@ -36,7 +36,7 @@ class ResumedCheckpoint:
     def drop_weights(self) -> None:
         """After a call that the session has not seen before, so no later one is replayed."""
         self.snapshot = {**self.snapshot, "calls": []}
-        self.snapshot["ranks"] = _ranks_without(self.snapshot, "callbacks")
+        self.snapshot["ranks"] = ranks_without(self.snapshot, "callbacks")
         del self.snapshot["weights"]
         self.has_weights = False
 
@@ -51,6 +51,7 @@ def settings_for(
         "eps": before["eps"] if before and "eps" not in options.given else options.eps,
         "train_fingerprint": data.train_fingerprint,
         "val_fingerprint": data.val_fingerprint,
+        "schedule_start": before.get("schedule_start", (0, 0)) if before else (0, 0),
     }
 
 
@@ -76,6 +77,8 @@ def for_call(
         snapshot = _for_other_training_data(snapshot)
     if _can_reopen_epoch(snapshot, options):
         snapshot = _with_epoch_reopened(snapshot)
+    if options.restart_schedule and not is_same_call:
+        snapshot = _with_schedule_restarted(snapshot)
     loads_weights = "weights" in snapshot
     if last_end is not None and last_end["restored_best"] and not loads_weights:
         snapshot = _with_fresh_patience(snapshot)  # It starts from the best weights.
@@ -110,6 +113,19 @@ def _with_all_parameters_offered(snapshot: Snapshot) -> Snapshot:
     return {**snapshot, "flags": flags}
 
 
+def _with_schedule_restarted(snapshot: Snapshot) -> Snapshot:
+    """The optimizers keep their state, and get the settings that they are built with."""
+    progress, settings = snapshot["progress"], snapshot["settings"].copy()
+    is_counted = progress["phase"] != Phase.STEPS_DONE.value
+    settings["schedule_start"] = progress["step"], progress["epoch"] + (not is_counted)
+    optimizers = [each.copy() for each in snapshot["optimizers"]]
+    for each in optimizers:
+        groups, built = each["state_dict"]["param_groups"], each["initial_groups"]
+        fresh = [{"params": group["params"]} for group in groups[: len(built)]]
+        each["state_dict"] = {**each["state_dict"], "param_groups": fresh + groups[len(built) :]}
+    return {**snapshot, "settings": settings, "optimizers": optimizers, "schedulers": []}
+
+
 def _with_fresh_patience(snapshot: Snapshot) -> Snapshot:
     stopping = snapshot["early_stopping"].copy()
     stopping["standing"] = {**stopping["standing"], "stagnation": 0}
@@ -120,7 +136,7 @@ def _for_other_training_data(snapshot: Snapshot) -> Snapshot:
     """A new pass begins, and an epoch that was cut short counts as finished."""
     progress, stopping = snapshot["progress"].copy(), snapshot["early_stopping"].copy()
     is_closed = progress["cut_short"] and progress["phase"] != Phase.STEPS_DONE.value
-    ranks = _ranks_without(snapshot, "metrics" if is_closed else None)
+    ranks = ranks_without(snapshot, "metrics" if is_closed else None)
     if is_closed:
         progress.update({"epoch_steps": 0, "seconds": 0.0, "data_seconds": 0.0})
     for rank_state in ranks.values():
@@ -161,7 +177,7 @@ def rewound(
         if name in bests and name_of_epoch(saved, bests[name]["epoch"]) is None:
             bests[name] = newest  # That best is pruned, and `load_model("best")` must not fail.
     return {
-        "settings": snapshot["settings"],
+        "settings": {**snapshot["settings"], "schedule_start": (0, 0)},  # That is a later call's.
         "calls": list(made),
         "progress": end["progress"],
         "history": first_rows(snapshot["history"], int(end["last_row"]["epoch"]), end["last_row"]),
@@ -179,7 +195,7 @@ def rewound(
     }
 
 
-def _ranks_without(snapshot: Snapshot, part: str | None) -> dict[int, Any]:
+def ranks_without(snapshot: Snapshot, part: str | None) -> dict[int, Any]:
     return {
         rank: {name: state for name, state in parts.items() if name != part}
         for rank, parts in snapshot["ranks"].items()
