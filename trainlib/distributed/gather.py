@@ -5,6 +5,7 @@ adds up the gradients in the same way. So a rank with no part in the batch only 
 which it does from wherever it waits; see `CollectiveGuard`.
 """
 
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -30,8 +31,13 @@ def gather(tensor: Tensor) -> Tensor:
     """
     if scope.world_size == 1 or scope.share is None:
         return tensor
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(gather)(tensor)  # type: ignore[no-any-return]
+    may_compile = "torch._dynamo" in sys.modules
+    result: Tensor = (torch.compiler.disable(_gather) if may_compile else _gather)(tensor)
+    return result
+
+
+def _gather(tensor: Tensor) -> Tensor:
+    assert scope.share is not None
     if has_torch_function((tensor,)):  # A mode then sees one operation.
         return handle_torch_function(gather, (tensor,), tensor)
     if scope.world_size is None:  # There has been no trainer yet.
