@@ -116,6 +116,43 @@ def test_a_loss_that_is_no_mean_over_items(loss):
     assert problem.startswith("loss depends on how items fall into batches")
 
 
+def with_loss(loss_fn):
+    return variant(Classifier, loss=lambda self, x, y: loss_fn(self(x), y))
+
+
+@pytest.mark.usefixtures("device")
+@pytest.mark.parametrize(
+    ("loss_fn", "start"),
+    [
+        (lambda z, y: nn.CrossEntropyLoss()(nn.Softmax(1)(z), y), "cross_entropy gets prob"),
+        (lambda z, y: F.cross_entropy(z.log_softmax(1).exp()[..., None], y[:, None]), "cross_"),
+        (lambda z, y: F.nll_loss(z.softmax(-1).log_softmax(-1), y), "log_softmax gets prob"),
+        (lambda z, y: F.nll_loss(z.softmax(1), y), "nll_loss gets probabilities"),
+        (lambda z, y: nn.BCEWithLogitsLoss()(z.sigmoid()[:, 0], y.float()), "Binary cross"),
+    ],
+)
+def test_probabilities_where_the_loss_expects_logits(loss_fn, start):
+    (problem,) = problems(with_loss(loss_fn))
+    assert problem.startswith(start)
+
+
+@pytest.mark.parametrize(
+    "loss_fn",
+    [
+        lambda z, y: F.nll_loss(z.log_softmax(1), y),
+        lambda z, y: F.cross_entropy(z.log_softmax(1), y),
+        lambda z, y: F.cross_entropy(z.softmax(1).log(), y),
+        lambda z, y: F.cross_entropy(z.softmax(1) * z, y),  # As attention weighs its values.
+        lambda z, y: F.cross_entropy(z, (2 * z).softmax(1)),  # A teacher's probabilities.
+        lambda z, y: F.nll_loss(z.softmax(1), y, reduction="none").neg().log().neg().mean(),
+        lambda z, y: F.binary_cross_entropy(z.sigmoid()[:, 0], y.float()),
+        lambda z, y: F.binary_cross_entropy_with_logits(z[:, 0].sigmoid() * z[:, 1], y.float()),
+    ],
+)
+def test_a_softmax_or_sigmoid_in_its_right_place(loss_fn):
+    assert problems(with_loss(loss_fn)) == []
+
+
 def annealed(**methods):
     def epoch_step(self):
         self.beta *= 0.5

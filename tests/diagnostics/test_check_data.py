@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from sklearn.datasets import load_diabetes
 from torch import nn
+from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset
 
 from trainlib import ArrayDataset, Estimator, Supervised
 
@@ -39,6 +40,54 @@ def test_duplicates_across_the_split():
     val = ArrayDataset({name: each.clone() for name, each in val.items()})
     (problem,) = quiet(Classifier()).check(train, val_data=val).problems
     assert problem.startswith("7 of 57 validation items (at 0, 1, 2, 3 and 3 more) are duplicates")
+
+
+@pytest.mark.parametrize("order", [{"shuffle": True}, {"sampler": SubsetRandomSampler(range(150))}])
+def test_loaders_are_searched_for_duplicates_and_generators_too(order):
+    x, y = points(200)
+    trainer, own = quiet(Supervised(nn.Linear(4, 2), F.cross_entropy)), np.random.default_rng(0)
+    train = TensorDataset(x[:150], y[:150])
+    val = DataLoader(TensorDataset(x[143:].clone(), y[143:].clone()), 16)
+    loader = DataLoader(train, 16, generator=torch.Generator(), **order)
+    (problem,) = trainer.check(loader, val_data=val).problems
+    assert problem.startswith("7 of 57 validation items")
+
+    def collate(items):
+        inputs, labels = torch.utils.data.default_collate(items)
+        return inputs + own.random(), labels
+
+    (problem,) = trainer.check(DataLoader(train, 16, collate_fn=collate, **order)).problems
+    assert "a generator of its own" in problem
+
+
+def constant(x, y, **options):
+    data = ArrayDataset(x, y)
+    data = DataLoader(data, 16) if options.pop("as_loader", False) else data
+    return quiet(Supervised(nn.Linear(4, 2), F.cross_entropy)).check(data, **options).problems
+
+
+@pytest.mark.parametrize("options", [{}, {"batch_size": 1}, {"as_loader": True}])
+def test_inputs_that_are_constant(options):
+    x, y = points(200)
+    for inputs in (x.abs() // 255, x[:1].repeat(200, 1)):
+        (problem,) = constant(inputs, y, **options)
+        assert problem.startswith("The input of forward ('inputs') is constant")
+
+
+def test_a_bias_column_and_a_rare_event_are_no_problem():
+    x, y = points(400)
+    assert constant(torch.cat([x[:, :3], torch.ones(400, 1)], 1), y) == []
+    assert constant(x * (torch.arange(400) % 100 == 7)[:, None], y, batch_size=2) == []
+
+
+def test_a_constant_mask_beside_other_inputs_is_only_noted():
+    def loss(self, x, y, mask):
+        return F.cross_entropy(self(x, mask), y)
+
+    x, y = points(200)
+    masked = variant(Classifier, forward=lambda self, x, mask: self.net(x * mask), loss=loss)
+    report = quiet(masked).check(ArrayDataset({"x": x, "y": y, "mask": torch.ones(200, 4)}))
+    assert report.problems == [] and "Constant over 180 training items: 'mask'" in str(report)
 
 
 def test_coarse_values_and_the_dataset_itself_are_no_duplicates():

@@ -14,6 +14,7 @@ from torch.optim import Optimizer
 from trainlib.callback import Callback
 from trainlib.checkpoint.history import brief
 from trainlib.data.dataset import DatasetView
+from trainlib.data.loading.inputs import DataInput
 from trainlib.diagnostics.duplicates import duplicates
 from trainlib.diagnostics.layers import layer_rows, output_shapes, shown_layers
 from trainlib.diagnostics.lost_state import Comparison, Moment
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from trainlib.trainer import Trainer
 
 _STEPS_PER_EPOCH, _EVAL_BATCHES = 4, 2
+_ITEMS_COMPARED = 512
 _TWO_EPOCHS = {"max_epochs": 2, "val_every": 1, "log_every_steps": 2}
 
 
@@ -156,28 +158,48 @@ def _inspect(
     suffixes = [each.suffix for each in optimizers]
     probes = Probes(estimator, trainer.device, bind_trainer(rehearsal.batch_map, trainer), suffixes)
     with output_shapes(shown_layers(estimator)) as shapes, report._checking("the layers' shapes"):
-        probes.watch_loss(data.train)
+        if mistake := probes.watch_loss(data.train).mistake:
+            report.problems.append(mistake)
     report._layers = layer_rows(estimator, shapes, holders)
     _check_independence(report, probes, data)
+    # Small batches give too few items, and a rare event in the inputs might be in none of them.
+    given = rehearsal.data.train
+    is_small = isinstance(given.data, DatasetView) and given.batch_size < _ITEMS_COMPARED
+    inputs = sample(given, _ITEMS_COMPARED // given.batch_size) if is_small else data.train
+    _check_inputs(report, probes, inputs)
+
+
+def _check_inputs(report: CheckReport, probes: Probes, data: DataInput) -> None:
+    with report._checking("whether the inputs vary"):
+        names, are_all, items = probes.constant_inputs(data)
+        if names and are_all:
+            report.problems.append(
+                f"The input of forward ({listed(names)}) is constant over {items} training items, "
+                "so the model cannot tell them apart; look for an integer division or cast, a "
+                "scaling by the wrong number, or a dataset that ignores its index."
+            )
+        elif names:  # A mask or a first state may well be.
+            report._notes.append(f"Constant over {items} training items: {listed(names)}.")
 
 
 def _check_data(report: CheckReport, rehearsal: Rehearsal) -> None:
-    train, val = rehearsal.data.train.data, rehearsal.data.eval_sets.get("val")
-    if not isinstance(train, DatasetView):
+    given, scored = rehearsal.data.train, rehearsal.data.eval_sets.get("val")
+    if (whole := given.whole_dataset()) is None:
         return
     with report._checking("whether a transform has a generator of its own"):
-        generators = GeneratorBackup([train])
-        train.batch(range(min(len(train), rehearsal.options.batch_size)))
+        generators = GeneratorBackup([whole])
+        whole.batch(range(min(len(whole), 8 if given.loader else given.batch_size)))
         if used := generators.used():
             report.problems.append(
                 f"A transform or the dataset draws from a generator of its own ({used[0]}), which "
                 "each worker repeats and a resume starts again. Draw from the global generators "
                 "of torch, NumPy or random, which are seeded for each batch."
             )
-    if val is None or not isinstance(val.data, DatasetView) or rehearsal.options.allow_overlap:
+    train, val = given.items(), None if scored is None else scored.items()
+    if train is None or val is None or rehearsal.options.allow_overlap:
         return
     with report._checking("whether validation items are duplicates of training items"):
-        found, compared = duplicates(train, val.data)
+        found, compared = duplicates(train, val)
         # All of the training data is given as val_data on purpose, as to overfit it.
         if found and not len(found) == compared == len(train):
             report.problems.append(

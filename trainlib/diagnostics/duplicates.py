@@ -10,6 +10,7 @@ from torch import Tensor
 
 from trainlib.checkpoint.files import bytes_of
 from trainlib.data.dataset import DatasetView
+from trainlib.data.loading.dataloaders import LoaderSource
 from trainlib.utils.plain import is_ordinary
 from trainlib.utils.tree import leaves
 
@@ -31,6 +32,8 @@ def duplicates(train: DatasetView, val: DatasetView) -> tuple[list[int], int]:
 
 
 def _digests(view: DatasetView) -> Iterator[bytes]:
+    if isinstance(view._source, LoaderSource):  # It may read a batch where an item is wanted.
+        view = view._source.items._select(view.indices)
     view, size = view._without_post_transforms(), 0
     for start in range(0, min(len(view), _MOST_ITEMS), _READ_AT_ONCE):
         for item in view.read(range(start, min(start + _READ_AT_ONCE, len(view)))):

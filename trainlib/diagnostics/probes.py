@@ -1,9 +1,9 @@
 """Run a model on a few chosen batches, to see how its results depend on them."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Hashable, Iterator, Mapping, Sequence
 from contextlib import closing
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,6 +15,7 @@ from trainlib.data.dataset import BatchRequest, DatasetView
 from trainlib.data.loading.inputs import DataInput
 from trainlib.data.loading.loader import Batch, EvalLoader
 from trainlib.data.source import BatchContext
+from trainlib.diagnostics.activations import misplaced_activation
 from trainlib.distributed.comm import Communicator
 from trainlib.distributed.strategy import Strategy
 from trainlib.estimator import Estimator, modes_kept
@@ -29,6 +30,14 @@ from trainlib.utils.tree import leaves, private_copy
 
 _FEW = 7  # A number of items that is seldom the width of a layer.
 _MOST_SCORED = 49
+
+
+class ConstantInputs(NamedTuple):
+    """The arguments of `forward` that did not vary in `items` items, and whether no other did."""
+
+    names: list[str]
+    are_all: bool
+    items: int
 
 
 class Probes:
@@ -66,11 +75,33 @@ class Probes:
                         generator.next_loss()
         return watch
 
-    def _first_batch(self, data: DataInput) -> tuple[Mapping[str, Any], int | None]:
+    def _batches(self, data: DataInput) -> Generator[tuple[Mapping[str, Any], int | None]]:
+        """Yield the estimator's arguments for each batch, and the number of its items."""
         in_this_process = data._replace(dataloader_kwargs={})
         with closing(EvalLoader(in_this_process, Communicator())) as loader:
-            microbatch = self._prepare.microbatch(next(iter(loader)))
-        return microbatch.kwargs, microbatch.items
+            for microbatch in map(self._prepare.microbatch, loader):
+                yield microbatch.kwargs, microbatch.items
+
+    def _first_batch(self, data: DataInput) -> tuple[Mapping[str, Any], int | None]:
+        with closing(self._batches(data)) as batches:
+            return next(batches)
+
+    # Whether the inputs tell the items apart.
+
+    def constant_inputs(self, data: DataInput) -> ConstantInputs:
+        """Find the arguments of `forward` that hold the same tensors for every item."""
+        firsts: dict[str, Any] = {}
+        varying, count = set(), 0
+        with closing(self._batches(data)) as batches:
+            for kwargs, items in batches:
+                count += items or 1
+                for name, value in self._caller.arguments["forward"].pick(kwargs).items():
+                    if name not in varying and not _repeats_first(value, items, firsts, name):
+                        varying.add(name)
+                if varying >= firsts.keys():
+                    break
+        names = [k for k, v in firsts.items() if k not in varying and _has_tensor(v) and count > 1]
+        return ConstantInputs(names, not varying, count)
 
     # Whether an item's output depends on the other items.
 
@@ -163,6 +194,25 @@ class Probes:
             backup.restore()
 
 
+def _repeats_first(value: Any, items: int | None, firsts: dict[str, Any], name: str) -> bool:
+    """Whether each item of an argument equals the very first, which `firsts` keeps by name."""
+    if not items:
+        return False
+    try:
+        first = firsts.setdefault(name, selected(value, [0], items))
+    except NotComparable:
+        return False
+    pairs = zip(leaves(selected(first, [0] * items, 1)), leaves(value), strict=False)
+    return all(
+        torch.equal(a, b) if isinstance(a, Tensor) else isinstance(a, Hashable) and a == b
+        for a, b in pairs
+    )
+
+
+def _has_tensor(value: Any) -> bool:
+    return any(isinstance(each, Tensor) and each.numel() for each in leaves(value))
+
+
 def _parts(count: int, size: int) -> list[list[int]]:
     return [list(range(start, min(start + size, count))) for start in range(0, count, size)]
 
@@ -190,14 +240,16 @@ def _selected(batch: Any, order: list[int], items: int) -> Any:
 
 
 class LossWatch(TorchFunctionMode):
-    """Notes whether a loss pairs every item of a batch with every other.
+    """Notes whether a loss pairs every item with every other, or takes probabilities for logits.
 
     Attributes:
         compares_items: There was a matrix of items by items, as in a contrastive loss.
+        mistake: A sentence on the first softmax or sigmoid that is out of place.
     """
 
     def __init__(self, items: int | None) -> None:
         self.compares_items = False
+        self.mistake: str | None = None
         self._items = items
 
     def __torch_function__(
@@ -208,6 +260,7 @@ class LossWatch(TorchFunctionMode):
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
         result = func(*args, **kwargs or {})
+        self.mistake = self.mistake or misplaced_activation(func, args, kwargs or {})
         if not isinstance(result, Tensor) or not result.requires_grad or result.is_nested:
             return result
         if (
