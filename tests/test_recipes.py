@@ -13,6 +13,8 @@ from checked_first import checked_first
 from sklearn.metrics import jaccard_score
 from sklearn.neighbors import NearestNeighbors
 
+from kit.callbacks import hooks
+
 PAGE = Path(__file__).parents[1] / "docs" / "recipes.md"
 
 
@@ -20,6 +22,7 @@ PAGE = Path(__file__).parents[1] / "docs" / "recipes.md"
 def page(tmp_path_factory):
     names = {"__name__": __name__}
     with contextlib.chdir(tmp_path_factory.mktemp("recipes")), checked_first():
+        names["directory"] = Path.cwd()
         for block in re.findall(r"^```python\n(.*?)^```", PAGE.read_text("utf-8"), re.M | re.S):
             exec(compile(block, str(PAGE), "exec"), names)
     return SimpleNamespace(**names)
@@ -116,6 +119,72 @@ def test_the_teacher_gives_the_targets_and_learns(page):
     torch.testing.assert_close(batch["targets"], teacher.softmax(1))
     guesses = page.student.predict(page.held_out, ema=True).argmax(1)
     assert (guesses == whole(page.held_out)["labels"]).float().mean() > 0.85
+
+
+def test_plain_transformers_writes_what_validation_scored(page):
+    from transformers import AutoModelForSeq2SeqLM, AutoTokenizer
+
+    model = AutoModelForSeq2SeqLM.from_pretrained(page.directory / "sorter")
+    tokenizer, texts = AutoTokenizer.from_pretrained(page.directory / "sorter"), page.numbers[:100]
+    tokens = model.generate(**tokenizer(texts, padding=True, return_tensors="pt"), max_new_tokens=6)
+    written = tokenizer.batch_decode(tokens, skip_special_tokens=True)
+    exact = sum(a == "".join(sorted(set(b))) for a, b in zip(written, texts, strict=True)) / 100
+    assert max(page.seq2seq.history["val/exact"]) == pytest.approx(exact) and exact > 0.8
+    predicted = page.seq2seq.predict(page.bucketed(texts))
+    assert [tokenizer.decode(each, skip_special_tokens=True) for each in predicted] == written
+
+
+def weights_after(page, build, data, stops, **options):
+    """Train in one go for each of `stops`, each time with new objects, as a requeued job does."""
+    for stop in stops:
+        torch.manual_seed(0)
+        stopping = hooks(
+            on_step_end=lambda trainer, _, at=stop: trainer.step == at and trainer.stop()
+        )
+        trainer = page.Trainer(build(), seed=0, callbacks=[stopping], verbose=False)
+        trainer.train(
+            data(trainer.estimator), session_name=str(stops), resume_latest=True, **options
+        )
+    return trainer.estimator.state_dict()
+
+
+def test_length_buckets_pad_little_and_resume_exactly(page):
+    loader = page.bucketed(page.numbers)
+    assert torch.cat([each["attention_mask"].flatten() for each in loader]).float().mean() > 0.95
+    short = page.bucketed(page.numbers[:200])
+    runs = [
+        weights_after(page, page.Seq2Seq, lambda _: short, stops, max_epochs=2)
+        for stops in ((0,), (5, 0))
+    ]
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
+
+
+def test_the_averaged_diffusion_model_draws_digits_of_all_kinds(page):
+    last = page.diffusion.history[-1]
+    assert last["val_ema/loss"] < last["val/loss"]
+    distances, nearest = torch.cdist((page.samples + 1) / 2, page.x).min(1)
+    shuffled_pixels = page.x.gather(0, torch.randint(len(page.x), (200, 64)))
+    assert distances.mean() < 0.75 * torch.cdist(shuffled_pixels, page.x).amin(1).mean()
+    assert len(page.y[nearest].unique()) >= 9
+
+
+def test_the_agent_takes_a_shortest_way(page):
+    place = page.START
+    for _ in range(6):
+        place, is_goal = page.move(place, page.agent.act(place))
+    assert is_goal
+
+
+@pytest.mark.parametrize("stops", [(1, 0), (20, 0), (33, 34, 61, 0)])
+def test_the_replay_buffer_resumes_bit_for_bit(page, stops):
+    def replay(agent):
+        stream = page.Replay(agent, capacity=30)
+        stream.steps = 400  # From here on, the weights choose most actions.
+        return stream
+
+    options = {"lr": 0.05, "max_steps": 80, "steps_per_epoch": 20}
+    runs = [weights_after(page, page.Dqn, replay, each, **options) for each in ((0,), stops)]
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
 
 
 def test_the_model_is_rebuilt_from_the_command_lines_settings(page):
