@@ -14,6 +14,7 @@ from trainlib.data.sequence import SequenceDataset
 from trainlib.data.sharded import ShardedDataset
 from trainlib.data.transforms import Transform
 from trainlib.data.windows.dataset import WindowDataset
+from trainlib.distributed.gather import gather
 from trainlib.errors import CheckpointError, NonFiniteError, SessionError, TrainlibError
 from trainlib.estimator import (
     BatchMean,
@@ -33,6 +34,7 @@ from trainlib.reporting.plot import plot_history
 from trainlib.study.study import Study
 from trainlib.supervised import Supervised, SupervisedBatch
 from trainlib.trainer import Trainer
+from trainlib.training.launch import launch
 from trainlib.version import VERSION
 
 __version__ = VERSION
@@ -73,6 +75,8 @@ __all__ = [
     "WandbTracker",
     "WindowDataset",
     "ZippedDataset",
+    "gather",
+    "launch",
     "load",
     "per_epoch",
     "per_step",

@@ -13,6 +13,7 @@ from trainlib.data.loading.inputs import DataInput, data_input
 from trainlib.data.loading.loader import Batch, EvalLoader
 from trainlib.distributed.comm import Communicator, connect
 from trainlib.distributed.ddp import DDPStrategy
+from trainlib.distributed.gather import without_gathering
 from trainlib.distributed.strategy import Strategy
 from trainlib.errors import check_names
 from trainlib.estimator import Estimator
@@ -173,7 +174,7 @@ class ModelRunner:
         dynamic_axes: DynamicAxes | None = None,
     ) -> None:
         """Write the file on the main rank."""
-        with how.weights(False):
+        with how.weights(False), without_gathering():
             if self.comm.is_main:
                 to_kwargs = self.batch_preparer(how.batch_map).kwargs
                 with seeded(0):  # The batch map may draw random numbers, and is called many times.

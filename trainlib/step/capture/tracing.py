@@ -29,6 +29,7 @@ _INSIDE_LOSS = (
     "utils.tree",
     "metrics.loss_functions",
     "metrics.watch",
+    "distributed.gather",
 )
 _GLOBAL_OPCODES = ("LOAD_GLOBAL", "LOAD_NAME", "STORE_GLOBAL", "DELETE_GLOBAL")
 
