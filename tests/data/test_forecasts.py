@@ -365,6 +365,7 @@ CALENDARS = {
     "counts": np.arange(0, 90, 3, dtype=np.uint8),
     "counts that look like years": np.arange(2170, 2205),
     "counted business days": (dates("2024-01-01", 42, "B") - DAYS[0]).days,
+    "counts as text": np.arange(40).astype(str),
     "tenths": np.arange(60) / 10,
     "durations": HOURS - HOURS[0],
 }

@@ -95,7 +95,9 @@ def spelled_like(
     """
     last = stamps[-1]
     if times.dtype.kind in "iuf":
-        return [str(each) if isinstance(last, str) else each for each in times.tolist()]
+        is_whole = not isinstance(last, float) and not (times % 1).any()
+        numbers: list[Any] = (times.astype(np.int64) if is_whole else times).tolist()
+        return list(map(str, numbers)) if isinstance(last, str) else numbers
     dates = times.astype(f"{times.dtype.kind}8[us]").tolist()
     if hasattr(last, "start_time"):
         return [type(last)(each, last.freq) for each in dates]
