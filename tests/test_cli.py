@@ -91,7 +91,7 @@ def test_compare_ranks_a_studys_points(command, monkeypatch):
     lines = command("compare", "s", "--top", "2").splitlines()
     best = sorted(study.summary(), key=lambda row: row["val/loss"])[:2]
     rows = [[str(at), f"{row['val/loss']:.4g}", str(row["lr"])] for at, row in enumerate(best, 1)]
-    assert [line.split()[:3] for line in lines[:4]] == [["#", "val/loss", "lr"], *rows, []]
+    assert [line.split()[:3] for line in lines] == [["#", "val/loss", "lr"], *rows]
     assert max(map(len, lines)) <= 24
     assert [each["lr"] for each in command("compare", "s", "--json")] == rates
 
