@@ -10,9 +10,11 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.autograd import profiler
 from torch.utils._python_dispatch import TorchDispatchMode
+
+from trainlib.utils.plain import is_ordinary
 
 KERNEL_OF_ITEM = "_local_scalar_dense"
 KERNELS_OF_LAYOUT = ("is_same_size", "_fused_sdp_choice")  # They give no tensor, and read none.
@@ -49,8 +51,7 @@ def storage_id(tensor: Tensor) -> int:
 
 
 def is_plain_cpu_tensor(tensor: Tensor) -> bool:
-    is_dense = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_quantized)
-    return type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and is_dense
+    return is_ordinary(tensor) and tensor.is_cpu
 
 
 def _observers() -> tuple[Any, ...]:

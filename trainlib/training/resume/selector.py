@@ -1,28 +1,26 @@
 """Which session a trainer works on, and the trainer's methods that need not have one yet."""
 
 from collections.abc import Iterator, Mapping
-from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import replace
-from numbers import Integral
 from typing import Any
 
 from torch.nn.parameter import is_lazy
 
-from trainlib.checkpoint.files import looking_again, read_manifest
-from trainlib.checkpoint.finding import is_session, new_session_name
+from trainlib.checkpoint.files import looking_again
+from trainlib.checkpoint.finding import new_session_name
 from trainlib.checkpoint.parent import StartFrom
-from trainlib.checkpoint.session import Session, best_epoch
+from trainlib.checkpoint.session import Session
 from trainlib.data.fingerprint import digest, without_objects
 from trainlib.distributed.reader import CheckpointReader
 from trainlib.errors import CheckpointError, SessionError
 from trainlib.model.aligning import changed_fields
 from trainlib.model.provenance import Provenance
 from trainlib.model.runner import ModelRunner
-from trainlib.model.weights.load_model import WeightsReader, features_of, is_path
-from trainlib.model.weights.module import ModuleWeights
+from trainlib.model.weights.load_model import features_of
 from trainlib.options import Options
-from trainlib.storage.layout import CHANGED_FIELDS, EMA_WEIGHTS, WEIGHTS, CheckpointName
-from trainlib.storage.paths import AnyPath, absolute, to_path
+from trainlib.storage.layout import CHANGED_FIELDS
+from trainlib.storage.paths import AnyPath, to_path
 from trainlib.training.call_data import CallData, Variant
 from trainlib.training.checkpointer import Checkpointer
 from trainlib.training.facts import Origin
@@ -30,6 +28,7 @@ from trainlib.training.resume.fork import note_changes, read_fork
 from trainlib.training.resume.identity import Definition, Identity, option_parts
 from trainlib.training.resume.live_session import LiveSession, TrainerSettings
 from trainlib.training.resume.matching import matching_session
+from trainlib.training.resume.model_loader import ModelLoader
 from trainlib.training.splits import DataSplits
 from trainlib.training.state import Overrides, TrainState
 
@@ -48,11 +47,8 @@ class SessionSelector:
         self.directories = chkpt_dir, tblog_dir
         self._runner, self._settings, self._comm = runner, settings, runner.comm
         self._provenance, self._chkpt_dir = runner.provenance, chkpt_dir
-        storage_options = settings.chkpt_settings.storage_options
-        self._reader = WeightsReader(runner.strategy, chkpt_dir, storage_options)
+        self._loader = ModelLoader(runner, chkpt_dir, settings.chkpt_settings.storage_options)
         self._left: frozenset[str] = frozenset()  # Sessions that `resume_latest` passes over.
-        self._loaded: AnyPath | None = None  # What `load_model` has read since the last call.
-        self._loaded_epoch: int | None = None  # Or which epoch of the current session.
 
     def reset(self) -> None:
         if self.current is not None:
@@ -107,15 +103,15 @@ class SessionSelector:
                     self.current = session
                     if options.resume_latest:
                         session.read_checkpoint()
-                        self._refuse_other_start(session)
+                        self._loader.refuse_other_start(session)
                 if options.start_from is not None:
                     self._fork(session, options.start_from)
                 data = self._data_in(session, given, known, variants)
                 with self._recognised_by(session, data), self._identity_kept(data):
                     identity = self._identity(data, options, definition)
                     state = session.begin_call(data, options, identity, overrides)
-                    earlier, self._loaded = self._provenance.provenance, None
-                    self._loaded_epoch = None
+                    earlier = self._provenance.provenance
+                    self._loader.forget()
                     self._note_provenance(data)
                     try:
                         yield session, state, data
@@ -201,20 +197,6 @@ class SessionSelector:
             known = Provenance(features, known.trained_on)
         return given.variant(known, chosen)
 
-    def _refuse_other_start(self, session: LiveSession) -> None:
-        """A resume goes on from the newest checkpoint, and would drop an older one just loaded."""
-        loaded, saved = self._loaded, session.unused_checkpoint
-        directory = session.on_disk.chkpt_path
-        if loaded is None or saved is None or str(loaded.parent) != str(directory):
-            return
-        if self._comm.on_main(lambda: read_manifest(loaded)["step"]) != saved["progress"]["step"]:
-            raise SessionError(
-                f"load_model has read {loaded.name}, but a resume of {session.name!r} goes on from "
-                f"its newest checkpoint, {session.checkpointer.latest}. To train from the loaded "
-                "weights, give another session_name, or with their state start_from; to resume, do "
-                "not load them"
-            )
-
     def _lookup_key(self, data: DataSplits) -> str:
         """Return a hash of the shapes and a sample of the data, which narrows down the sessions."""
         shapes = [() if is_lazy(p) else tuple(p.shape) for p in self._runner.estimator.parameters()]
@@ -259,9 +241,7 @@ class SessionSelector:
             name = self._comm.on_main(
                 lambda: matching_session(root, own, config, options, self._left)
             )
-        if current is not None and (
-            _continues(current, options) if name is None else name == current.name
-        ):
+        if current is not None and _continues(current, replace(options, session_name=name)):
             return current
         return self._new_session(name, may_exist=options.resume_latest and name is not None)
 
@@ -291,80 +271,10 @@ class SessionSelector:
             return session.save_model()
 
     def load_model(self, epoch: Any, session: str | None, monitor: str | None, ema: bool) -> None:
-        if monitor is not None and epoch != "best":
-            raise ValueError(f"monitor={monitor!r} goes with 'best', not with {epoch!r}")
-        current, file, own_epoch = self.current, EMA_WEIGHTS if ema else WEIGHTS, None
-        if current is not None and current.checkpointer.is_open:
-            current.checkpointer.wait()
-        elif current is not None:
-            if session is None and not is_path(epoch):
-                self._comm.on_main(current.checkpointer.writer.confirm_id)
-            current.checkpointer.hold_unsaved(current.state_worth_saving())
-        if current is not None and session in (None, current.name):
-            session = current.on_disk.chkpt_dir
-            own_epoch = _epoch_in(current, epoch, monitor)
-        if current is not None and own_epoch is not None:  # It may be in memory.
-            files, source = current.checkpointer.read_epoch(own_epoch, file), None
-        else:
-            files, source = self._reader.read(epoch, session, monitor, file)
-        if file not in files:
-            raise CheckpointError(
-                "that checkpoint holds no average of the weights (EMA); "
-                "it was saved without ema_decay"
-            )
-        runner = self._runner
-        weights = current.weights if current else ModuleWeights(runner.estimator, runner.strategy)
-        # What `set_extra_state` puts back was trained, and is no setting of the script's.
-        settings_kept = Definition(runner.estimator, ()).kept() if current else nullcontext()
-        with settings_kept, self._provenance.changing():
-            weights.load_state_dict(files[file])
-            self._provenance.provenance = self._provenance_of(epoch, source)
-        self._loaded_epoch = own_epoch
-
-    def _provenance_of(self, epoch: Any, source: AnyPath | None) -> Provenance:
-        """Return that of weights that were just loaded. This trainer knows its own sessions'."""
-        own = self._provenance.provenance or Provenance()
-        if source is None:  # The current session has read them.
-            return Provenance() if epoch == 0 else replace(own)
-        features = self._comm.on_main(lambda: features_of(source))
-        checkpoint = source if CheckpointName.parse(source.name) else source.parent
-        self._loaded, name = absolute(checkpoint), CheckpointName.parse(checkpoint.name)
-        sessions = self._left | ({self.current.name} if self.current else set())
-        is_own = name is not None and name.number > 0 and checkpoint.parent.name in sessions
-        return Provenance(features, own.trained_on) if is_own else Provenance(features)
+        self._loader.load(self.current, self._left, epoch, session, monitor, ema)
 
     def origin_of_weights(self, is_within_train: bool) -> Origin:
-        """Find the session in which scores of the weights belong. Every rank must call it."""
-        current, loaded, epoch = self.current, self._loaded, self._loaded_epoch
-        session = None
-        if loaded is not None and epoch is None:
-            if (name := CheckpointName.parse(loaded.name)) and self._comm.on_main(
-                lambda: is_session(loaded.parent)
-            ):
-                session = Session.at(loaded.parent)
-                epoch = None if name.kind == "step" else name.number
-        elif current is not None and current.state is not None and any(self.directories):
-            session, end = current.on_disk, current.state.calls[-1]["end"]
-            if epoch is None:
-                is_best = end is not None and end["restored_best"]
-                state = current.state
-                epoch = state.early_stopping.best_epoch if is_best else state.progress.epoch
-        if session is None:
-            raise SessionError(
-                "a label records the scores in the session that the weights are from, and these "
-                "are from none on disk; first call train, or load_model with a session"
-            )
-        is_altered = not is_within_train and self._provenance.for_call(True).is_altered
-        return Origin(session, None if is_altered else epoch)
-
-
-def _epoch_in(current: LiveSession, epoch: Any, monitor: str | None) -> int | None:
-    """Return the number that `load_model`'s argument stands for, if the session itself knows."""
-    if current.state is not None and epoch == "best":
-        return best_epoch(current.state.early_stopping.bests, monitor)
-    if epoch == "latest":
-        return current.checkpointer.held_epoch
-    return int(epoch) if isinstance(epoch, Integral) and not isinstance(epoch, bool) else None
+        return self._loader.origin(self.current, is_within_train)
 
 
 def _continues(current: LiveSession, options: Options) -> bool:
