@@ -65,7 +65,19 @@ class SessionError(_OneLineError):
 
 
 class NonFiniteError(_OneLineError):
-    """A loss or gradient was NaN or infinite. The update was not applied."""
+    """A loss or gradient was NaN or infinite. The update was not applied.
+
+    Attributes:
+        indices: The items at fault, or else all of the batch, as positions in the dataset behind
+            any split or subset. Empty if they are unknown, as for a stream.
+        source: Where the value first appeared, such as "field 'x'", "module 'encoder.2'", "loss"
+            or "backward operation SqrtBackward0". None if that is unknown.
+    """
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*args)
+        self.indices: list[int] = []
+        self.source: str | None = None
 
 
 def warn_unwritten(output: object, error: object) -> None:

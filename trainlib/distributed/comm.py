@@ -98,6 +98,10 @@ class Communicator:
     def work_on(self, share: Share | None) -> None:
         """Tell `gather` which batch's code runs from now on."""
 
+    def has_user_collectives(self) -> bool:
+        """Whether the user's code has called any, so that all ranks must run it equally often."""
+        return False
+
     def all_reduce(self, values: Sequence[float]) -> Sequence[float]:
         """The sum of each value over all ranks."""
         return values
@@ -304,6 +308,9 @@ class GroupCommunicator(_HostCommunicator):
         scope.share = share
         if share is not None:
             self.guard.batches.add(share.batch)
+
+    def has_user_collectives(self) -> bool:
+        return self.guard.calls > 0
 
     def in_background(self, check: Callable[[], None]) -> Communicator:
         return _BackgroundCommunicator(check)

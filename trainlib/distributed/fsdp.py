@@ -65,6 +65,7 @@ class FSDPStrategy(DataParallelStrategy):
         """With `stays_sharded`, evaluation too gathers one block at a time, and so is slower."""
         super().__init__(estimator, device, comm)
         self._stays_sharded = stays_sharded
+        self.can_differentiate_alone = not stays_sharded
         self._server: BlockServer | None = None
         self.gathered_parameters: dict[str, list[Tensor]] = {}
         self.has_collectives = False

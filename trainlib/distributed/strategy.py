@@ -55,6 +55,8 @@ class Strategy:
 
     needs_dummy_batches = False
     """Whether a rank that has no items in a step must run `loss` all the same."""
+    can_differentiate_alone = True
+    """Whether gradients can be taken within `without_collectives`."""
 
     def __init__(self, estimator: nn.Module, device: torch.device, comm: Communicator) -> None:
         self.estimator = estimator

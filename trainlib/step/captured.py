@@ -66,7 +66,7 @@ class CapturedStep(EagerStep):
 
     def __init__(self, parts: StepParts, outlook: Outlook) -> None:
         super().__init__(parts)
-        self._parts, self._outlook = parts, outlook
+        self._outlook = outlook
         self._arguments = parts.caller.arguments["loss"]
         self._next_attempt, self._pause = self._link.step + 2, FIRST_PAUSE
         self._quickest = math.inf  # The seconds of an eager step.
@@ -146,6 +146,8 @@ class CapturedStep(EagerStep):
         lends = self._lends_gradients = is_checked or self._updates_directly()
         if capture.has_buffers:
             self._guard.begin_step()
+        elif capture.draws:
+            self._guard.note_generators()
         try:
             for index, (kernels, losses, gradients) in enumerate(capture.stages):
                 call_all(kernels)

@@ -271,7 +271,7 @@ class CompiledStep(EagerStep):
         try:
             for update in output.updates:
                 if update.norm_and_losses is not None:
-                    update.applied = self._guard.allows(update.optimizer, update.norm_and_losses)
+                    update.applied = self._guard.allows(update, output, self._diagnose)
                     output.non_finite |= not update.applied
         except NonFiniteError:
             for optimizer, own in zip(self._optimizers, stats, strict=True):

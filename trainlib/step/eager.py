@@ -7,12 +7,16 @@ import torch
 from torch import Tensor
 from torch.optim import Optimizer
 
+from trainlib.data.loading.loader import Loader
 from trainlib.distributed.guard import EVERY_RANK, Share
 from trainlib.distributed.strategy import GradientReducer, Strategy
+from trainlib.errors import NonFiniteError
 from trainlib.model.batch_weighing import MicroBatch
+from trainlib.model.batches import BatchPreparer
 from trainlib.model.losses import EstimatorCaller, IndexedLoss, LossGenerator, Recorded
 from trainlib.model.precision import LossScale
 from trainlib.optim.optimizers import NamedOptimizer, OptimizerList
+from trainlib.step.diagnosis import Diagnosis
 from trainlib.step.nonfinite import NonFiniteGuard
 from trainlib.step.output import StepOutput, Update
 from trainlib.step.protocol import Read
@@ -31,6 +35,8 @@ class StepParts(NamedTuple):
     loss_scale: LossScale
     strategy: Strategy
     gradient_hooks: Sequence[Callable[[Optimizer], None]]
+    loader: Loader
+    prepare: BatchPreparer
 
 
 class Suspended(NamedTuple):
@@ -50,6 +56,7 @@ class EagerStep:
     """
 
     def __init__(self, parts: StepParts) -> None:
+        self._parts = parts
         self._caller = parts.caller
         self._optimizers = parts.optimizers
         self._reducers = parts.reducers
@@ -254,7 +261,7 @@ class EagerStep:
         else:  # To clip, or to check on the device, the norm must be a tensor.
             norm = strategy.gradient_norm(gradients)
             update.norm_and_losses = self._guard.norm_and_losses(norm, update.losses)
-        if not self._guard.allows(optimizer, update.norm_and_losses):
+        if not self._guard.allows(update, output, self._diagnose):
             output.non_finite = True
             return
         if optimizer.max_grad_norm is not None:
@@ -264,6 +271,13 @@ class EagerStep:
         if has_later_losses:
             # Fused kernels do not bump tensor versions, by which autograd rejects stale graphs.
             torch.autograd.graph.increment_version(optimizer.parameters())
+
+    def _diagnose(self, error: NonFiniteError, update: Update, output: StepOutput) -> None:
+        parts, index = self._parts, output.updates.index(update)
+        diagnosis = Diagnosis(
+            parts.caller, parts.strategy, parts.optimizers, parts.loader, parts.prepare, index
+        )
+        diagnosis.explain(error, output.microbatches, self._guard.generators())
 
     def _call_gradient_hooks(self, optimizer: NamedOptimizer) -> list[Tensor]:
         """Gives the gradients as the hooks have left them."""

@@ -1,7 +1,8 @@
 """Keep non-finite updates out of the weights, without making the host wait for the device."""
 
 import math
-from collections.abc import Sequence
+import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -15,10 +16,12 @@ from trainlib.metrics.accumulator import Scalars
 from trainlib.model.precision import LossScale
 from trainlib.optim.fused import can_skip_on
 from trainlib.optim.optimizers import NamedOptimizer
+from trainlib.step.output import StepOutput, Update
 from trainlib.utils import torch_compat
 from trainlib.utils.devices import reads_are_free, together
 
 _MOST_UNREAD = 256
+_CHECK_AT_ONCE = "TRAINLIB_CHECK_EVERY_STEP"
 
 
 class NonFiniteGuard:
@@ -40,14 +43,16 @@ class NonFiniteGuard:
         self.may_skip = on_nonfinite == "skip" or loss_scale.enabled
         self.flag = torch.zeros((), dtype=torch.float32, device=device)
         self._one = torch.ones_like(self.flag)
-        self._device = device
+        self._device, self._is_on_cpu = device, device.type == "cpu"
         self._raises = on_nonfinite == "raise"
         self._loss_scale = loss_scale
         self._link = estimator._link
         # Ranks must decide alike, so they look only at the norm, which a bad loss has spread to.
         self._checked_count = None if comm.world_size == 1 else 1
         self.reads_are_free = reads_are_free(device)
-        self._may_defer = self._raises and not loss_scale.enabled and not self.reads_are_free
+        reads_now = self.reads_are_free or os.environ.get(_CHECK_AT_ONCE, "0") not in ("", "0")
+        self._may_defer = self._raises and not loss_scale.enabled and not reads_now
+        self._generators: tuple[int, Tensor, Tensor | None] | None = None  # From before a step.
         self._unread: list[tuple[str, Tensor]] = []  # Each deferred update's place and stats.
         self._buffers = BufferBackup(estimator)  # From before the latest step.
         self._sound_buffers = BufferBackup(estimator)  # From before the first unread one.
@@ -61,6 +66,22 @@ class NonFiniteGuard:
             self._backup_step = self._link.step
             if self._may_defer and not self._unread:
                 self._sound_buffers.save()
+            self.note_generators()
+
+    def note_generators(self) -> None:
+        """Keep torch's, so that a step that fails can be run again with the same random numbers."""
+        if self._raises and not self._may_defer:
+            device, of_device = self._device, None
+            if not self._is_on_cpu:
+                of_device = torch.get_device_module(device).get_rng_state(device)
+            self._generators = self._link.step, torch.default_generator.get_state(), of_device
+
+    def generators(self) -> dict[str, Tensor]:
+        """Those from before this step, under the keys of `get_rng_state`."""
+        if self._generators is None or self._generators[0] != self._link.step:
+            return {}
+        _, of_host, of_device = self._generators
+        return {"torch": of_host} | ({} if of_device is None else {self._device.type: of_device})
 
     def undo_buffers(self) -> None:
         """Put the buffers back as they were before this step, if a copy of that moment exists."""
@@ -78,9 +99,15 @@ class NonFiniteGuard:
             return [norm.item(), *map(Tensor.item, losses)]
         return torch.stack(together([norm, *losses], self._device))
 
-    def allows(self, optimizer: NamedOptimizer, stats: Scalars) -> bool:
-        """Whether to go on with an update. `stats` is its gradient norm, then its losses."""
-        if not self.enabled:
+    def allows(
+        self,
+        update: Update,
+        output: StepOutput,
+        explain: Callable[[NonFiniteError, Update, StepOutput], None],
+    ) -> bool:
+        """Whether to go on with an update. `explain` adds to the error, if that comes at once."""
+        optimizer, stats = update.optimizer, update.norm_and_losses
+        if not self.enabled or stats is None:
             return True
         if not isinstance(stats, list):
             if self.skip_flag(optimizer) is not None:
@@ -93,7 +120,10 @@ class NonFiniteGuard:
         if all(map(math.isfinite, numbers[: self._checked_count])):
             return True
         if self._raises and not self._loss_scale.can_shrink:
-            raise _error(self._place(optimizer), numbers)
+            error = _error(self._place(optimizer), numbers)
+            self.undo_buffers()
+            explain(error, update, output)
+            raise error
         return False
 
     def check(self) -> None:
@@ -106,7 +136,9 @@ class NonFiniteGuard:
             place, stats = next(each for each in unread if not each[1].float().isfinite().all())
             error = _error(place, stats.tolist())
             error.add_note(
-                "This was noticed late, and no update since then has been applied either."
+                "This was noticed late, and no update since then has been applied either. To be "
+                f"told the items and the module at fault, set {_CHECK_AT_ONCE}=1 in the "
+                "environment, and train again with the same seed, or with resume_latest=True."
             )
             raise error
 

@@ -152,7 +152,17 @@ class Run:
         caller = EstimatorCaller(state.estimator, self.runner.precision, strategy.run_training_code)
         reducers = [strategy.reducer(each.parameters, stop, guard.enabled) for each in optimizers]
         hooks = callbacks.gradient_hooks
-        parts = StepParts(caller, optimizers, reducers, guard, state.loss_scale, strategy, hooks)
+        parts = StepParts(
+            caller,
+            optimizers,
+            reducers,
+            guard,
+            state.loss_scale,
+            strategy,
+            hooks,
+            state.loader,
+            prepare,
+        )
         if optimizers[0].needs_closure:
             return ClosureStep(parts)
         is_quiet = prepare.is_plain and state.is_quiet_between_steps()

@@ -127,3 +127,18 @@ def out_overloads(op: Any) -> Iterator[tuple[Any, list[str]]]:
         arguments = other._schema.arguments
         if [(each.name, each.type) for each in arguments if not each.is_out] == wanted:
             yield other._op, [each.name for each in arguments if each.is_out]
+
+
+def running_backward_node() -> Any:
+    """The node of the autograd graph whose backward pass is running, or None."""
+    return _C._current_autograd_node()
+
+
+def newest_node_number() -> int:
+    number: int = _C._autograd._get_sequence_nr() - 1
+    return number
+
+
+def number_of_node(node: Any) -> int:
+    number: int = node._sequence_nr()
+    return number

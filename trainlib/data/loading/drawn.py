@@ -10,7 +10,7 @@ from trainlib.checkpoint.schema import LoaderState
 from trainlib.data.dataset import BatchRequest
 from trainlib.data.fingerprint import digest
 from trainlib.data.loading.dataloaders import Drawn, Sampling, as_positions
-from trainlib.data.loading.loader import Batch, Loader, StepBatches
+from trainlib.data.loading.loader import Batch, BatchOrigin, Loader, StepBatches
 from trainlib.data.loading.workers import BatchReader
 from trainlib.data.order import ceil_div
 from trainlib.data.source import BatchContext
@@ -125,6 +125,15 @@ class DrawnLoader(Loader):
         shared = (self._batches or [])[start:stop] if self._is_shared else []
         return stop > self._fewest or any(self._comm.idles_a_rank(len(each)) for each in shared)
 
+    def step_origins(self) -> list[BatchOrigin]:
+        view, origins = self._sampling.view, []
+        source: Any = view._source
+        for request, _ in self._planned(self.offset):
+            positions = as_positions(request.positions, len(view))
+            indices = [] if positions is None else source.items.indices[positions].tolist()
+            origins.append(BatchOrigin(view, request, indices))
+        return origins
+
     def advance(self) -> bool:
         self.offset += self._accumulate
         if self.offset < self._count:
@@ -164,13 +173,13 @@ class DrawnLoader(Loader):
         counts = self._comm.all_gather(len(batches))
         self._count, self._fewest = max(counts), min(counts)
 
-    def _read_rest(self) -> Iterator[StepBatches]:
-        def planned(first: int) -> list[tuple[BatchRequest, Share]]:
-            numbers = range(first, min(first + self._accumulate, self._count))
-            return list(filter(None, map(self._request, numbers)))
+    def _planned(self, first: int) -> list[tuple[BatchRequest, Share]]:
+        numbers = range(first, min(first + self._accumulate, self._count))
+        return list(filter(None, map(self._request, numbers)))
 
+    def _read_rest(self) -> Iterator[StepBatches]:
         # Two iterators over one plan, because workers take requests before their steps come.
-        steps, ahead = tee(map(planned, range(self.offset, self._count, self._accumulate)))
+        steps, ahead = tee(map(self._planned, range(self.offset, self._count, self._accumulate)))
         read = self._reader.read(request for step in ahead for request, _ in step)
         for step in steps:
             yield StepBatches([self._batch(next(read), *each) for each in step], None)

@@ -51,6 +51,23 @@ class StepBatches(NamedTuple):
     items: int | None
 
 
+class BatchOrigin(NamedTuple):
+    """How a batch was read.
+
+    Attributes:
+        indices: Its items' positions behind all views. Empty if a sampler's keys are no positions.
+    """
+
+    view: DatasetView
+    request: BatchRequest
+    indices: list[int]
+
+    def without(self, rows: list[int]) -> Batch:
+        """Read it again, without these of its items."""
+        positions = np.delete(self.request.positions, rows)
+        return Batch(self.view[self.request._replace(positions=positions)], len(positions))
+
+
 class Loader(ABC):
     """Training data as an endless run of steps, pass after pass.
 
@@ -85,6 +102,10 @@ class Loader(ABC):
     @abstractmethod
     def close(self) -> None:
         """End any workers."""
+
+    def step_origins(self) -> list[BatchOrigin]:
+        """For each batch of the step that was read last, how. Empty for an iterable of batches."""
+        return []
 
     def stored_rows(self) -> StoredRows | None:
         """The arrays behind the data, if each step is one gather from them."""
@@ -173,6 +194,10 @@ class IndexedLoader(Loader):
         if self._order is None or self._order[0] != self.passes:
             self._order = self.passes, epoch_order(self._view, self._shuffle_seed, self.passes)
         return self._order[1][self.offset : min(self.offset + self._batch_size, self._pass_size)]
+
+    def step_origins(self) -> list[BatchOrigin]:
+        view, requests = self._view, next(self.plan_pass(self.passes, self.offset)).requests
+        return [BatchOrigin(view, each, view.indices[each.positions].tolist()) for each in requests]
 
     def stored_rows(self) -> StoredRows | None:
         return self._view._stored_rows() if self._is_direct else None

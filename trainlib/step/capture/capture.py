@@ -61,6 +61,7 @@ class Capture:
         gradients: Each parameter with its gradient as a step leaves it.
         recorded: What `loss` passes to `record`.
         is_interleaved: Whether any kernel comes after an update, as with a `loss` that yields.
+        draws: Whether any kernel draws random numbers.
     """
 
     def __init__(self, parts: StepParts, microbatch: MicroBatch, guards: Guards) -> None:
@@ -94,6 +95,7 @@ class Capture:
         self.stages = list(map(Stage, pieces, _losses_by_stage(output), gradients))
         self.last_kernels, self.is_interleaved = pieces[-1], any(pieces[1:])
         self.has_buffers = any(True for _ in parts.caller.estimator.buffers())
+        self.draws = any(torch.Tag.nondeterministic_seeded in c.op.tags for c in recording.calls)
         self.recorded: Recorded = output.recorded[0][0]
         self._outer, self._results = recording.outer, self._results_of(output, self.gradients)
         if not all(isinstance(value, Tensor | int | float) for _, value in self.recorded):
