@@ -392,6 +392,41 @@ def test_a_mean_over_items_is_one_whatever_batch_weight_counts():
     assert scores["loss"] == pytest.approx(F.cross_entropy(model(x), y, weight).item())
 
 
+class Sequences(Estimator):
+    """Its guesses are given, so that its scores are a matter of counting."""
+
+    def __init__(self):
+        super().__init__()
+        self.weight = nn.Parameter(torch.ones(()))
+
+    def forward(self):
+        return self.weight * 1
+
+    def loss(self):
+        return self()
+
+    def batch_weight(self, length, padded):
+        return length.sum()
+
+    def metrics(self, right, length):
+        return {"exact": (right == length).float().mean(), "tokens": right.sum() / length.sum()}
+
+
+@pytest.mark.parametrize("wrong", [0.02, 0.1, 0.5])
+@pytest.mark.parametrize("seed", range(10))
+def test_a_rate_near_its_limit_is_weighed_by_what_it_is_a_mean_over(seed, wrong):
+    generator = torch.Generator().manual_seed(seed)
+    length = torch.randint(2, 12, (100,), generator=generator)
+    right = length - (torch.rand(100, generator=generator) < wrong).long()
+    data, model = ArrayDataset({"right": right, "length": length}), Sequences()
+    batches = [data.batch(each) for each in torch.arange(100).split(16)]
+    for number, batch in enumerate(batches):  # Batches of two widths cannot be joined.
+        batch["padded"] = torch.zeros(len(batch["right"]), 1 + number * (seed % 2))
+    scores = quiet(model).evaluate(batches)
+    for name, wanted in model.metrics(right, length).items():
+        assert scores[name] == pytest.approx(wanted.item(), abs=2e-5), name
+
+
 class Meter:
     def __init__(self):
         self.count = 0

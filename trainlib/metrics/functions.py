@@ -97,7 +97,7 @@ class MetricFunction:
         samples = self._samples.of_all_ranks(comm)
         can_pool = all(have_all) and len(set().union(*shapes)) <= 1 and _has_items(samples)
         is_finite = all(math.isfinite(v) for each in samples for v in each.values.values())
-        verdict = Verdict({}, set())
+        verdict = Verdict({}, set(), set())
         if sum(counts) < 2 and is_finite and not any(have_failed):
             return
         if not can_pool or (is_finite and not any(have_failed)):

@@ -10,7 +10,7 @@ from torch import nn
 from trainlib.attributes.object_backup import ObjectBackup
 from trainlib.attributes.preserve import preserve_module_state
 from trainlib.estimator import PATH_END
-from trainlib.metrics.mean_test import Gap, MeanTest, Sample, Verdict
+from trainlib.metrics.mean_test import MeanTest, Sample
 from trainlib.metrics.objects import metric_objects_kept
 from trainlib.utils.tree import HALF_DTYPES
 
@@ -45,7 +45,6 @@ class MeanProbe:
         self,
         samples: list[Sample],
         make_test: Callable[[set[str]], MeanTest],
-        may_be_over_items: Collection[str] = (),
     ) -> None:
         """Raise for a number in `samples` that is no mean."""
         found: dict[str, set[str]] = {}
@@ -55,20 +54,13 @@ class MeanProbe:
         names = {n for n, values in found.items() if len(values) > 1 or n not in self._tested}
         if not names:
             return
-        test, faults = make_test(names), dict[str, Gap]()
-        verdict = test(samples, names)
-        while verdict.faults and not faults:  # A test ends at the first pair that shows any.
-            doubted = verdict.faults.keys() & may_be_over_items
-            by_items = test.by_items()(samples, doubted) if doubted else Verdict({}, set())
-            self.over_items |= by_items.cleared - by_items.faults.keys()
-            faults = {k: gap for k, gap in verdict.faults.items() if k not in self.over_items}
-            if not faults:
-                verdict = test(samples, names - self.over_items)
+        verdict = make_test(names)(samples, names)
+        self.over_items |= verdict.over_items
         self._tested |= names
         self._cleared |= verdict.cleared | self.over_items
         # One that varies in the pass, but not in the test, would otherwise be tried for ever.
         self._cleared |= {name for name in names if len(found[name]) > 1}
-        for name, gap in sorted(faults.items()):
+        for name, gap in sorted(verdict.faults.items()):
             raise ValueError(
                 f"{gap.describe(name.rpartition(PATH_END)[2])}. For an F1, an AUC or an RMSE, give "
                 "Pooled(function, *tensors) or a torchmetrics object. If it is a mean over "

@@ -24,6 +24,7 @@ from trainlib.utils.tree import HALF_DTYPES, leaves, map_tensors, to_cpu
 MOST_BYTES = 2**26
 _MOST_PAIRS = 3
 _REPEATS = 4
+_FLOAT32 = 1e-6  # The relative rounding of a mean.
 _PADDINGS = (0, -1, -100, 255)
 
 
@@ -118,6 +119,18 @@ def _pairs(samples: list[Sample], names: Collection[str] | None = None) -> list[
     return list({frozenset(pair): pair for pair in pairs}.values())[:_MOST_PAIRS]
 
 
+def _joinable(samples: list[Sample], pairs: list[tuple[int, int]]) -> list[tuple[int, int]]:
+    """Two that are padded to lengths of their own are each paired with itself, to be divided."""
+    found = []
+    for one, other in pairs:
+        try:
+            concatenated(*(selected(samples[i].data, [], samples[i].items) for i in (one, other)))
+            found.append((one, other))
+        except Exception:  # A batch may hold anything.
+            found += [(one, one), (other, other)]
+    return list(dict.fromkeys(found))
+
+
 class Gap(NamedTuple):
     """A number for two sets of items: the mean of its two values, and its value on both at once."""
 
@@ -132,10 +145,17 @@ class Gap(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """The numbers that are no means, and those that have varied enough for the test to tell."""
+    """What a test has found.
+
+    Attributes:
+        faults: The numbers that are no means.
+        cleared: Those that have varied enough for the test to tell.
+        over_items: Those that are means with the items for weights, and not with those measured.
+    """
 
     faults: dict[str, Gap]
     cleared: set[str]
+    over_items: set[str]
 
 
 class MeanTest(NamedTuple):
@@ -155,21 +175,18 @@ class MeanTest(NamedTuple):
     allows_tokens: bool
 
     def __call__(self, samples: list[Sample], names: Collection[str]) -> Verdict:
-        verdict = Verdict({}, set())
-        for one, other in _pairs(samples, names):
+        verdict = Verdict({}, set(), set())
+        for one, other in _joinable(samples, _pairs(samples, names)):
             # These batches are not the user's, so it is no fault if the code refuses them.
             with suppress(Exception), warnings.catch_warnings(action="ignore"):
                 parts = self._parts(samples[one], samples[other])
-                gaps, varying = self._gaps(parts, names)
-                verdict.faults.update(self._repeatable(gaps, parts))
-                verdict.cleared.update(varying, gaps)
+                found = self._compared(parts, names)
+                verdict.faults.update(self._repeatable(found.faults, parts))
+                verdict.cleared.update(found.cleared, found.faults)
+                verdict.over_items.update(found.over_items)
             if verdict.faults:
                 break
         return verdict
-
-    def by_items(self) -> "MeanTest":
-        """Return the same test, with each batch weighed by its items."""
-        return self._replace(measure=lambda data, items: (self.measure(data, items)[0], items))
 
     def _parts(self, one: Sample, other: Sample) -> list[Sample]:
         """Two that fit into one batch. Their sizes differ, or a mean over classes might pass."""
@@ -180,36 +197,38 @@ class MeanTest(NamedTuple):
 
         if one is not other:
             fewer = other.items - other.items // 3 * (one.items == other.items)
-            parts = [part(one, 0, one.items), part(other, 0, fewer)]
-            with suppress(NotComparable):  # Each may be padded to a length of its own.
-                concatenated(parts[0].data, parts[1].data)
-                return parts
+            return [part(one, 0, one.items), part(other, 0, fewer)]
         if one.items < 4:  # Many models cannot take a single item.
             raise NotComparable("a batch is too small to divide")
         cut = max(2, one.items // 3)
         return [part(one, 0, cut), part(one, cut, one.items)]
 
-    def _gaps(self, parts: list[Sample], names: Collection[str]) -> tuple[dict[str, Gap], set[str]]:
-        """The numbers that differ on the union, and those that differ between the parts."""
+    def _compared(self, parts: list[Sample], names: Collection[str]) -> Verdict:
+        """Compare the numbers of the two parts with those of their union."""
         union, sizes = concatenated(parts[0].data, parts[1].data), [each.items for each in parts]
         (first, weight), (second, other_weight) = (self.measure(p.data, p.items) for p in parts)
         whole, _ = self.measure(union, sum(sizes))
-        gaps, varying = {}, set()
+        verdict = Verdict({}, set(), set())
         for name in set(names).intersection(first, second, whole):
             *values, together = as_floats([first[name], second[name], whole[name]])
             if not math.isfinite(together):
                 continue
             margin = self._margin([*values, together], [weight, other_weight], whole[name])
             if abs(values[0] - values[1]) > margin:
-                varying.add(name)
-            if abs((apart := _mean(values, (weight, other_weight))) - together) <= margin:
+                verdict.cleared.add(name)
+            apart, by_items = _mean(values, (weight, other_weight)), _mean(values, sizes)
+            # Both may lie within the margin, and only one of them is right.
+            if abs(by_items - together) + _FLOAT32 * abs(together) < abs(apart - together) / 4:
+                apart, margin = by_items, self._margin([*values, together], sizes, whole[name])
+                verdict.over_items.add(name)
+            if abs(apart - together) <= margin:
                 continue
             counts = _token_counts(union, sizes[0]) if self.allows_tokens else ()
             if not any(abs(_mean(values, each) - together) <= margin for each in counts):
-                gaps[name] = Gap(apart, together)
-        return gaps, varying
+                verdict.faults[name] = Gap(apart, together)
+        return verdict
 
-    def _margin(self, values: list[float], weights: list[float], example: Any) -> float:
+    def _margin(self, values: list[float], weights: Sequence[float], example: Any) -> float:
         """How far a true mean may be off. `values` are those of the parts, and of the union."""
         finite = np.array(values)[np.isfinite(values)]
         scale = np.abs(finite).max()
@@ -235,7 +254,7 @@ class MeanTest(NamedTuple):
                 p._replace(data=selected(p.data, order, p.items))
                 for p, order in zip(parts, orders, strict=True)
             ]
-            again, _ = self._gaps(shuffled[:: -1 if seed % 2 else 1], gaps)
+            again = self._compared(shuffled[:: -1 if seed % 2 else 1], gaps).faults
             gaps = {name: gaps[name] for name in again if _are_alike(gaps[name], again[name])}
         return gaps
 

@@ -164,8 +164,7 @@ class Evaluator:
             metrics.clear()
         is_testable = sampled and count > 1 and not writes_to_files(estimator, estimator.metrics)
         if self.probe is not None and is_testable:
-            names = scores.keys() if has_weight else ()
-            self.probe.check(samples.of_all_ranks(self._comm), self._mean_test, names)
+            self.probe.check(samples.of_all_ranks(self._comm), self._mean_test)
         if self.probe is None or not has_weight:
             return scores
         chosen = set[str]().union(*self._comm.all_gather(self.probe.over_items))
