@@ -1,66 +1,102 @@
-"""Forecast half a year of weekly CO2 at Mauna Loa from the two years before."""
+"""Forecast a year of two monthly series: CO2 at Mauna Loa, and the sea's temperature off Peru."""
 
 import argparse
 
+import numpy as np
+import pandas as pd
 import torch
-import torch.nn.functional as F
-from statsmodels.datasets import co2
+from statsmodels.datasets import co2, elnino
 from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
 from trainlib import (
+    BatchedDataset,
     Estimator,
     EstimatorKwargs,
-    Metrics,
     Schedule,
     Trainer,
     WindowDataset,
     per_epoch,
 )
 
-YEAR = 52
-LOOKBACK, HORIZON = 2 * YEAR, YEAR // 2
+YEAR = 12
+LOOKBACK, HORIZON = 3 * YEAR, YEAR
+Window = tuple[dict[str, Tensor], Tensor]
+
+
+def with_season(frame: pd.DataFrame) -> pd.DataFrame:
+    angle = 2 * np.pi * frame["month"].dt.month / YEAR
+    return frame.assign(sin=np.sin(angle), cos=np.cos(angle))
+
+
+def load() -> pd.DataFrame:
+    """A row for each series and month. The CO2 lacks a few, and windows do not cross those."""
+    air = co2.load_pandas().data["co2"].resample("MS").mean()
+    table = elnino.load_pandas().data.set_index("YEAR")
+    sea = pd.Series(table.to_numpy().ravel(), pd.date_range("1950", periods=table.size, freq="MS"))
+    both = pd.concat({"co2": air, "sea": sea[:"2001"]}, names=["series", "month"])
+    return with_season(both.dropna().reset_index(name="value"))
 
 
 class Batch(EstimatorKwargs):
     past: Tensor
-    future: Tensor
+    season: Tensor
+    series: Tensor
+    targets: Tensor
 
 
-def mape(forecast: Tensor, future: Tensor) -> Tensor:
-    return 100 * ((forecast - future) / future).abs().mean()
+def to_batch(window: Window) -> Batch:
+    inputs, targets = window
+    return Batch(
+        past=inputs["past"], season=inputs["known"], series=inputs["static"], targets=targets
+    )
 
 
 class Forecaster(Estimator[Batch]):
+    """One net for both series. It sees each window at the level and scale of its own lookback."""
+
     def __init__(self) -> None:
         super().__init__()
-        self.net = nn.Sequential(nn.Linear(LOOKBACK, 64), nn.GELU(), nn.Linear(64, HORIZON))
+        self.series = nn.Embedding(2, 4)
+        width = LOOKBACK + 2 * HORIZON + 4
+        self.net = nn.Sequential(nn.Linear(width, 64), nn.GELU(), nn.Linear(64, HORIZON))
 
-    def forward(self, past: Tensor) -> Tensor:
-        """Parts per million in and out. The net sees only changes, as the level keeps rising."""
-        level, scale = past[:, -4:].mean(1, keepdim=True), 3.0
-        change: Tensor = self.net((past - level) / scale)
+    def forward(self, past: Tensor, season: Tensor, series: Tensor) -> Tensor:
+        level, scale = past.mean(1, keepdim=True), past.std(1, keepdim=True)
+        features = [(past - level) / scale, season.flatten(1), self.series(series)]
+        change: Tensor = self.net(torch.cat(features, 1))
         return level + scale * change
 
-    def loss(self, past: Tensor, future: Tensor) -> Tensor:
-        return F.l1_loss(self(past), future)
-
-    def metrics(self, past: Tensor, future: Tensor) -> Metrics:
-        last_year = past[:, -YEAR : -YEAR + HORIZON]
-        growth = (past[:, -YEAR:] - past[:, :YEAR]).mean(1, keepdim=True)
-        return {
-            "mape": mape(self(past), future),
-            "mape_naive": mape(past[:, -1:], future),
-            "mape_seasonal": mape(last_year + growth, future),
-        }
+    def loss(self, past: Tensor, season: Tensor, series: Tensor, targets: Tensor) -> Tensor:
+        return ((self(past, season, series) - targets).abs() / past.std(1, keepdim=True)).mean()
 
     def schedulers(self, optimizers: tuple[Optimizer]) -> list[Schedule]:
         return [per_epoch(ReduceLROnPlateau(optimizers[0], factor=0.3, patience=4))]
 
 
-def to_batch(window: tuple[Tensor, Tensor]) -> Batch:
-    return {"past": window[0], "future": window[1]}
+def forecast(
+    train: BatchedDataset[Window], test: BatchedDataset[Window], epochs: int
+) -> pd.DataFrame:
+    """Train a fresh net, which validates on the end of `train`, and forecast `test`."""
+    trainer = Trainer(Forecaster(), verbose=False)
+    trainer.train(
+        train,
+        to_batch,
+        lr=3e-3,
+        batch_size=32,
+        max_epochs=epochs,
+        stop_after_epochs=15,
+        restore_best="always",
+    )
+    return test.to_frame(trainer.predict(test, to_batch))
+
+
+def with_baselines(frame: pd.DataFrame, test: BatchedDataset[Window]) -> pd.DataFrame:
+    past = to_batch(test.batch(range(len(test))))["past"].numpy()
+    last_year = past[:, -YEAR:]
+    growth = (last_year - past[:, :YEAR]).mean(1, keepdims=True) / 2
+    return frame.assign(last_season=last_year.flatten(), with_growth=(last_year + growth).flatten())
 
 
 if __name__ == "__main__":
@@ -68,24 +104,29 @@ if __name__ == "__main__":
     parser.add_argument("--quick", action="store_true", help="a short run, as a check")
     args = parser.parse_args()
     torch.manual_seed(0)
+    epochs = 15 if args.quick else 200
 
-    series = co2.load_pandas().data["co2"].ffill()  # Interpolation would look ahead.
-    # The parts are in time order, and no two share a week.
-    train, val, test = WindowDataset(series, LOOKBACK, HORIZON).split([0.65, 0.15, 0.2])
-
-    trainer = Trainer(Forecaster())
-    trainer.train(
-        train,
-        to_batch,
-        val_data=val,
-        lr=3e-3,
-        batch_size=32,
-        max_epochs=20 if args.quick else 200,
-        stop_after_epochs=15,
-        restore_best="always",
-        summarize_every=10,
+    observed = load()
+    windows = WindowDataset.from_frame(
+        observed,
+        time="month",
+        series="series",
+        inputs="value",
+        targets="value",
+        known=["sin", "cos"],
+        static="series",
+        lookback=LOOKBACK,
+        horizon=HORIZON,
     )
-    scores = trainer.evaluate(test, to_batch)
-    print(f"MAPE on the last {len(test)} windows: network {scores['mape']:.3f}%")
-    print(f"The last value repeated: {scores['mape_naive']:.3f}%")
-    print(f"Last year plus a year's growth: {scores['mape_seasonal']:.3f}%")
+
+    folds = windows.kfold(1 if args.quick else 3, test_length=4 * YEAR)
+    backtest = pd.concat(with_baselines(forecast(a, b, epochs), b) for a, b in folds)
+    misses = backtest[["prediction", "last_season", "with_growth"]].sub(backtest["target"], axis=0)
+    errors = misses.abs().groupby(backtest["series"]).mean()
+    print(f"Mean absolute error since {backtest['month'].min():%Y}, in ppm and in degrees Celsius:")
+    print(errors.round(3))
+
+    calendar = pd.DataFrame({"month": pd.date_range("2002", periods=HORIZON, freq="MS")})
+    next_year = forecast(windows, windows.future(with_season(calendar)), epochs)
+    next_year.to_csv("forecast.csv", index=False)
+    print("The forecast for 2002 is in forecast.csv.")

@@ -1,42 +1,51 @@
-"""Forecast a country's fertility rate ten years ahead, from a World Bank table with gaps."""
+"""Predict who will see a doctor this year, from a table with categories and gaps, and ship it."""
 
 import argparse
+from importlib.resources import files
 from typing import Any
 
-import numpy as np
 import pandas as pd
-import torch
 import torch.nn.functional as F
-from sklearn.impute import KNNImputer
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import StandardScaler
-from statsmodels.datasets import fertility
+from sklearn.ensemble import HistGradientBoostingClassifier
+from sklearn.metrics import log_loss, roc_auc_score
+from sklearn.model_selection import GroupKFold, cross_val_predict
 from torch import nn
 
-from trainlib import ArrayDataset, BatchedDataset, Study, Supervised, SupervisedBatch
+import trainlib
+from trainlib import ArrayDataset, Study, Supervised, SupervisedBatch, TableEncoder
 
-PAST, AHEAD = 12, 10  # In years.
-
-
-class Net(Supervised):
-    """Its preprocessing is fitted on one member's training part, so no fold leaks into it."""
-
-    def __init__(self, train_data: BatchedDataset[Any], width: int) -> None:
-        layers = nn.Sequential(nn.Linear(PAST, width), nn.ReLU(), nn.Linear(width, 1))
-        super().__init__(layers, F.l1_loss)
-        rates = train_data.batch(range(len(train_data)))[0]
-        self.prepare = make_pipeline(KNNImputer(), StandardScaler()).fit(rates.numpy())
-
-
-def to_batch(batch: Any, trainer: Any) -> SupervisedBatch:
-    inputs = trainer.estimator.prepare.transform(batch[0].numpy())
-    return {"inputs": torch.from_numpy(inputs), "labels": batch[-1]}
+CATEGORIES = ["plan", "site"]
+NAMES = {
+    "xage": "age",
+    "female": "female",
+    "income": "income",
+    "num": "family_size",
+    "educdec": "schooling",
+    "ghindx": "general_health",  # A quarter of these are missing.
+    "mhi": "mental_health",
+    "disea": "diseases",
+    "physlm": "limitations",
+}
+INPUTS = [*CATEGORIES, *NAMES.values()]
 
 
-def years_up_to(table: pd.DataFrame, year: int) -> pd.DataFrame:
-    """A row for each country that has a rate in that year. Earlier years may be missing."""
-    rates = table[[str(each) for each in range(year - PAST + 1, year + 1)]]
-    return rates.set_axis(range(1 - PAST, 1), axis=1).dropna(subset=0)
+def load() -> pd.DataFrame:
+    """A row for each person and year of RAND's Health Insurance Experiment."""
+    with (files("statsmodels.datasets.randhie") / "src" / "randhie.csv").open("rb") as file:
+        table = pd.read_csv(file).rename(columns={**NAMES, "zper": "person"})
+    visits = (table["mdvis"] > 0).map({False: "no", True: "yes"})
+    return table[["person", "year", *INPUTS]].assign(sees_doctor=visits)
+
+
+def build(train_data: Any, width: int) -> Supervised:
+    encoder = TableEncoder(train_data)  # Each member fits it to its own training part.
+    layers = [
+        nn.Linear(encoder.out_features, width),
+        nn.ReLU(),
+        nn.Dropout(0.3),
+        nn.Linear(width, 2),
+    ]
+    return Supervised(nn.Sequential(encoder, *layers), F.cross_entropy)
 
 
 if __name__ == "__main__":
@@ -44,28 +53,44 @@ if __name__ == "__main__":
     parser.add_argument("--quick", action="store_true", help="a short run, as a check")
     quick = parser.parse_args().quick
 
-    table = fertility.load_pandas().data.set_index("Country Name")
-    cases = pd.concat(
-        years_up_to(table, year).assign(change=table[str(year + AHEAD)] - table[str(year)])
-        for year in range(1971, 2002, 2)
-    ).dropna(subset="change")
-    data = ArrayDataset(cases.drop(columns="change").to_numpy(), cases[["change"]].to_numpy())
+    table = load()
+    table[table["year"] == 5].drop(columns="sees_doctor").to_csv("next_year.csv", index=False)
+    known = table[table["year"] < (3 if quick else 5)]
+    data = ArrayDataset.from_frame(
+        known, inputs=INPUTS, labels="sees_doctor", categorical=CATEGORIES, missing="keep"
+    )
 
-    grid = {"width": [64] if quick else [16, 64], "lr": [0.003, 0.01]}
-    study: Study[Any, SupervisedBatch] = Study(Net, grid=grid, name="births", tblog_dir=None)
-    by_country = cases.index.to_numpy()  # A country's rows are alike, so they stay together.
-    folds, epochs = (2, 8) if quick else (5, 100)
+    # A family's rows are alike, so they stay together in the folds and in validation. The table
+    # has no id for a family, but its members have the same site and income in every year.
+    families = known.groupby(["site", "income"]).ngroup().to_numpy()
+    folds = list(GroupKFold(2 if quick else 5).split(known, groups=families))
+    grid = {"width": [32] if quick else [32, 128], "lr": [0.003] if quick else [0.0003, 0.003]}
+    study: Study[Any, SupervisedBatch] = Study(build, grid=grid, name="visits", tblog_dir=None)
     study.train(
-        data, to_batch, folds=folds, dataset_split_kwargs={"groups": by_country}, max_epochs=epochs
+        data,
+        folds=folds,
+        dataset_split_kwargs={"groups": families},
+        batch_size=256,
+        max_epochs=4 if quick else 50,
+        stop_after_epochs=5,
     )
     print(study.summary(), study.best, sep="\n")
 
-    error = np.abs(study.out_of_fold().numpy()[:, 0] - cases["change"]).mean()
-    naive = np.abs(cases["change"] - cases["change"].median()).mean()
-    print(f"Error for unseen countries: {error:.3f} births per woman; {naive:.3f} for the median")
+    trees = HistGradientBoostingClassifier(categorical_features=CATEGORIES, random_state=0)
+    truth = known["sees_doctor"] == "yes"
+    held_out = {
+        "network": study.out_of_fold().softmax(1)[:, 1].numpy(),
+        "boosted trees": cross_val_predict(
+            trees, known[INPUTS], truth, cv=folds, method="predict_proba"
+        )[:, 1],
+    }
+    for name, chances in held_out.items():
+        loss, auc = log_loss(truth, chances), roc_auc_score(truth, chances)
+        print(f"For unseen families, {name}: log loss {loss:.4f}, AUC {auc:.4f}")
 
-    years_up_to(table, 2011).to_csv("latest.csv")  # Stands in for the file that arrives next.
-    latest = pd.read_csv("latest.csv", index_col=0)
-    change = study.predict(ArrayDataset(latest.to_numpy()), to_batch).numpy()[:, 0]
-    (latest["0"] + change).rename("2021").round(2).to_csv("forecast.csv")
-    print(f"Wrote the mean forecast of {folds} members for {len(latest)} countries to forecast.csv")
+    study.export("visits.pt2", data.batch([0]))
+
+    # A colleague needs only these lines and that file.
+    next_year = pd.read_csv("next_year.csv", index_col="person")
+    trainlib.load("visits.pt2").predict(next_year).to_csv("scores.csv")
+    print(f"Wrote the ensemble to visits.pt2, and {len(next_year)} people's scores to scores.csv")

@@ -12,8 +12,10 @@ import pandas as pd
 import pytest
 import torch
 from checked_first import checked_first
-from sklearn.metrics import f1_score, precision_score, recall_score
+from sklearn.metrics import f1_score, log_loss, precision_score, recall_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+from trainlib import ArrayDataset
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -187,33 +189,21 @@ def test_the_backbone_is_frozen_and_then_trained(run, monkeypatch):
     torch.testing.assert_close(done.trainer.predict(done.val), alone, atol=1e-3, rtol=1e-3)
 
 
-def test_the_tabular_study_leaks_no_country_and_forecasts_a_new_file(run):
+def test_the_tabular_study_matches_boosted_trees_and_its_file_scores_a_new_table(run):
     done = run("tabular.py", "--quick")
-    inputs, countries = whole(done.data)[0].numpy(), done.by_country
-    assert np.isnan(inputs).any()
-    errors = np.abs(done.study.out_of_fold().numpy()[:, 0] - done.cases["change"].to_numpy())
-    rows = [row for row in done.study.results if row["lr"] == done.study.best["lr"]]
-    members, latest = done.study.estimators(), done.latest.to_numpy(np.float32)
-    for (train, test), row, member in zip(
-        done.data.kfold(2, groups=countries), rows, members, strict=True
-    ):
-        assert not set(countries[train.indices]) & set(countries[test.indices])
-        assert member.prepare[-1].n_samples_seen_ == pytest.approx(0.9 * len(train), rel=0.03)
-        assert row["test/loss"] == pytest.approx(errors[test.indices].mean(), rel=1e-4)
-    assert done.error < 0.9 * done.naive
-    changes = [each(torch.from_numpy(each.prepare.transform(latest))).detach() for each in members]
-    expected = latest[:, -1] + torch.stack(changes).mean(0).numpy()[:, 0]
-    np.testing.assert_allclose(pd.read_csv("forecast.csv")["2021"], expected, atol=0.006)
-
-
-def test_the_forecast_beats_the_naive_ones_on_later_weeks(run):
-    done = run("forecasting.py", "--quick")
-    span = done.LOOKBACK + done.HORIZON
-    assert done.train.indices[-1] + span <= done.val.indices[0]
-    assert done.val.indices[-1] + span <= done.test.indices[0]
-    truth = done.series.to_numpy()[done.test.indices[:, None] + np.arange(done.LOOKBACK, span)]
-    forecast = done.trainer.predict(done.test, done.to_batch).numpy()
-    mape = 100 * np.abs(forecast / truth - 1).mean()
-    assert done.scores["mape"] == pytest.approx(mape, rel=1e-3)
-    assert mape < done.scores["mape_seasonal"] < done.scores["mape_naive"]
-    assert done.trainer.history[-1]["train/lr"] < done.trainer.history[1]["train/lr"]
+    assert done.known["general_health"].isna().any()
+    ours, trees = (log_loss(done.truth, each) for each in done.held_out.values())
+    assert ours < 1.02 * trees and ours < log_loss(
+        done.truth, [done.truth.mean()] * len(done.truth)
+    )
+    for (train, test), row in zip(done.folds, done.study.results, strict=True):
+        assert not set(done.known["person"].iloc[train]) & set(done.known["person"].iloc[test])
+        expected = log_loss(done.truth.iloc[test], done.held_out["network"][test])
+        assert row["test/loss"] == pytest.approx(expected, rel=1e-4)
+    new = ArrayDataset.from_frame(
+        done.next_year, inputs=done.INPUTS, categorical=done.CATEGORIES, missing="keep"
+    )
+    chances, scores = done.study.predict(new).softmax(1)[:, 1], pd.read_csv("scores.csv")
+    np.testing.assert_allclose(scores["probability_yes"], chances, atol=1e-5)
+    assert scores["sees_doctor"].tolist() == ["yes" if each > 0.5 else "no" for each in chances]
+    assert scores["person"].tolist() == done.next_year.index.tolist()

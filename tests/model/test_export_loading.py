@@ -237,7 +237,7 @@ def test_a_fault_in_a_frame_is_named_with_its_place_and_memory_stays_flat():
     predictor.predict(frame)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert peak < 8 * len(frame) + 1.5e6  # The result, and a batch. The matrix would take 4.8 MB.
+    assert peak < 8 * len(frame) + 1.5e6  # The result and a batch. The inputs would be 4.8 MB.
 
 
 class Nested(Towers):
@@ -258,7 +258,7 @@ def test_tensors_give_the_output_of_forward(suffix):
         found = predictor.predict(given)
         torch.testing.assert_close(found, expected)
         assert (type(found["both"]), type(found[7])) == (tuple, list)
-    with pytest.raises(ValueError, match="give 'scale' too"):
+    with pytest.raises(ValueError, match="no tensor for 'scale'"):
         predictor.predict({"parts": {"a": a, "b": b}})
     with pytest.raises(ValueError, match=r"'scale' as torch.float32\[None, 1\], not .*\[5, 2\]"):
         predictor.predict(({"a": a, "b": b}, a))

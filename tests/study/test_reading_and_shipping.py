@@ -1,8 +1,12 @@
 """A finished study: opened without its code, plotted, and exported as one file."""
 
+import re
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
+import optuna
 import pandas as pd
 import pytest
 import torch
@@ -12,6 +16,7 @@ from torch import nn
 import trainlib
 from trainlib import (
     ArrayDataset,
+    Callback,
     Session,
     SessionError,
     Study,
@@ -130,3 +135,60 @@ def test_an_ensemble_that_trained_on_changed_columns_scores_no_frame(root):
     studied(build, scaled, chkpt_dir=root, grid={"width": [2]}).export("m.pt2", data.batch([0]))
     with pytest.raises(TrainlibError, match="a transform or the batch map has changed"):
         trainlib.load("m.pt2").predict(frame)
+
+
+def test_a_members_callback_reports_to_the_trial_itself():
+    class Report(Callback):
+        def __init__(self, trial):
+            self.trial = trial
+
+        def on_epoch_end(self, trainer, row):
+            self.trial.report(row["val/loss"], row["epoch"])
+
+    search = optuna.create_study()
+    study = studied(grid=None, options=QUICK, callbacks=[Report(search.ask())])
+    losses = Session.open(study.results[0]["session"]).history["val/loss"]
+    assert search.trials[0].intermediate_values == dict(enumerate(losses))
+
+
+KILLED_IN_THE_SECOND_TRIAL = """
+import functools, os, sys, optuna, trainlib
+sampler = optuna.samplers.RandomSampler(seed=len(sys.argv))
+optuna.create_study = functools.partial(optuna.create_study, sampler=sampler)
+train, members = trainlib.Trainer.train, []
+
+def noting(trainer, *arguments, **options):
+    members.append(options["session_name"])
+    return train(trainer, *arguments, **options | {"chkpt_every": 1})
+
+def on_step_end(self, trainer, values):
+    print(trainer.session.name, trainer.step, file=open("steps", "a"))
+    if sys.argv[1:] and (len(members), trainer.epoch) == (5, 2):
+        os._exit(9)
+
+trainlib.Trainer.train = noting
+"""
+
+
+@pytest.mark.slow
+def test_the_manuals_search_prunes_and_goes_on_after_a_kill():
+    page = (Path(__file__).parents[2] / "docs" / "studies.md").read_text("utf-8")
+    blocks = re.findall(r"^```python\n(.*?)^```$", page, re.DOTALL | re.MULTILINE)
+    (code,) = (each for each in blocks if "class Prune" in each)
+    code = code.replace("(Callback):\n", "(Callback):\n    on_step_end = on_step_end\n")
+    script = KILLED_IN_THE_SECOND_TRIAL + blocks[0].partition("study = ")[0] + code
+    for arguments, status in ((["kill"], 9), ([], 0)):
+        done = subprocess.run(
+            [sys.executable, "-c", script, *arguments], capture_output=True, text=True
+        )
+        assert done.returncode == status, done.stderr
+    trials = optuna.load_study(study_name="digits", storage="sqlite:///search.db").trials
+    states = [trial.state.name for trial in trials]
+    assert states[:3] == ["COMPLETE", "RUNNING", "COMPLETE"] and "PRUNED" in states
+    assert len(trials) == 9 and trials[1].params == trials[2].params
+    steps = Path("steps").read_text().splitlines()
+    # Of the eleven steps of the killed fold. The save after the tenth may not have ended.
+    assert len(steps) - len(set(steps)) in (1, 6)
+    rows = Study.open("chkpt/optuna").summary()
+    for trial, row in zip(trials[:1] + trials[2:], rows, strict=True):
+        assert row["runs"] < 3 if trial.state.name == "PRUNED" else row["val/loss"] == trial.value

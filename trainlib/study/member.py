@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary
 
 from torch import Tensor
 
+from trainlib.callback import Callback
 from trainlib.callbacks.time_limit import TimeLimit
 from trainlib.checkpoint.finding import storage_at
 from trainlib.checkpoint.history import History
@@ -29,7 +30,7 @@ from trainlib.training.resume.identity import Definition, Identity, brief, diffe
 from trainlib.utils.config import plain_value
 from trainlib.utils.rng import seeded
 from trainlib.utils.text import printable
-from trainlib.utils.tree import to_cpu
+from trainlib.utils.tree import reachable_leaves, to_cpu
 
 SAVE_PERIOD = timedelta(seconds=5)  # A small member's epoch may take less time than its save.
 _TRANSFORMS = ("train_transform", "val_transform", "train_batch_transform")
@@ -145,7 +146,7 @@ class Plan(NamedTuple):
 
     def _trained(self, member: Member, device: Any, stop: StopFile | None) -> Outcome:
         train, options = self._training_part(member)
-        callbacks = copy.deepcopy(list(self.trainer_arguments.get("callbacks", ())))
+        callbacks = _copies_of(self.trainer_arguments.get("callbacks", ()))
         trainer = self._trainer(member, train, device=device, callbacks=callbacks)
         _refuse_shared_weights(trainer.estimator)
         directory, identity = self.directory(), self.identity_of(member, trainer.estimator)
@@ -209,6 +210,13 @@ def other_way(study: object, changes: str) -> SessionError:
         f"the study {study} was begun in another way: {changes}. Its members could not "
         "be compared with new ones, so give another name, or delete it"
     )
+
+
+def _copies_of(callbacks: Sequence[Callback]) -> list[Callback]:
+    """They share an Optuna trial, since a copy would report to a copy of its search."""
+    held = reachable_leaves([vars(each) for each in callbacks])
+    trials = {id(each): each for each in held if type(each).__module__.startswith("optuna.")}
+    return copy.deepcopy(list(callbacks), trials)
 
 
 def _result_of(trainer: Trainer[Any, Any]) -> dict[str, Any]:

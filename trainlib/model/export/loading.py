@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from trainlib.data.tables.frames import is_frame
@@ -111,7 +112,8 @@ class Predictor:
         tensors = named_tensors(map_leaves(_as_tensor, data))
         if lacking := [name for name in self._inputs if name not in tensors]:
             raise ValueError(
-                f"{self._name} takes {listed(self._inputs)}; give {listed(lacking)} too"
+                f"there is no tensor for {listed(lacking)}; give {self._name} a DataFrame, or a "
+                f"tensor or array for each of {listed(self._inputs)}"
             )
         outputs = iter(
             self._call({name: self._fitted(name, tensors[name]) for name in self._inputs})
@@ -139,25 +141,40 @@ class Predictor:
         if reason := self._why_no_frame():
             raise TrainlibError(f"{self._name} cannot score a frame, only tensors: {reason}")
         is_pandas = hasattr(frame, "iloc")
-        rows = frame.iloc if is_pandas else frame
-        values = np.empty((len(frame), math.prod(self._outputs[0]["shape"][1:])))
-        for start in range(0, len(frame), batch_size):
-            part = rows[start : start + batch_size]
+        result: dict[Any, NDArray[Any]] = {}
+        for start in range(0, max(len(frame), 1), batch_size):
+            rows = (frame.iloc if is_pandas else frame)[start : start + batch_size]
             try:
-                tensors = frame_tensors(part, self._features, self._fields.values())
-            except (TypeError, ValueError) as error:
-                if start == 0:
-                    raise
-                raise type(error)(f"in the rows from position {start} on, {error}") from None
-            inputs = {name: self._rows(name, tensors[self._fields[name]]) for name in self._inputs}
-            values[start : start + len(part)] = (
-                self._call(inputs)[0].reshape(len(part), -1).double()
-            )
-        columns = result_columns(values, **self._prediction)
+                columns = result_columns(self._output_for(rows), **self._prediction)
+            except (TypeError, ValueError, TrainlibError) as error:
+                if start:
+                    error.args = (f"in the rows from position {start} on, {error}",)
+                raise
+            # Filled in place: parts that are kept between the batches would fragment the heap.
+            result = result or {name: np.empty(len(frame), c.dtype) for name, c in columns.items()}
+            for name, column in columns.items():
+                result[name][start : start + batch_size] = column
         if is_pandas:
-            pandas = optional_import("pandas", "this frame")
-            return pandas.DataFrame(columns, index=frame.index, copy=False)
-        return type(frame)({str(name): column for name, column in columns.items()})
+            return optional_import("pandas", "this frame").DataFrame(
+                result, frame.index, copy=False
+            )
+        polars = optional_import("polars", "this frame")
+        return polars.DataFrame(
+            [
+                polars.Series(str(name), list(map(str, each)), polars.String)
+                if each.dtype == object
+                else polars.Series(str(name), each)
+                for name, each in result.items()
+            ]
+        )
+
+    def _output_for(self, rows: Any) -> NDArray[np.float64]:
+        """Return a matrix with the output for each of a frame's rows."""
+        if len(rows) == 0:
+            return np.empty((0, math.prod(self._outputs[0]["shape"][1:])))
+        tensors = frame_tensors(rows, self._features, self._fields.values())
+        inputs = {name: self._rows(name, tensors[self._fields[name]]) for name in self._inputs}
+        return self._call(inputs)[0].reshape(len(rows), -1).double().numpy()
 
     def _rows(self, name: str, tensor: Tensor) -> Tensor:
         """Give a field the shape and type that the batch map gave it."""

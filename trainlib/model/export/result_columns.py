@@ -44,8 +44,7 @@ def result_columns(
     classes = classes or list(range(values.shape[1]))
     if len(classes) != values.shape[1]:
         raise TrainlibError(f"the model has {width} outputs for the classes {listed(classes)}")
-    is_mixed = len(set(map(type, classes))) > 1
-    names = np.array(classes, object if is_mixed else None)
+    names = np.array(classes, object if any(isinstance(each, str) for each in classes) else None)
     return {label: names[values.argmax(1)], **_probabilities(classes, values)}
 
 
