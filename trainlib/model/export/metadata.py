@@ -43,7 +43,7 @@ def describe(
     kwargs = to_kwargs(private_copy(batch))
     changed = features.changed_fields | changed_fields(estimator, batch, kwargs)
     kept = features.columns_of({key: key for key in features.columns if key not in changed})
-    sources = _sources(batch, to_kwargs, features)
+    sources = _sources(batch, to_kwargs, kept)
     inputs = named_tensors(arguments_of(estimator, "forward").pick(kwargs))
     target = sources.get("labels", _label_field(features, [sources.get(name) for name in inputs]))
     target, loss_fn = None if target in changed else target, _loss_function(estimator)
@@ -56,7 +56,7 @@ def describe(
         "columns": kept.columns,
         "categories": kept.categories,
         "keeps_missing": sorted(kept.keeps_missing, key=str),
-        "fields": {name: sources[name] for name in inputs if sources.get(name) in kept.columns},
+        "fields": {name: sources[name] for name in inputs if name in sources},
         "prediction": {"output": output, "columns": columns, "classes": classes},
     }
 
@@ -95,8 +95,8 @@ def _sources(batch: Any, to_kwargs: ToKwargs, features: Features) -> dict[str, A
         known = [each for each in with_other_keys([key]) if each in features.columns]
         if not known or not isinstance(value, Tensor):
             continue
-        steps = torch.arange(value.numel(), dtype=torch.float64).view(value.shape) + 7.37
-        scales = (1, 1e9, -1e9, math.nan) if value.is_floating_point() else (1, 1e6, -1e6)
+        steps = torch.arange(value.numel(), dtype=torch.float64).view(value.shape) % 97 + 7.37
+        scales = (1, 1e9, -1e9, math.nan) if value.is_floating_point() else (1, 1e3, -1e3)
         matches = []
         with suppress(Exception):  # A map that refuses such values has read them.
             for probe in ((steps * scale).to(value) for scale in scales):
