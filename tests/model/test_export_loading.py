@@ -294,6 +294,7 @@ class Sequences(Towers):
         self.function, self.conv = function, nn.Conv1d(2, 2, 3)
         self.encoder = nn.TransformerEncoderLayer(2, 1, 4, batch_first=True)
         self.places = nn.Embedding(40, 2)
+        self.lstm, self.gru = nn.LSTM(2, 2, batch_first=True), nn.GRU(2, 2, batch_first=True)
 
     def forward(self, x, mask, other):
         return self.function(self, x, mask, other)
@@ -309,6 +310,7 @@ SEQUENCE_MODELS = {
     "attention": lambda m, x, mask, other: m.encoder(
         x + m.places(torch.arange(x.shape[1])), src_key_padding_mask=mask
     ),
+    "recurrent": lambda m, x, mask, other: m.gru(m.lstm(x * mask[..., None])[0])[0][:, -1],
     "convolution": lambda m, x, mask, other: m.conv((x * mask[..., None]).mT) + other.mean(),
 }
 

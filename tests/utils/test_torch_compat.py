@@ -5,6 +5,7 @@ import gc
 import multiprocessing
 import subprocess
 import sys
+import warnings
 import weakref
 from collections import OrderedDict
 from datetime import timedelta
@@ -445,3 +446,11 @@ def test_batch_norm_base():
     for kind in (nn.BatchNorm1d, nn.SyncBatchNorm):
         assert issubclass(kind, torch_compat.batch_norm_base())
     assert not issubclass(nn.InstanceNorm1d, torch_compat.batch_norm_base())
+
+
+def test_an_rnn_that_is_traced_as_a_loop_takes_any_length():
+    gru, shapes = nn.GRU(2, 3).requires_grad_(False), [{0: torch.export.Dim.DYNAMIC}]
+    with torch_compat.rnns_traced_as_loops(), warnings.catch_warnings(action="ignore"):
+        program = torch.export.export(gru, (torch.randn(4, 2, 2),), dynamic_shapes=shapes)
+    x = torch.randn(9, 2, 2)
+    torch.testing.assert_close(program.module()(x), gru(x))

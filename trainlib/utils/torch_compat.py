@@ -356,6 +356,18 @@ def uncompiled_name(name: str) -> str:
     return ".".join(part for part in name.split(".") if part != "_orig_mod")
 
 
+@contextmanager
+def rnns_traced_as_loops() -> Iterator[None]:
+    """In this block `torch.export` leaves an LSTM's or a GRU's length free, and unrolls neither."""
+    from torch.export import _patches
+
+    with (
+        _patches.register_lstm_while_loop_decomposition(),
+        _patches.register_gru_while_loop_decomposition(),
+    ):
+        yield
+
+
 def remove_compiled_wrappers(root: nn.Module) -> None:
     """Put each submodule that `torch.compile` has wrapped in the place of its wrapper."""
     for module in list(root.modules()):

@@ -7,7 +7,7 @@ import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stderr, suppress
+from contextlib import contextmanager, nullcontext, redirect_stderr, suppress
 from functools import partial
 from io import StringIO
 from pathlib import Path
@@ -33,7 +33,11 @@ from trainlib.storage.local import retry_rename
 from trainlib.storage.owners import scratch_directory
 from trainlib.utils.arguments import arguments_of
 from trainlib.utils.rng import seeded
-from trainlib.utils.torch_compat import remove_compiled_wrappers, uncompiled_name
+from trainlib.utils.torch_compat import (
+    remove_compiled_wrappers,
+    rnns_traced_as_loops,
+    uncompiled_name,
+)
 from trainlib.utils.tree import children, map_tensors, to_cpu
 
 Runner = Callable[..., Any]
@@ -118,7 +122,9 @@ def _write_program(
         is_random = _difference(_call(adapter, example.inputs, seed=1), cases[0][1]) is not None
     metadata = {**metadata, "signature": json.dumps(_signature(example, cases))}
     try:
-        run, sizes = _WRITERS[path.suffix](adapter, example, path, metadata)
+        has_rnn = any(isinstance(each, nn.LSTM | nn.GRU) for each in model.modules())
+        with rnns_traced_as_loops() if has_rnn and example.free_axes else nullcontext():
+            run, sizes = _WRITERS[path.suffix](adapter, example, path, metadata)
         _refuse_unchecked(example, sizes)
     except OSError:
         raise

@@ -192,8 +192,8 @@ class Predictor:
         if lacking := [name for name in self._inputs if name not in self._fields]:
             return (
                 f"it knows no columns for {listed(lacking)}. The model was not trained on "
-                "ArrayDataset.from_frame, or a transform or the batch map has changed them; do "
-                "that work inside the model, as TableEncoder does, and export again"
+                "ArrayDataset.from_frame, or a transform or the batch map has changed them. For a "
+                "table, do that work inside the model, as TableEncoder does, and export again"
             )
         shapes = [each["shape"] for each in self._outputs]
         widths = [length for length in shapes[0][1:] if length != 1]
