@@ -155,7 +155,9 @@ def test_the_command_and_the_plot(bucket, capsys):
 
 
 def test_pruning(bucket):
-    trainer = run(bucket, Scores(1, 2, 3, 4, 5), monitor="score", max_epochs=2, keep_last=2)
+    settings = {"storage_options": bucket.options, "keep_state": 2}
+    trainer = make(Scores(1, 2, 3, 4, 5), model=Plain, root=f"{bucket.url}/chkpt", **settings)
+    train(trainer, session_name="run", monitor="score", max_epochs=2, keep_last=2)
     bucket.write("chkpt/run/000002-epoch-2/notes.txt", b"mine")
     train(trainer, monitor="score", max_epochs=5, keep_last=2, chkpt_every_steps=3, ema_decay=None)
     found = {}
@@ -167,6 +169,7 @@ def test_pruning(bucket):
         "epoch-4": ["manifest.json", "weights.pt"],
         "step-18": ["manifest.json", "state.pt", "weights.pt"],
         "epoch-5": ["manifest.json", "state.pt", "weights.pt"],
+        "calls.jsonl": [""],
         "history.jsonl": [""],
         "session.json": [""],
     }
