@@ -28,7 +28,7 @@ from trainlib.model.export.metadata import describe
 from trainlib.model.losses import EstimatorCaller
 from trainlib.model.placement import resolve_device, weights_to_channels_last
 from trainlib.model.precision import Precision
-from trainlib.model.predict.predictor import Predictor
+from trainlib.model.predict.forward_pass import ForwardPass
 from trainlib.model.provenance import ProvenanceTracker
 from trainlib.options import Options, PassOptions
 from trainlib.reporting.task_progress import TaskProgress
@@ -122,7 +122,7 @@ class ModelRunner:
             self._batches_of(given, how, "predicting") as batches,
             self._evaluating(how, options.get("ema", False)) as caller,
         ):
-            return Predictor(caller, prepare, self.comm).predict(batches, given)
+            return ForwardPass(caller, prepare, self.comm).predict(batches, given)
 
     def predict_batches(self, data: Any, options: Mapping[str, Any], how: Pass) -> Iterator[Any]:
         """Checks its arguments now, and not only when the first batch is asked for."""
@@ -146,8 +146,8 @@ class ModelRunner:
                     self.failing_together(how.is_within_train),
                     self._evaluating(how, ema) as caller,
                 ):
-                    predictor = Predictor(caller, prepare, self.comm)
-                    own = [predictor.output(batch.data) for batch in islice(batches, 1)]
+                    forward = ForwardPass(caller, prepare, self.comm)
+                    own = [forward.output(batch.data) for batch in islice(batches, 1)]
                     outputs = [output for each in self.comm.all_gather(own) for output in each]
                 if not outputs:
                     return
@@ -156,7 +156,7 @@ class ModelRunner:
     def batch_outputs(self, batch: Any, how: Pass) -> Any:
         with self._evaluating(how) as caller:
             prepare = self.batch_preparer(how.batch_map)
-            return Predictor(caller, prepare, Communicator()).output(batch)
+            return ForwardPass(caller, prepare, Communicator()).output(batch)
 
     def batch_metrics(self, batch: Any, how: Pass) -> dict[str, float]:
         with self._evaluating(how, seed=how.seed) as caller:

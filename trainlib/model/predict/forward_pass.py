@@ -25,7 +25,7 @@ from trainlib.utils.rng import CPU, seeded
 from trainlib.utils.tree import check_nesting, leaves
 
 
-class Predictor:
+class ForwardPass:
     """Runs `forward` on batches. Use it inside `evaluating`."""
 
     def __init__(self, caller: EstimatorCaller, prepare: BatchPreparer, comm: Communicator) -> None:
