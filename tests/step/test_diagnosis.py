@@ -185,6 +185,13 @@ def test_a_weight_and_a_norm_that_overflows():
     assert failure(Steep(), data()).source == "gradient of 'gain'"
 
 
+@pytest.mark.devices("cpu")
+def test_float8():
+    estimator = Net()
+    estimator.root.forward = lambda x: x.to(torch.float8_e4m3fn).float()
+    assert failure(estimator, data(math.nan)).indices == [37]
+
+
 class Unlucky(Net):
     def loss(self, x, y):
         return super().loss(x, y) + (torch.rand(()) - 0.03).log().to(x.device)

@@ -99,7 +99,7 @@ class OriginTrace(torch_dispatch.DispatchMode):
     ) -> None:
         if isinstance(tensor, Tensor) and (kinds := kinds_in(tensor)):
             self._count += 1
-            mask = ~tensor.isfinite() if has_items and not tensor.is_sparse else None
+            mask = ~_comparable(tensor).isfinite() if has_items and not tensor.is_sparse else None
             origin = Origin(self._count, source, text, kinds, mask, **more)
             self._origins.setdefault(_values(tensor).untyped_storage(), set()).add(origin)
 
@@ -116,7 +116,7 @@ class OriginTrace(torch_dispatch.DispatchMode):
                     return f"module {path!r}", f"the module {path!r}, a {kind}{line}"
                 return frame.f_code.co_name, f"{kind}.{frame.f_code.co_name}{line}"
             frame = frame.f_back
-        return "loss", "loss"
+        return "loss", f"loss{line}"
 
 
 def kinds_in(value: object) -> frozenset[str]:
@@ -128,10 +128,17 @@ def kinds_in(value: object) -> frozenset[str]:
     tensor = _values(value)
     is_readable = tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
     # FSDP frees the memory of tensors that are still around.
-    if not (is_readable and tensor.untyped_storage().nbytes()) or tensor.isfinite().all():
+    if not (is_readable and tensor.untyped_storage().nbytes()):
+        return frozenset()
+    if (tensor := _comparable(tensor)).isfinite().all():
         return frozenset()
     parts = torch.view_as_real(tensor.resolve_conj()) if tensor.is_complex() else tensor
     return frozenset(kind for kind, test in KINDS.items() if test(parts).any())
+
+
+def _comparable(tensor: Tensor) -> Tensor:
+    """Few kernels take float8."""
+    return tensor.float() if tensor.is_floating_point() and tensor.element_size() == 1 else tensor
 
 
 def _values(tensor: Any) -> Tensor:
