@@ -138,7 +138,7 @@ def one_more_epoch():
 
 
 def test_the_files_and_how_they_become_a_plain_state_dict():
-    newest_only = {"chkpt_kwargs": {"sharded": True, "keep_state": 1}}
+    newest_only = {"keep_state": 1}
     final = launch(2, trained, Stack, 0, newest_only)[0][0]
     first, last = min(Path("chkpt/run").glob("0*")), newest()
     of_weights = ["manifest.json", "weights-0.bin", "weights-1.bin", "weights.pt"]
