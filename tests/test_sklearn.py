@@ -45,9 +45,10 @@ def test_scikit_learns_checks(estimator, check):
 
 def test_the_parameters_that_programs_rely_on():
     shared = {"module": None, "optimizer": "Adam", "lr": None, "batch_size": 200, "max_epochs": 200}
-    shared |= {"val_frac": 0, "stop_after_epochs": 10, "accumulate": 1, "precision": "fp32"}
+    shared |= {"val_frac": "auto", "stop_after_epochs": 10, "accumulate": 1, "precision": "fp32"}
     shared |= dict.fromkeys(["max_grad_norm", "dataloader_kwargs", "callbacks", "device"])
     shared |= {"chkpt_dir": None, "tblog_dir": None, "verbose": False, "random_state": None}
+    shared |= {"scoring": None, "loss": None, "preprocess": "auto", "warm_start": False}
     assert TrainlibRegressor().get_params() == shared
     assert TrainlibClassifier().get_params() == {**shared, "class_weight": None}
 
@@ -82,8 +83,7 @@ def test_frames_and_text_labels_survive_a_pickle_into_another_process():
     model = TrainlibClassifier(random_state=0, **QUICK).fit(X, y)
     assert os.listdir() == []
     assert model.classes_.tolist() == sorted(set(y)) and model.score(X, y) > 0.9
-    with pytest.raises(ValueError, match="same order"):
-        model.predict(X[X.columns[::-1]])
+    assert (model.predict(X[X.columns[::-1]]) == model.predict(X)).all()
     content = pickle.dumps(model)
     assert b"Trainer" not in content and X.to_numpy(np.float32)[:2].tobytes() not in content
     Path("both.pickle").write_bytes(pickle.dumps((model, X[-2:])))
@@ -151,7 +151,8 @@ def test_calibration():
 
 def test_sparse_rows_give_what_dense_ones_do_and_the_global_generators_stay():
     X, y = datasets.load_digits(return_X_y=True)
-    model, before = TrainlibClassifier(random_state=0, max_epochs=2), torch.get_rng_state()
+    model = TrainlibClassifier(random_state=0, max_epochs=2, preprocess=False)
+    before = torch.get_rng_state()
     dense = clone(model).fit(X, y).predict_proba(X)
     np.testing.assert_allclose(model.fit(sparse.csc_array(X), y).predict_proba(X), dense, atol=1e-6)
     assert torch.get_rng_state().equal(before)
@@ -190,8 +191,12 @@ def test_images():
     [
         (lambda: TrainlibClassifier(nn.Linear(4, 3)), TypeError, "not a network that is already"),
         (lambda: TrainlibClassifier(dropout=0.1), TypeError, "given as module__dropout"),
-        (lambda: TrainlibClassifier(optimizer__eps=1), TypeError, r"partial\(.*eps="),
-        (lambda: TrainlibClassifier().set_params(optimizer__eps=1), TypeError, r"partial\(.*eps="),
+        (lambda: TrainlibClassifier(optimizer__decay=1), TypeError, "decay"),
+        (lambda: TrainlibClassifier(optimizer__lr=1, lr=2), ValueError, "are one setting"),
+        (lambda: TrainlibClassifier(loss="hinge"), ValueError, "one of 'log_loss', not 'hinge'"),
+        (lambda: TrainlibClassifier(scoring="auc"), ValueError, "Got 'auc'"),
+        (lambda: TrainlibClassifier(scoring="f1", val_frac=0), ValueError, "scoring needs rows"),
+        (lambda: TrainlibClassifier(preprocess="no"), ValueError, "preprocess must be"),
         (lambda: TrainlibClassifier(optimizer="SGD", lr=1e30), NonFiniteError, "or lower lr$"),
         (lambda: TrainlibClassifier(module__width=3), TypeError, "width"),
         (lambda: TrainlibClassifier(lambda **_: nn.Linear(4, 2)), ValueError, "n_outputs=3"),

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import copy
+import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from itertools import pairwise
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -15,51 +16,78 @@ import torch.nn.functional as F
 from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import check_array, check_random_state, column_or_1d
+from sklearn.metrics import check_scoring
+from sklearn.utils import _safe_indexing, check_array, check_random_state, check_X_y, column_or_1d
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.multiclass import check_classification_targets
-from sklearn.utils.validation import check_is_fitted, validate_data
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 from torch import Tensor, nn
 
 from trainlib.callback import Callback
-from trainlib.data.arrays import ArrayDataset
-from trainlib.data.tables.frames import factorize
+from trainlib.data.arrays import ArrayDataset, Column, features_of
+from trainlib.data.tables.features import Features, plain_name, plain_names
+from trainlib.data.tables.frames import factorize, is_frame, series_field
+from trainlib.data.tables.matrices import categorical_columns, found_columns, frame_tensors
 from trainlib.data.tables.values import check_float_cast, check_spellings
-from trainlib.errors import NonFiniteError, listed, nearest
+from trainlib.errors import NonFiniteError, check_choice, check_names, listed, nearest
+from trainlib.estimator import Pooled
+from trainlib.model.provenance import note_features
+from trainlib.model.row_losses import Loss, WeightedLoss
 from trainlib.model.runner import ModelRunner, Pass
+from trainlib.model.table_encoder import TableEncoder
+from trainlib.model.table_network import Unscale, mlp
 from trainlib.options import Monitor
-from trainlib.supervised import Supervised
+from trainlib.supervised import Supervised, optimizer_factory
 from trainlib.trainer import Location, Trainer
-from trainlib.utils.rng import seeded
+from trainlib.utils.rng import fold_in, seeded
 
 __all__ = ["TrainlibClassifier", "TrainlibRegressor"]
 
-_PREFIX = "module__"
+_PREFIXES = ("module__", "optimizer__")
 # These types are kept until it is known whether the module takes floats or indices.
 _INPUT = {
     "accept_sparse": "csr",
     "allow_nd": True,
     "dtype": ["float32", "float64", "int32", "int64"],
+    "ensure_all_finite": "allow-nan",
 }
 _PASSED_TO_TRAIN = (
-    *("lr", "batch_size", "max_epochs", "val_frac", "stop_after_epochs"),
+    *("lr", "batch_size", "max_epochs", "stop_after_epochs"),
     *("max_grad_norm", "accumulate", "dataloader_kwargs"),
 )
+_VAL_FRAC, _FEWEST_ROWS_TO_SPLIT, _DEFAULT_LR = 0.15, 200, 3e-3
+_BINS, _MOST_BINS = 16, 2048  # For each column, and for all together.
 
 
-def _mlp(
-    n_features: int, n_outputs: int, hidden: Sequence[int] = (100,), dropout: float = 0.0
-) -> nn.Module:
-    widths, layers = [n_features, *np.atleast_1d(hidden).astype(int).tolist()], nn.Sequential()
-    for inputs, outputs in pairwise(widths):
-        layers.extend([nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout(dropout)])
-    return layers.append(nn.Linear(widths[-1], n_outputs))
+class _Rows(NamedTuple):
+    """What `fit` was given, after its checks.
+
+    Attributes:
+        inputs: The matrix, with codes for the categories that `column` names.
+        given: `X`, `y` and `sample_weight` as a scorer wants them.
+    """
+
+    inputs: Any
+    column: Column | None
+    y: NDArray[Any]
+    groups: Any
+    given: tuple[Any, Any, Any]
 
 
 class _TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
     """What the classifier and the regressor share: their parameters, training and prediction."""
 
     _takes_indices = False  # Whether the module needs whole numbers, as an embedding does.
+    _has_encoder = False
+    _features: Mapping[str, Any] = {}  # A record of the columns that it was fitted on.
+    _seeds: tuple[int, ...] = ()  # One for each fit of this module.
+    _row_shape: tuple[int, ...] | None = None
+    module_: nn.Module
+    # Older pickles lack these parameters.
+    scoring: Any = None
+    loss: Any = None
+    preprocess: Any = "auto"
+    warm_start = False
 
     def __init__(
         self,
@@ -69,7 +97,7 @@ class _TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
         lr: float | None = None,
         batch_size: int = 200,
         max_epochs: int = 200,
-        val_frac: float = 0.0,
+        val_frac: float | Literal["auto"] = "auto",
         stop_after_epochs: int | None = 10,
         max_grad_norm: float | None = None,
         accumulate: int = 1,
@@ -81,99 +109,264 @@ class _TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
         tblog_dir: Location | None = None,
         verbose: bool = False,
         random_state: Any = None,
-        **module_settings: Any,
+        scoring: str | Callable[..., float] | None = None,
+        loss: str | Loss | None = None,
+        preprocess: bool | Literal["auto"] = "auto",
+        warm_start: bool = False,
+        **settings: Any,
     ) -> None:
         given = dict(locals())
         for name in _TrainlibEstimator._get_param_names():
             setattr(self, name, given[name])
-        self.__dict__.update({k: v for k, v in module_settings.items() if k.startswith(_PREFIX)})
+        self.__dict__.update({k: v for k, v in settings.items() if k.startswith(_PREFIXES)})
         # scikit-learn wants no error before `fit`.
-        self._unknown = {k: v for k, v in module_settings.items() if not k.startswith(_PREFIX)}
+        self._unknown = {k: v for k, v in settings.items() if not k.startswith(_PREFIXES)}
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        own = {name: value for name, value in vars(self).items() if name.startswith(_PREFIX)}
+        own = {name: value for name, value in vars(self).items() if name.startswith(_PREFIXES)}
         return {**super().get_params(deep), **own, **self._unknown}
 
     def set_params(self, **params: Any) -> Self:
-        self.__dict__.update({k: params.pop(k) for k in list(params) if k.startswith(_PREFIX)})
-        _refuse_optimizer_settings(params)
+        self.__dict__.update({k: params.pop(k) for k in list(params) if k.startswith(_PREFIXES)})
         super().set_params(**params)
         return self
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
+        tags.input_tags.allow_nan = bool(self.preprocess)
         return tags
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "module_")
 
-    def _fit(
-        self,
-        X: Any,
-        targets: NDArray[Any],
-        weights: NDArray[Any],
-        n_outputs: int,
-        losses: Callable[[Tensor, Tensor], Tensor],
-        strata: NDArray[Any] | None = None,
-    ) -> None:
-        """`losses` gives the loss of each item."""
-        params = self.get_params(deep=False)
-        seed = int(check_random_state(self.random_state).randint(2**31))
-        settings = {k.removeprefix(_PREFIX): v for k, v in params.items() if k.startswith(_PREFIX)}
-        with seeded(seed):
-            module = self._new_module(X, n_outputs, settings)
-            self._takes_indices = self.module is not None and _needs_indices(module, X)
-        if not self._takes_indices and not sparse.issparse(X) and X.dtype != np.float32:
-            check_float_cast(X, "X")
-        loss = partial(_weighted_mean, losses, n_outputs)
-        trainer: Trainer[Any, Any] = Trainer(
-            Supervised(module, loss, optimizer=self.optimizer),
-            *(self.device, self.chkpt_dir, self.tblog_dir),
-            seed=seed,
-            precision=self.precision,
-            callbacks=copy.deepcopy(self.callbacks or ()),
-            verbose=bool(self.verbose),
-        )
-        options = {name: params[name] for name in _PASSED_TO_TRAIN}
-        if self.val_frac:
-            options["dataset_split_kwargs"] = {"stratify": strata, "seed": seed}
-            options["restore_best"] = "always"
-        else:  # As scikit-learn's own networks do, it ends when the loss has stopped falling.
-            options["monitor"] = Monitor("train/loss", min_delta=1e-4)
-            options["restore_best"] = "never"
-        inputs, read = _inputs_of(X, self._takes_indices)
-        dataset = ArrayDataset(inputs, targets, weights / weights.mean())
-        try:
-            trainer.train(dataset, lambda b: {"inputs": read(b[0]), "labels": b[1:]}, **options)
-        except NonFiniteError as error:  # Its own advice names an option that is not offered here.
-            cause = str(error).partition(";")[0]
-            raise NonFiniteError(f"{cause}; scale the data, or lower lr") from None
-        module.zero_grad()
-        self.module_, self.history_ = module.cpu().eval(), trainer.history
+    def export(self, path: Location) -> None:
+        """Write a `.pt2` or `.onnx` file with which `trainlib.load` scores a raw frame.
 
-    def _new_module(self, X: Any, n_outputs: int, settings: Mapping[str, Any]) -> nn.Module:
-        _refuse_optimizer_settings(self._unknown)
+        A model that was fitted on an array knows no columns, and its file takes arrays.
+        """
+        check_is_fitted(self)
+        estimator = Supervised(copy.deepcopy(self.module_), F.mse_loss)
+        features, is_classifier = Features.from_record(self._features), hasattr(self, "classes_")
+        if is_classifier and not self._is_multilabel:
+            features = replace(features, classes={"labels": list(map(plain_name, self.classes_))})
+        elif is_classifier:
+            features.columns.setdefault("labels", self.classes_.tolist())
+        note_features(estimator, features)
+        dtype = torch.int64 if self._takes_indices else torch.float32
+        batch = {"inputs": torch.zeros(1, *self._row_shape or [self.n_features_in_], dtype=dtype)}
+        trainer: Trainer[Any, Any] = Trainer(estimator, "cpu", None, None, verbose=False)
+        trainer.export(path, batch, output="logits" if is_classifier else "values")
+
+    def _is_warm(self) -> bool:
+        return bool(self.warm_start) and hasattr(self, "module_")
+
+    def _checked_rows(self, X: Any, y: Any, sample_weight: Any, groups: Any, **how: Any) -> _Rows:
+        """Check the data, and unless this is a warm start, learn its columns."""
+        self._check_parameters()
+        is_warm = self._is_warm()
+        if not is_warm:
+            self.__dict__.pop("module_", None)  # If this fit fails, it would not match the columns.
+        column = None
+        if is_warm:
+            inputs = self._as_fitted(X)
+        elif is_frame(X):
+            coded = categorical_columns(X) if self.preprocess else ()
+            column = Column.of_frame(
+                X, list(X.columns), None, categorical=coded, keeps_missing=True
+            )
+            inputs = column.values
+        else:
+            inputs = X
+        inputs, values = check_X_y(inputs, y, multi_output=True, estimator=self, **_INPUT, **how)
+        check_consistent_length(values, groups)
+        if not is_warm:
+            validate_data(self, X if is_frame(X) else inputs, skip_check_array=True)
+            self._has_encoder, self._row_shape = (
+                self._needs_encoder(inputs, column),
+                inputs.shape[1:],
+            )
+            self._features = _features_of(column, y, self._has_encoder).to_record()
+        values = values.toarray() if sparse.issparse(values) else values
+        given = X if is_frame(X) else inputs, values, sample_weight
+        return _Rows(inputs, column, values, groups, given)
+
+    def _check_parameters(self) -> None:
         for name in self._unknown:
             raise TypeError(
                 f"unknown parameter {name!r} ({nearest(name, self._get_param_names())}); "
-                f"a setting of the module is given as {_PREFIX}{name}"
+                f"a setting of the module is given as module__{name}"
             )
         if isinstance(self.module, nn.Module):
             raise TypeError(
                 "module must be a class or a function that makes the network from n_features and "
                 "n_outputs, so that each fit starts afresh, and not a network that is already made"
             )
+        if self.preprocess not in ("auto", True, False):
+            raise ValueError(f'preprocess must be "auto", True or False, not {self.preprocess!r}')
+        if self.lr is not None and "lr" in self._settings_of("optimizer__"):
+            raise ValueError("lr and optimizer__lr are one setting; give only lr")
+        if self.scoring is not None and not self.val_frac:
+            raise ValueError("scoring needs rows that are held out, and val_frac is 0; raise it")
+
+    def _needs_encoder(self, X: Any, column: Column | None) -> bool:
+        is_table = X.ndim == 2 and not sparse.issparse(X)
+        if self.preprocess == "auto":
+            has_categories = column is not None and column.categories is not None
+            return is_table and (self.module is None or has_categories or bool(np.isnan(X).any()))
+        if self.preprocess and not is_table:
+            raise ValueError("preprocess=True needs a dense table; set it to False for this X")
+        return bool(self.preprocess)
+
+    def _as_fitted(self, X: Any) -> Any:
+        """Return `X` as a matrix whose columns and categories are those of the first fit."""
+        features = Features.from_record(self._features)
+        if is_frame(X) and "inputs" in features.columns:
+            if self._has_encoder:
+                return frame_tensors(X, features, ["inputs"])["inputs"].numpy()
+            return check_array(X[found_columns(X, features.columns["inputs"])], **_INPUT)
+        if features.categories:
+            raise TypeError(
+                f"it was fitted on a frame with categories, so X must be a DataFrame with the "
+                f"columns {listed(features.columns['inputs'])}, not a {type(X).__name__}"
+            )
+        return validate_data(self, X, reset=False, **_INPUT)
+
+    def _settings_of(self, prefix: str) -> dict[str, Any]:
+        return {k.removeprefix(prefix): v for k, v in vars(self).items() if k.startswith(prefix)}
+
+    def _fit(
+        self,
+        rows: _Rows,
+        targets: NDArray[Any],
+        weights: NDArray[Any],
+        n_outputs: int,
+        named_losses: Mapping[str, Loss],
+        strata: NDArray[Any] | None = None,
+    ) -> None:
+        """The first of the `named_losses` is the default."""
+        seed = int(check_random_state(self.random_state).randint(2**31))
+        earlier = self._seeds if self._is_warm() else ()
+        seeds = (*earlier, fold_in(seed, len(earlier)) if earlier else seed)
+        with seeded(seed):
+            module = self.module_ if self._is_warm() else self._new_module(rows, targets, n_outputs)
+        inputs, read = self._inputs_of(rows.inputs, is_training=True)
+        fields = [inputs, targets, weights / weights.mean()]
+        metrics: dict[str, Any] = {}
+        if self.scoring is not None:
+            fields.append(np.arange(len(targets)))
+            score = partial(self._score_of_rows, module, rows.given)
+            metrics["score"] = lambda _, labels: Pooled(score, labels[2])
+        loss = self._loss(module, named_losses, n_outputs, bool(np.ptp(weights)))
+        trainer: Trainer[Any, Any] = Trainer(
+            Supervised(module.train(), loss, metrics=metrics, optimizer=self._optimizer()),
+            *(self.device, self.chkpt_dir, self.tblog_dir),
+            seed=seeds[-1],
+            precision=self.precision,
+            callbacks=copy.deepcopy(self.callbacks or ()),
+            verbose=bool(self.verbose),
+        )
+        # A warm start keeps the first split, or it would validate on rows that it has learnt.
+        split = {"stratify": strata, "groups": rows.groups, "seed": seeds[0]}
+        options = self._options(len(targets), split)
+        try:
+            trainer.train(
+                ArrayDataset(*fields), lambda b: {"inputs": read(b[0]), "labels": b[1:]}, **options
+            )
+        except NonFiniteError as error:  # Its own advice names an option that is not offered here.
+            cause = str(error).partition(";")[0]
+            raise NonFiniteError(f"{cause}; scale the data, or lower lr") from None
+        module.zero_grad()
+        self.module_, self.history_, self._seeds = module.cpu().eval(), trainer.history, seeds
+
+    def _new_module(self, rows: _Rows, targets: NDArray[Any], n_outputs: int) -> nn.Module:
+        X, layers = rows.inputs, list[nn.Module]()
         if self.module is None and X.ndim != 2:
             raise ValueError(f"the default module takes a table, and X has the shape {X.shape}")
-        build: Callable[..., nn.Module] = self.module or _mlp
-        return build(n_features=X.shape[1], n_outputs=n_outputs, **settings)
+        width = X.shape[1]
+        if self._has_encoder:
+            field: Any = X if rows.column is None else rows.column
+            encoder = TableEncoder(ArrayDataset(field), bins=min(_BINS, _MOST_BINS // width))
+            layers.append(encoder)
+            width = encoder.out_features
+        build: Callable[..., nn.Module] = self.module or mlp
+        layers.append(build(n_features=width, n_outputs=n_outputs, **self._settings_of("module__")))
+        is_default = self.module is None and self.preprocess == "auto"
+        if isinstance(self, RegressorMixin) and (self._has_encoder or is_default):
+            layers.append(Unscale(torch.from_numpy(targets)))
+        is_bare = self.module is not None and not self._has_encoder
+        self._takes_indices = is_bare and _needs_indices(layers[0], X)
+        return nn.Sequential(*layers) if len(layers) > 1 else layers[0]
+
+    def _loss(
+        self, module: nn.Module, named: Mapping[str, Loss], n_outputs: int, has_weights: bool
+    ) -> WeightedLoss:
+        """A named loss compares standard scores, and the user's own the targets' units."""
+        if self.loss is not None and not isinstance(self.loss, str):
+            return WeightedLoss(self.loss, n_outputs, has_weights)
+        check_choice("loss", name := self.loss or next(iter(named)), named)
+        units = (each.scale.clone() for each in module.children() if isinstance(each, Unscale))
+        return WeightedLoss(named[name], n_outputs, has_weights, next(units, None))
+
+    def _optimizer(self) -> Callable[..., Any]:
+        factory, settings = optimizer_factory(self.optimizer), self._settings_of("optimizer__")
+        taken = inspect.signature(factory).parameters
+        if not any(each.kind is each.VAR_KEYWORD for each in taken.values()):
+            check_names("setting of the optimizer", settings, taken)
+        return partial(factory, **settings) if settings else factory
+
+    def _options(self, count: int, split: Mapping[str, Any]) -> dict[str, Any]:
+        options = {name: getattr(self, name) for name in _PASSED_TO_TRAIN}
+        has_own_rate = self.lr is not None or "lr" in self._settings_of("optimizer__")
+        if self.module is None and self.optimizer == "Adam" and not has_own_rate:
+            options["lr"] = _DEFAULT_LR
+        if (val_frac := self.val_frac) == "auto":
+            stops_early = self.stop_after_epochs is not None and count >= _FEWEST_ROWS_TO_SPLIT
+            val_frac = _VAL_FRAC if stops_early or self.scoring is not None else 0
+        if not val_frac:  # As scikit-learn's own networks do, it ends when the loss stops falling.
+            monitor = Monitor("train/loss", min_delta=1e-4)
+            return options | {"val_frac": 0, "monitor": monitor, "restore_best": "never"}
+        group = "val_ema" if self.module is None else "val"
+        is_scored = self.scoring is not None
+        return options | {
+            "val_frac": val_frac,
+            "dataset_split_kwargs": split,
+            "ema_decay": _ema_decay if self.module is None else None,
+            "monitor": Monitor(f"{group}/score", "max") if is_scored else f"{group}/loss",
+            "eval_train": "none",
+            "restore_best": "always",
+        }
+
+    def _score_of_rows(self, module: nn.Module, given: Sequence[Any], rows: Any) -> float:
+        """Return `scoring` of some rows that `fit` was given, with the weights as they are now."""
+        X, y, weights = given
+        at, current = torch.as_tensor(rows).cpu().numpy(), copy.copy(self)
+        current.module_ = module
+        more = {} if weights is None else {"sample_weight": _weights_of(weights, len(y))[at]}
+        scorer = check_scoring(current, self.scoring)
+        return float(scorer(current, _safe_indexing(X, at), y[at], **more))
+
+    def _inputs_of(
+        self, X: Any, is_training: bool = False
+    ) -> tuple[NDArray[Any], Callable[[Tensor], Tensor]]:
+        """Return a dataset's field, and how a batch of it becomes dense inputs."""
+        if not self._has_encoder and np.isnan(X.data if sparse.issparse(X) else X).any():
+            raise ValueError(
+                "X holds NaN, which the module cannot take; fill those in, or fit on a dense table "
+                "with preprocess=True"
+            )
+        if self._takes_indices and (X % 1).any():
+            raise ValueError(f"the module takes whole numbers, and X holds {X[X % 1 != 0][0]}")
+        if is_training and not self._takes_indices and not sparse.issparse(X):
+            check_float_cast(X, "X")
+        X = check_array(X, **{**_INPUT, "dtype": np.int64 if self._takes_indices else np.float32})
+        if sparse.issparse(X):
+            return np.arange(X.shape[0]), lambda rows: torch.from_numpy(X[rows.numpy()].toarray())
+        return X, lambda batch: batch
 
     def _outputs(self, X: Any) -> Tensor:
         check_is_fitted(self)
-        inputs, read = _inputs_of(
-            validate_data(self, X, reset=False, **_INPUT), self._takes_indices
-        )
+        inputs, read = self._inputs_of(self._as_fitted(X))
         estimator = Supervised(copy.deepcopy(self.module_), F.mse_loss)  # It goes to the device.
         runner = ModelRunner(estimator, self.device, self.precision)
         runner.place()
@@ -192,8 +385,8 @@ class TrainlibClassifier(ClassifierMixin, _TrainlibEstimator):  # type: ignore[m
     """A network that scikit-learn can use as any classifier, for labels of any type or several.
 
     ```python
-    model = make_pipeline(StandardScaler(), TrainlibClassifier(module__dropout=0.1))
-    model.fit(X, y).predict_proba(X_new)
+    model = TrainlibClassifier(module__dropout=0.2).fit(frame, labels)
+    model.predict_proba(next_week)
     ```
 
     It writes no files unless it is given directories. Parameters that are not listed here are
@@ -202,19 +395,26 @@ class TrainlibClassifier(ClassifierMixin, _TrainlibEstimator):  # type: ignore[m
     Args:
         module: A class or function that is called with `n_features` and `n_outputs`, and makes a
             network that gives a logit for each class. By default an MLP, with the settings
-            `hidden=(100,)` and `dropout=0.0`.
+            `hidden=(128, 128)` and `dropout=0.1`, whose weights are averaged over recent steps.
         optimizer: As for `Supervised`: a name in `torch.optim`, a class or a factory.
-        lr: By default the optimizer's own, which for Adam is 1e-3.
+        lr: By default the optimizer's own, or 3e-3 for the default module with Adam.
         val_frac: The fraction that is held out to stop early, after which the best epoch's weights
-            are kept. With 0, training ends when its own loss has stopped falling.
+            are kept. With 0, training ends when its own loss has stopped falling. "auto" is 0.15,
+            or 0 without `scoring` if there are under 200 rows or `stop_after_epochs` is None.
+        scoring: A scorer or its name, such as "roc_auc", to stop on in place of the loss.
+        loss: "log_loss", or a function or module of the outputs and the targets.
+        preprocess: Whether a `TableEncoder` comes before the module, and a regressor's outputs are
+            scaled to its targets. "auto" does so for the default module, and for a table with
+            categories or missing values.
+        warm_start: Whether `fit` goes on from the last fit's weights, columns and classes.
         class_weight: A mapping from labels to weights, or "balanced", with which every class has
             the same total weight, `sample_weight` included.
         random_state: Fixes the first weights, the split and all randomness in training.
-        **module_settings: For `module`, named as in `module__dropout=0.1`.
+        **settings: Named as in `module__dropout=0.2` and `optimizer__weight_decay=0.01`.
 
     Attributes:
-        module_: The trained network, on the CPU.
-        history_: A row for each epoch.
+        module_: The trained network with its preprocessing, on the CPU.
+        history_: A row for each epoch of the last fit.
         classes_: The label of each column of `predict_proba`.
     """
 
@@ -226,7 +426,7 @@ class TrainlibClassifier(ClassifierMixin, _TrainlibEstimator):  # type: ignore[m
         lr: float | None = None,
         batch_size: int = 200,
         max_epochs: int = 200,
-        val_frac: float = 0.0,
+        val_frac: float | Literal["auto"] = "auto",
         stop_after_epochs: int | None = 10,
         max_grad_norm: float | None = None,
         accumulate: int = 1,
@@ -238,13 +438,17 @@ class TrainlibClassifier(ClassifierMixin, _TrainlibEstimator):  # type: ignore[m
         tblog_dir: Location | None = None,
         verbose: bool = False,
         random_state: Any = None,
+        scoring: str | Callable[..., float] | None = None,
+        loss: str | Loss | None = None,
+        preprocess: bool | Literal["auto"] = "auto",
+        warm_start: bool = False,
         class_weight: str | Mapping[Any, float] | None = None,
-        **module_settings: Any,
+        **settings: Any,
     ) -> None:
         # scikit-learn finds the parameters in this signature, so it cannot be inherited.
         given = dict(locals())
         shared = {name: given[name] for name in _TrainlibEstimator._get_param_names()}
-        super().__init__(**shared, **module_settings)
+        super().__init__(**shared, **settings)
         self.class_weight = class_weight
 
     def __sklearn_tags__(self) -> Any:
@@ -252,32 +456,40 @@ class TrainlibClassifier(ClassifierMixin, _TrainlibEstimator):  # type: ignore[m
         tags.classifier_tags.multi_label = True
         return tags
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Train a new network. `y` has a label for each row, or a 0/1 column for each label."""
-        X, y = validate_data(self, X, y, multi_output=True, **_INPUT)
-        y = y.toarray() if sparse.issparse(y) else y
-        check_classification_targets(y)
-        self._is_multilabel = y.ndim == 2 and y.shape[1] > 1
-        if self._is_multilabel and (odd := set(np.unique(y).tolist()) - {0, 1}):
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Train the network. `y` has a label for each row, or a 0/1 column for each label.
+
+        Rows with the same value in `groups` are held out together or not at all.
+        """
+        rows = self._checked_rows(X, y, sample_weight, groups)
+        check_classification_targets(y := rows.y)
+        is_multilabel = y.ndim == 2 and y.shape[1] > 1
+        if is_multilabel and (odd := set(np.unique(y).tolist()) - {0, 1}):
             raise ValueError(
                 f"a y of several columns must hold only 0 and 1, not {listed(odd, 3)}; encode it "
                 "with MultiLabelBinarizer, or wrap the classifier in MultiOutputClassifier"
             )
-        y = y if self._is_multilabel else column_or_1d(y, warn=True)
+        y = y if is_multilabel else column_or_1d(y, warn=True)
         weights = _weights_of(sample_weight, len(y))
         if self.class_weight == "balanced":
             weights = _balanced(weights, y)
         elif self.class_weight is not None:
             weights = _weights_of(weights * compute_sample_weight(self.class_weight, y), len(y))
-        if self._is_multilabel:
-            self.classes_ = np.arange(y.shape[1])
-            self._fit(X, y.astype(np.float32), weights, y.shape[1], _loss_by_label)
+        if is_multilabel:
+            targets, classes = y.astype(np.float32), np.arange(y.shape[1])
         else:
-            codes, names = factorize(y, "y")
+            targets, names = factorize(y, "y")
             check_spellings(names, "y", "number them with LabelEncoder")
-            self.classes_ = np.array(names, y.dtype)
-            losses = partial(F.cross_entropy, reduction="none")
-            self._fit(X, codes, weights, len(self.classes_), losses, strata=y)
+            classes = np.array(names, y.dtype)
+        if not self._is_warm():
+            self.classes_, self._is_multilabel = classes, is_multilabel
+        elif is_multilabel or self._is_multilabel:
+            _check_same_targets(y.shape[1:], self.classes_.shape if self._is_multilabel else ())
+        else:
+            targets, _ = series_field(y, "y of a warm start", self.classes_.tolist())
+        loss = F.binary_cross_entropy_with_logits if is_multilabel else F.cross_entropy
+        strata = None if is_multilabel else y
+        self._fit(rows, targets, weights, len(self.classes_), {"log_loss": loss}, strata)
         return self
 
     def predict_log_proba(self, X: Any) -> NDArray[Any]:
@@ -303,12 +515,13 @@ class TrainlibClassifier(ClassifierMixin, _TrainlibEstimator):  # type: ignore[m
 class TrainlibRegressor(RegressorMixin, _TrainlibEstimator):  # type: ignore[misc]
     """A network that scikit-learn can use as any regressor, for one target or several.
 
-    It minimises the squared error, and has the parameters of `TrainlibClassifier` but for
-    `class_weight`. Scale targets that are far from 1 with `TransformedTargetRegressor`.
+    It has the parameters of `TrainlibClassifier` but for `class_weight`. Its `loss` is
+    "squared_error" by default, or "absolute_error", or a function of the outputs and the targets,
+    which both have a column for each target and are in the targets' own units.
 
     Attributes:
-        module_: The trained network, on the CPU.
-        history_: A row for each epoch.
+        module_: The trained network with its preprocessing, on the CPU.
+        history_: A row for each epoch of the last fit.
     """
 
     def __sklearn_tags__(self) -> Any:
@@ -316,15 +529,20 @@ class TrainlibRegressor(RegressorMixin, _TrainlibEstimator):  # type: ignore[mis
         tags.target_tags.multi_output = True
         return tags
 
-    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Train a new network. `y` has a number for each row, or a row of numbers."""
-        X, y = validate_data(self, X, y, multi_output=True, y_numeric=True, **_INPUT)
-        y = y.toarray() if sparse.issparse(y) else y
-        self._target_shape = y.shape[1:]
-        targets = y.reshape(len(y), -1).astype(np.float64)
+    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
+        """Train the network. `y` has a number for each row, or a row of numbers.
+
+        Rows with the same value in `groups` are held out together or not at all.
+        """
+        rows = self._checked_rows(X, y, sample_weight, groups, y_numeric=True)
+        if self._is_warm():
+            _check_same_targets(rows.y.shape[1:], self._target_shape)
+        self._target_shape: tuple[int, ...] = rows.y.shape[1:]
+        targets = rows.y.reshape(len(rows.y), -1).astype(np.float64)
         check_float_cast(targets, "y")
-        targets = targets.astype(np.float32)
-        self._fit(X, targets, _weights_of(sample_weight, len(y)), targets.shape[1], _squared_error)
+        weights = _weights_of(sample_weight, len(targets))
+        losses = {"squared_error": F.mse_loss, "absolute_error": F.l1_loss}
+        self._fit(rows, targets.astype(np.float32), weights, targets.shape[1], losses)
         return self
 
     def predict(self, X: Any) -> NDArray[Any]:
@@ -333,15 +551,29 @@ class TrainlibRegressor(RegressorMixin, _TrainlibEstimator):  # type: ignore[mis
         return outputs.reshape(len(outputs), *self._target_shape).numpy()
 
 
-def _refuse_optimizer_settings(params: Mapping[str, Any]) -> None:
-    """skorch takes these, and so people try them."""
-    for name in params:
-        if name.startswith("optimizer__"):
-            raise TypeError(
-                f"unknown parameter {name!r}; give the optimizer with its settings, as in "
-                f"optimizer=partial(torch.optim.AdamW, {name.removeprefix('optimizer__')}=...), "
-                "and in a search a list of those"
-            )
+def _features_of(column: Column | None, y: Any, keeps_missing: bool) -> Features:
+    """Return the names of the inputs' columns and categories, and of the columns of `y`."""
+    features = Features() if column is None else features_of({"inputs": column})
+    names = list(y.columns) if is_frame(y) else [getattr(y, "name", None)]
+    if names not in ([None], [""]):
+        features.columns["labels"] = names if len(names) > 1 else names[0]
+    return replace(
+        features,
+        columns=plain_names(features.columns),
+        keeps_missing=features.keeps_missing if keeps_missing else frozenset(),
+    )
+
+
+def _check_same_targets(shape: tuple[int, ...], fitted: tuple[int, ...]) -> None:
+    if shape != fitted:
+        raise ValueError(
+            f"a row of y has the shape {shape}, and had {fitted} in the last fit; set "
+            "warm_start=False to start afresh"
+        )
+
+
+def _ema_decay(steps: int) -> float:
+    return min(0.99, steps / (steps + 9))  # So that the first, random weights are soon forgotten.
 
 
 def _needs_indices(module: nn.Module, X: Any) -> bool:
@@ -354,16 +586,6 @@ def _needs_indices(module: nn.Module, X: Any) -> bool:
             copy.deepcopy(module).cpu().eval()(torch.tensor(np.array(X[:2]), dtype=dtype))
             return dtype == torch.int64
     return False
-
-
-def _inputs_of(X: Any, as_indices: bool) -> tuple[NDArray[Any], Callable[[Tensor], Tensor]]:
-    """A dataset's field, and how a batch of it becomes inputs. Sparse rows are made dense there."""
-    if as_indices and (X % 1).any():
-        raise ValueError(f"the module takes whole numbers, and X holds {X[X % 1 != 0][0]}")
-    X = check_array(X, **{**_INPUT, "dtype": np.int64 if as_indices else np.float32})
-    if sparse.issparse(X):
-        return np.arange(X.shape[0]), lambda rows: torch.from_numpy(X[rows.numpy()].toarray())
-    return X, lambda batch: batch
 
 
 def _weights_of(given: Any, count: int) -> NDArray[np.float64]:
@@ -387,23 +609,3 @@ def _balanced(weights: NDArray[np.float64], y: NDArray[Any]) -> NDArray[np.float
         totals = np.bincount(codes, weights)
         result *= totals.mean() / np.where(totals > 0, totals, 1)[codes]
     return result
-
-
-def _weighted_mean(
-    losses: Callable[[Tensor, Tensor], Tensor], n_outputs: int, output: Tensor, labels: Any
-) -> Tensor:
-    targets, weights = labels
-    if output.numel() != len(targets) * n_outputs:
-        raise ValueError(
-            f"the module has given the shape {tuple(output.shape)} for {len(targets)} rows; "
-            f"it must give n_outputs={n_outputs} values for each"
-        )
-    return torch.mean(losses(output.reshape(len(targets), n_outputs), targets) * weights)
-
-
-def _loss_by_label(logits: Tensor, targets: Tensor) -> Tensor:
-    return F.binary_cross_entropy_with_logits(logits, targets, reduction="none").sum(1)
-
-
-def _squared_error(outputs: Tensor, targets: Tensor) -> Tensor:
-    return (outputs - targets).square().mean(1)

@@ -81,7 +81,7 @@ class Supervised(Estimator[SupervisedBatch]):
         self.loss_fn = loss_fn
         if isinstance(loss_fn, type) and issubclass(loss_fn, nn.Module):
             raise TypeError(f"loss_fn is a class; pass an instance, {loss_fn.__name__}()")
-        self._make_optimizer = _optimizer_factory(optimizer or "Adam")
+        self._make_optimizer = optimizer_factory(optimizer or "Adam")
         self._scored: list[tuple[Any, Any]] = []
         self._label_fits: dict[str, tuple[bool, bool]] = {}
         self._metrics: dict[str, Any] = {}
@@ -277,7 +277,7 @@ def _without_autocast() -> Iterator[None]:
         yield
 
 
-def _optimizer_factory(optimizer: Callable[..., Optimizer] | str) -> Callable[..., Optimizer]:
+def optimizer_factory(optimizer: Callable[..., Optimizer] | str) -> Callable[..., Optimizer]:
     if not isinstance(optimizer, str):
         check_callable("optimizer", optimizer)
         return optimizer

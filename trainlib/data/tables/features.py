@@ -60,7 +60,7 @@ class Features:
         """Return those of the view's source, before any transform, as JSON can hold them."""
         own = view._features()
         columns = {key: names for key, names in own.columns.items() if key not in own.varied_fields}
-        return replace(own, classes=_plain(own.classes), columns=_plain(columns))
+        return replace(own, classes=plain_names(own.classes), columns=plain_names(columns))
 
     @staticmethod
     def from_record(record: Mapping[str, Any]) -> Features:
@@ -284,7 +284,7 @@ def plain_name(name: Any) -> Any:
     return name if isinstance(name, str | int | float) else str(name)  # Such as an interval.
 
 
-def _plain(by_field: Mapping[Any, Any]) -> dict[Any, Any]:
+def plain_names(by_field: Mapping[Any, Any]) -> dict[Any, Any]:
     return {
         plain_name(key): [*map(plain_name, each)] if isinstance(each, list) else plain_name(each)
         for key, each in by_field.items()

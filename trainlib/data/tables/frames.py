@@ -174,10 +174,11 @@ def series_field(
     if not has_own_order(series):
         counts = np.bincount(codes, minlength=len(names))
         held = [name for name, count in zip(names, counts, strict=True) if count]
+        way_out = "list them in from_frame(..., classes=...)"
         # Categories that are all numbers were asked for. Among others, they are what a file gave.
         if not is_categorical(series) or any(as_number(name) is None for name in held):
-            check_not_quantities(held, counts[counts > 0], label)
-        check_spellings(held, label, "list the classes in from_frame(..., classes=...)")
+            check_not_quantities(held, counts[counts > 0], label, way_out)
+        check_spellings(held, label, way_out)
     return codes, names
 
 
@@ -227,7 +228,7 @@ def numeric_column(column: Any, label: str, keeps_missing: bool = False) -> NDAr
     values = column_values(values, label)
     if values.dtype.kind not in "biuf":
         raise TypeError(
-            f"{label} is not numeric ({first_non_number(values)}); convert it, or if it holds "
-            "categories, train with from_frame(..., categorical=[...])"
+            f"{label} is not numeric ({first_non_number(values)}); convert it to numbers, or if "
+            "it holds categories, train with it in from_frame(..., categorical=[...])"
         )
     return np.where(absent, np.nan, values) if absent.any() else values

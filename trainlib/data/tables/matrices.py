@@ -1,5 +1,6 @@
 """Read a frame's columns as a model takes them, with their categories and missing values."""
 
+from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
@@ -12,15 +13,17 @@ from trainlib.data.tables.categories import Categories, renumbered
 from trainlib.data.tables.features import Features, places_by_name, plain_name
 from trainlib.data.tables.frames import (
     TIMES,
+    as_array,
     check_fields,
     has_own_order,
+    is_categorical,
     is_frame,
     is_missing,
     numeric_column,
     refuse_rows,
     series_field,
 )
-from trainlib.data.tables.values import check_float_cast, check_spellings
+from trainlib.data.tables.values import check_float_cast, check_not_quantities, check_spellings
 from trainlib.errors import listed, nearest
 
 
@@ -53,6 +56,27 @@ def read_matrix(
     return matrix, categories
 
 
+def categorical_columns(frame: Any) -> list[Any]:
+    """Return the columns that hold text or have a categorical type. Numbers as text are refused."""
+    check_fields(frame, [frame.columns])
+    found = []
+    for name in frame.columns:
+        if is_categorical(column := frame[name]):
+            found.append(name)
+        elif _has_text(values := as_array(column)):
+            found.append(name)
+            # As text, since one "?" makes a spreadsheet's reader give text among the numbers.
+            held = Counter(str(each).strip() for each in values.tolist() if not is_missing(each))
+            del held[""]
+            counts, way_out = np.array(list(held.values())), "give it a categorical type"
+            check_not_quantities(list(held), counts, f"column {name!r}", way_out)
+    return found
+
+
+def _has_text(values: NDArray[Any]) -> bool:
+    return values.dtype.kind in "OUT" and any(isinstance(each, str) for each in values)
+
+
 def frame_tensors(frame: Any, features: Features, fields: Iterable[Any]) -> dict[Any, Tensor]:
     """Return these fields of a raw frame, as weights that have the `features` take them.
 
@@ -64,7 +88,7 @@ def frame_tensors(frame: Any, features: Features, fields: Iterable[Any]) -> dict
     tensors = {}
     for key in fields:
         if isinstance(wanted := features.columns[key], list):
-            names = _found(frame, wanted)
+            names = found_columns(frame, wanted)
             known = features.categories.get(key) or [None] * len(names)
             columns = [
                 _as_known(frame[name], f"column {name!r}", own, key in features.keeps_missing)
@@ -72,7 +96,7 @@ def frame_tensors(frame: Any, features: Features, fields: Iterable[Any]) -> dict
             ]
             values = _stacked(columns)
         else:
-            [name] = _found(frame, [wanted])
+            [name] = found_columns(frame, [wanted])
             label = f"column {name!r}"
             values, classes = series_field(frame[name], label, features.classes.get(key))
             if classes is not None and key not in features.classes:
@@ -86,7 +110,7 @@ def _stacked(columns: Sequence[NDArray[Any]]) -> NDArray[np.float64]:
     return np.column_stack([each.astype(np.float64, copy=False) for each in columns])
 
 
-def _found(frame: Any, wanted: list[Any]) -> list[Any]:
+def found_columns(frame: Any, wanted: list[Any]) -> list[Any]:
     """Return the frame's own names for the `wanted` columns."""
     own = list(frame.columns)
     places = places_by_name(wanted, own)

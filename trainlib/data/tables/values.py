@@ -44,7 +44,9 @@ def first_non_number(values: NDArray[Any]) -> str:
     return f"it holds numbers as text, such as {listed(values.ravel()[:3].tolist())}"
 
 
-def check_not_quantities(names: Sequence[Any], counts: NDArray[Any], label: str) -> None:
+def check_not_quantities(
+    names: Sequence[Any], counts: NDArray[Any], label: str, way_out: str
+) -> None:
     """Refuse text that is a column of numbers, as one "?" or one "1,200" in a file makes it.
 
     `counts` gives the rows of each name. Small whole numbers, as in "1", "2", "3+", are classes.
@@ -61,7 +63,7 @@ def check_not_quantities(names: Sequence[Any], counts: NDArray[Any], label: str)
     raise ValueError(
         f"{label} holds numbers as text, such as {numbers[0]!r}"
         f"{f', and also {listed(odd, 5)}' if odd else ''}; convert it to numbers, or if these are "
-        "classes, list them in from_frame(..., classes=...)"
+        f"classes, {way_out}"
     )
 
 

@@ -1,0 +1,46 @@
+"""The default network of the scikit-learn estimators. Their pickles name this module's classes."""
+
+from collections.abc import Sequence
+from itertools import pairwise
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+
+class Gates(nn.Module):
+    """Learns a factor between 0 and 2 for each input, so that useless ones fade, as in a tree."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(width))
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        # They must move faster than the layer behind them, which would otherwise fit the noise.
+        return inputs * (2 * (20 * self.weight).sigmoid())
+
+
+class Unscale(nn.Module):
+    """Turns standard scores into the units of the `targets`, which have a column for each."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, targets: Tensor) -> None:
+        super().__init__()
+        scale, mean = torch.std_mean(targets.double(), 0, correction=0)
+        self.register_buffer("mean", mean.float())
+        self.register_buffer("scale", torch.where(scale > 0, scale, 1).float())
+
+    def forward(self, scores: Tensor) -> Tensor:
+        return scores.reshape(scores.shape[0], -1) * self.scale + self.mean
+
+
+def mlp(
+    n_features: int, n_outputs: int, hidden: Sequence[int] = (128, 128), dropout: float = 0.1
+) -> nn.Module:
+    widths = [n_features, *np.atleast_1d(hidden).astype(int).tolist()]
+    layers = nn.Sequential(Gates(n_features))
+    for inputs, outputs in pairwise(widths):
+        layers.extend([nn.Linear(inputs, outputs), nn.ReLU(), nn.Dropout(dropout)])
+    return layers.append(nn.Linear(widths[-1], n_outputs))
