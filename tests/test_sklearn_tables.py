@@ -85,13 +85,19 @@ def test_the_defaults_match_boosted_trees_on_a_real_table():
     [
         (["1,200", "950", "1,400"], "numbers as text.*'1,200'"),
         ([120.5, "?", 87.25], r"numbers as text.*'\?'"),
-        (["Lyon", "lyon", "Nice"], "differ only in letter case"),
+        (["mA", "MA", "kA"], "differ only in letter case"),
         (pd.date_range("2024-01-01", periods=3).tolist(), "'odd' is not numeric"),
     ],
 )
 def test_columns_that_would_be_misread_are_refused(values, message):
     with pytest.raises((TypeError, ValueError), match=message):
         TrainlibClassifier().fit(X.assign(odd=values * 100), CHURN)
+
+
+def test_a_column_that_was_empty_in_training_has_no_say():
+    model = TrainlibClassifier(**QUICK).fit(X.assign(pool=np.nan), CHURN)
+    found = [model.predict_proba(X.assign(pool=each)) for each in (np.nan, "large", 3.5)]
+    np.testing.assert_array_equal(found[1:], found[:1] * 2)
 
 
 def test_what_cannot_be_scored_is_named():

@@ -90,6 +90,13 @@ def test_categories_become_sorted_codes_and_gaps_nan(make):
     assert_same(raw(make(COLUMNS)), MATRIX)
 
 
+@libraries
+def test_other_spellings_of_a_word_are_one_category(make):
+    cities = ["paris ", "New  York", "Paris", "new york"]
+    data = table(make(COLUMNS | {"city": cities}))
+    assert_same(inputs_of(data)[:, 1], [1, 0, 1, 0])
+
+
 def test_a_declared_order_numbers_the_categories():
     sizes = ["small", "medium", "large"]
     for column in (
@@ -111,7 +118,7 @@ def test_a_declared_order_numbers_the_categories():
         ({"y": [1.0, None, 2.0, 3.0]}, {}, "'y' has 1 missing"),
         ({"age": [1.0, None, np.inf, 3.0]}, {}, "infinite values, the first at position 2"),
         ({"age": ["5", None, "1,200", "7"]}, {}, "'1,200' at position 2"),
-        ({"city": ["Paris", "paris", "Lyon", None]}, {}, "only in letter case"),
+        ({"city": ["Aa", "aa", "AA", None]}, {}, "only in letter case"),
         ({}, {"categorical": ["zip"]}, r"'Paris' at position 0.*categorical=\["),
         ({}, {"categorical": ["town"]}, "'town', which no field lists"),
     ],

@@ -69,6 +69,20 @@ def places_among(names: Sequence[Any], known: Sequence[Any], label: str) -> list
     return places
 
 
+def without_other_spellings(names: Sequence[Any]) -> list[Any]:
+    """Return the names with one spelling of each word, such as of "Paris" and "paris".
+
+    Those of a code, such as "Aa" or "mRNA", all stay, since its letter case may have a meaning.
+    """
+    kept: dict[Any, Any] = {}
+    for name in names:
+        text = " ".join(str(name).split())
+        cases = (text.lower(), text.upper(), text.title(), text.capitalize())
+        is_word = isinstance(name, str) and len(text) > 2 and text in cases
+        kept.setdefault(spelling_key(name) if is_word else (name,), name)
+    return list(kept.values())
+
+
 def united(own: list[Any] | None, other: list[Any] | None, label: str) -> list[Any] | None:
     """Return the categories of a column that two datasets share: the first's, and then the rest."""
     if own is None and other is None:

@@ -9,7 +9,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from trainlib.data.tables.categories import Categories, renumbered
+from trainlib.data.tables.categories import Categories, renumbered, without_other_spellings
 from trainlib.data.tables.features import Features, places_by_name, plain_name
 from trainlib.data.tables.frames import (
     TIMES,
@@ -23,7 +23,12 @@ from trainlib.data.tables.frames import (
     refuse_rows,
     series_field,
 )
-from trainlib.data.tables.values import check_float_cast, check_not_quantities, check_spellings
+from trainlib.data.tables.values import (
+    check_float_cast,
+    check_not_quantities,
+    check_spellings,
+    spelling_key,
+)
 from trainlib.errors import listed, nearest
 
 
@@ -39,7 +44,9 @@ def read_matrix(
         if name in categorical:
             values, own = _codes(frame[name], label, keeps_missing)
             if not has_own_order(frame[name]):
+                spelt, own = own, without_other_spellings(own)
                 check_spellings(own, label, "make it an ordered categorical or a polars Enum")
+                values = renumbered(values, spelt, own, label, keeps_unseen=False)
         else:
             values = numeric_column(frame[name], label, keeps_missing)
             check_float_cast(values, label)
@@ -61,9 +68,11 @@ def categorical_columns(frame: Any) -> list[Any]:
     check_fields(frame, [frame.columns])
     found = []
     for name in frame.columns:
-        if is_categorical(column := frame[name]):
+        values = as_array(frame[name])
+        # An empty column may hold anything in later rows.
+        if is_categorical(frame[name]) or all(map(is_missing, values)):
             found.append(name)
-        elif _has_text(values := as_array(column)):
+        elif _has_text(values):
             found.append(name)
             # As text, since one "?" makes a spreadsheet's reader give text among the numbers.
             held = Counter(str(each).strip() for each in values.tolist() if not is_missing(each))
@@ -148,13 +157,17 @@ def _codes(column: Any, label: str, keeps_missing: bool) -> tuple[NDArray[np.flo
     if has_own_order(column):
         names = list(map(_category, column.dtype.categories.to_list()))
     else:
-        names = sorted(set(map(_category, held)), key=lambda name: (isinstance(name, str), name))
+        names = sorted(set(map(_category, held)), key=_sort_key)
     places = {name: at for at, name in enumerate(names)}
     code_of = {each: places[_category(each)] for each in held}
     codes = np.array([code_of.get(each, np.nan) for each in items], np.float64)
     if not keeps_missing:
         refuse_rows(np.isnan(codes), label, "missing", may_keep=True)
     return codes, names
+
+
+def _sort_key(name: Any) -> tuple[Any, ...]:
+    return (True, spelling_key(name), name) if isinstance(name, str) else (False, name)
 
 
 def _category(value: Any) -> Any:
