@@ -92,7 +92,7 @@ def test_categories_become_sorted_codes_and_gaps_nan(make):
 
 @libraries
 def test_other_spellings_of_a_word_are_one_category(make):
-    cities = ["paris ", "New  York", "Paris", "new york"]
+    cities = ["paris ", "New  York", "Paris.", "new york"]
     data = table(make(COLUMNS | {"city": cities}))
     assert_same(inputs_of(data)[:, 1], [1, 0, 1, 0])
 
@@ -134,6 +134,7 @@ def test_what_cannot_be_read_is_named(make, changes, options, message):
     [
         ({}, [1, 2, 2, 1]),
         ({"city": [" PARIS\u00a0"]}, [1, 2, 2, 1]),
+        ({"city": ["Paris.\0"]}, [1, 2, 2, 1]),
         ({"city": ["newyork"]}, [1, 1, 2, 1]),
         ({"city": ["Rome"], "zip": [7]}, [1, NAN, NAN, 1]),
         ({"city": [" "], "age": [None]}, [NAN, NAN, 2, 1]),

@@ -49,7 +49,7 @@ def renumbered(
 def places_among(names: Sequence[Any], known: Sequence[Any], label: str) -> list[int | None]:
     """Return the place of each name among the `known` ones, or None where it is absent.
 
-    Letter case, spaces and the way that a number is written make no other category.
+    Letter case, spaces, a final period and the way that a number is written make no difference.
     """
     exact = {name: at for at, name in enumerate(known)}
     if all(name in exact for name in names):
@@ -79,7 +79,7 @@ def without_other_spellings(names: Sequence[Any]) -> list[Any]:
         text = " ".join(str(name).split())
         cases = (text.lower(), text.upper(), text.title(), text.capitalize())
         is_word = isinstance(name, str) and len(text) > 2 and text in cases
-        kept.setdefault(spelling_key(name) if is_word else (name,), name)
+        kept.setdefault(spelling_key(name).rstrip(".") if is_word else (name,), name)
     return list(kept.values())
 
 
@@ -94,7 +94,7 @@ def united(own: list[Any] | None, other: list[Any] | None, label: str) -> list[A
 
 
 def _meaning(name: Any) -> Any:
+    text = "".join(filter(str.isprintable, spelling_key(name))).replace(" ", "").rstrip(".,;")
     # A reader gives 7, 7.0 or "07", and True or "TRUE", as the column's other cells decide.
-    text = spelling_key(name).replace(" ", "")
     text = {"false": "0", "true": "1"}.get(text, text)
     return text if as_number(text) is None else Decimal(text)
