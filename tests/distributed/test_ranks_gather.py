@@ -196,6 +196,7 @@ class Neighbours(Callback):
 
 def elsewhere():
     before, callback = gather(torch.tensor([rank()])).tolist(), Neighbours()
+    assert "No problems found" in str(trainer_of(Embedder()).check(pairs(67), batch_size=8))
     trainer = trainer_of(Embedder(), callbacks=[callback], tblog_dir="tb")
     trainer.train(pairs(17), batch_size=8, val_frac=0, max_epochs=1)
     trainer.export("model.pt2", pairs(4).batch([0, 1]))

@@ -17,6 +17,7 @@ from trainlib.data.loading.loader import Batch, EvalLoader
 from trainlib.data.source import BatchContext
 from trainlib.diagnostics.activations import misplaced_activation
 from trainlib.distributed.comm import Communicator
+from trainlib.distributed.gather import without_gathering
 from trainlib.distributed.strategy import Strategy
 from trainlib.estimator import Estimator, modes_kept
 from trainlib.metrics.items import NotComparable, selected
@@ -66,7 +67,13 @@ class Probes:
         if few_items and items and items > _FEW:
             kwargs, items = _selected(kwargs, list(range(_FEW)), items), _FEW
         estimator, watch = self._estimator, LossWatch(items)
-        with preserve_module_state(estimator), modes_kept(estimator), torch.enable_grad(), watch:
+        with (
+            preserve_module_state(estimator),
+            modes_kept(estimator),
+            torch.enable_grad(),
+            without_gathering(),
+            watch,
+        ):
             estimator.train()
             _, generator = self._caller.losses(kwargs, lambda: len(self._suffixes))
             if generator is not None:
