@@ -196,3 +196,13 @@ def with_class_weights(strategy, accumulate):
 @pytest.mark.parametrize("how", [("auto", 1), ("auto", 2), ("fsdp", 2)], ids=str)
 def test_class_weights_and_ignored_labels_count_as_in_one_whole_batch(how):
     assert_same(launch(3, with_class_weights, *how), [with_class_weights("auto", 1)] * 3)
+
+
+def swept():
+    torch.manual_seed(0)
+    trainer = trainer_of(Net())
+    return trainer.find_lr(items(64), batch_size=8, max_lr=1e-3, steps=10).losses
+
+
+def test_a_stop_from_the_step_log_takes_no_further_step():
+    assert launch(2, swept)[0] == pytest.approx(swept(), rel=1e-5)

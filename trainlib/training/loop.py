@@ -77,11 +77,11 @@ class Loop(NamedTuple):
             for output in self.step.run(self._begin_step, self._steps_until_due(log_every)):
                 self._advance(output)
                 callbacks.on_step_end(output)
-                if log_every is not None and progress.step % log_every == 0:
+                if is_logged := log_every is not None and progress.step % log_every == 0:
                     step_log, check = state.step_log, state.check_finite
                     callbacks.on_step_log(step_log.point(progress.step, state.optimizers, check))
                 self.checkpointer.after_step(state, progress.step, progress.phase is _STEPS_DONE)
-                if self.stop.poll_after_step():
+                if self.stop.poll_after_step(is_logged):
                     return
 
     def _steps_until_due(self, log_every: int | None) -> int:

@@ -54,11 +54,11 @@ class StopRequest:
         self.agree(self._comm.all_reduce(self._flags))
         return self._is_agreed
 
-    def poll_after_step(self) -> bool:
+    def poll_after_step(self, is_logged: bool) -> bool:
         if self._comm.world_size == 1:
             return any(self._flags) and self.poll()
         # Unless a hook has run since, the flags have travelled with the step's gradients.
-        return self.poll() if self._has_step_hooks else self._is_agreed
+        return self.poll() if self._has_step_hooks or is_logged else self._is_agreed
 
     def exception(self) -> BaseException | None:
         """What callbacks are told that the call has ended with."""
