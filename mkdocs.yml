@@ -3,6 +3,7 @@ nav:
   - Tour: index.md
   - Estimators: estimators.md
   - Datasets: datasets.md
+  - Tables: tables.md
   - Forecasting: forecasting.md
   - Training options: training.md
   - Before a long run: checking.md
