@@ -16,6 +16,7 @@ from trainlib import (
     Study,
     Supervised,
     TableEncoder,
+    TrainlibError,
     ZippedDataset,
 )
 
@@ -147,6 +148,17 @@ def test_each_fold_of_a_study_has_its_own_statistics():
     study.train(table(), folds=[(ROWS[:30], ROWS[30:]), (ROWS[30:], ROWS[:30])], **SHORT)
     for estimator, rows in zip(study.estimators(), (ROWS[:30], ROWS[30:]), strict=True):
         assert_fitted_to(estimator, rows)
+
+
+def test_the_folds_of_a_study_may_not_share_an_encoder():
+    data = ArrayDataset.from_frame(FRAME, inputs=["age"], labels="churn")
+    encoder = TableEncoder(data)
+
+    def sharing():
+        return Supervised(nn.Sequential(encoder, nn.LazyLinear(2)), F.cross_entropy)
+
+    with pytest.raises(TrainlibError, match="make the model in build"):
+        Study(sharing, chkpt_dir=None, tblog_dir=None, verbose=False).train(data, folds=2, **SHORT)
 
 
 def test_a_resume_does_not_adapt_and_ends_as_an_unbroken_run():

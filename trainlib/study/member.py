@@ -20,6 +20,7 @@ from trainlib.data.tables.features import Features
 from trainlib.errors import SessionError, TrainlibError, is_pruning, only_warnings
 from trainlib.estimator import Estimator
 from trainlib.model.provenance import note_features
+from trainlib.model.table_encoder import encoders_in
 from trainlib.reporting.study_record import RESULT
 from trainlib.storage.paths import AnyPath, to_path
 from trainlib.study.control import StopFile
@@ -238,11 +239,14 @@ def _scores_ema(result: Mapping[str, Any]) -> bool:
 
 
 def _refuse_shared_weights(estimator: Estimator[Any]) -> None:
-    for name, parameter in estimator.named_parameters():
-        if parameter.requires_grad and id(parameter) in _trained:
+    trainable = [(name, each) for name, each in estimator.named_parameters() if each.requires_grad]
+    for name, tensor in (*trainable, *estimator.named_buffers()):
+        if id(tensor) in _trained:
             raise SharedWeightsError(
                 f"build has returned {name!r} for another member before, so one member would "
                 "start from what another has learnt of its test part; make the model in build, "
                 "or copy it there with copy.deepcopy"
             )
-    _trained.update({id(each): each for each in estimator.parameters() if each.requires_grad})
+    # An encoder with no categories has no parameters, but it learns all the same.
+    statistics = [each.median for each in encoders_in(estimator) if not each.is_fitted]
+    _trained.update({id(each): each for each in (*dict(trainable).values(), *statistics)})
