@@ -14,6 +14,7 @@ from typing import (
     ParamSpec,
     Protocol,
     TypeAlias,
+    cast,
     get_args,
     get_origin,
 )
@@ -175,6 +176,21 @@ PATH_END = "\x1f"  # Between an inner estimator's path and a name that it record
 BATCH_METHODS = {"loss": 0, "metrics": 0, "batch_weight": 0, "epoch_write": 3}
 
 
+class _MethodOrLayer:
+    """A method that gives way to a layer of its name. Python would otherwise find it first."""
+
+    def __init__(self, method: Any) -> None:
+        self._method = method
+
+    def __get__(self, module: nn.Module | None, owner: type | None = None) -> Any:
+        layers = {} if module is None else vars(module).get("_modules", {})
+        return layers.get(self._method.__name__, self._method.__get__(module, owner))
+
+
+def _unless_layer(method: R) -> R:
+    return cast(R, _MethodOrLayer(method))
+
+
 class Estimator(nn.Module, ABC, Generic[K]):
     """A model together with its loss, metrics and optimizers.
 
@@ -202,7 +218,10 @@ class Estimator(nn.Module, ABC, Generic[K]):
 
     def __setattr__(self, name: str, value: Any) -> None:
         # torch keeps these in tables of its own, which Python searches only after the class.
-        if isinstance(value, nn.Module | nn.Parameter) and name in vars(Estimator):
+        is_hidden = name in vars(Estimator) and not (
+            name == "adapt" and isinstance(value, nn.Module)
+        )
+        if isinstance(value, nn.Module | nn.Parameter) and is_hidden:
             raise TypeError(
                 f"self.{name} cannot hold a {type(value).__name__}, because Estimator.{name} "
                 "would hide it; give the attribute another name"
@@ -254,6 +273,7 @@ class Estimator(nn.Module, ABC, Generic[K]):
         """What losses and scalar metrics are a mean over, such as tokens. None counts items."""
         return None
 
+    @_unless_layer
     def adapt(self, train_data: Any) -> None:
         """Learn from the training part before the first step. By default, fit the `TableEncoder`s.
 

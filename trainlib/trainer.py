@@ -35,8 +35,14 @@ from trainlib.model.batches import bind_trainer
 from trainlib.model.foreign_names import refuse_foreign_names
 from trainlib.model.runner import ModelRunner, Pass
 from trainlib.optim.optimizers import loss_suffixes_of
-from trainlib.options import DataOptions, EvaluateOptions, Options, PassOptions, TrainOptions
-from trainlib.options import Location as Location
+from trainlib.options import (
+    DataOptions,
+    EvaluateOptions,
+    Location,
+    Options,
+    PassOptions,
+    TrainOptions,
+)
 from trainlib.step.compiler import Compiler
 from trainlib.storage.paths import AnyPath, absolute, local_path, to_path
 from trainlib.supervised import SupervisedBatch

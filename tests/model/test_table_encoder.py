@@ -161,6 +161,18 @@ def test_the_folds_of_a_study_may_not_share_an_encoder():
         Study(sharing, chkpt_dir=None, tblog_dir=None, verbose=False).train(data, folds=2, **SHORT)
 
 
+def test_a_layer_may_be_named_adapt():
+    class Adapter(Supervised):
+        def forward(self, inputs):
+            return self.model(self.adapt(inputs))
+
+    estimator, x = Adapter(nn.Identity(), F.mse_loss), torch.randn(20, 2)
+    estimator.adapt = layer = nn.Linear(2, 2)
+    trainer = quiet(estimator)
+    trainer.train(ArrayDataset(x, x), max_epochs=2)
+    torch.testing.assert_close(trainer.predict(ArrayDataset(x, x)), layer.cpu()(x).detach())
+
+
 def test_a_resume_does_not_adapt_and_ends_as_an_unbroken_run():
     def train(name, epochs):
         trainer = quiet(Centred(), chkpt_dir="chkpt", seed=0)

@@ -342,7 +342,9 @@ class GroupCommunicator(_HostCommunicator):
 
     def _leave(self, error: BaseException) -> None:
         """Close the groups' sockets. That wakes the others, even if the user catches the error."""
-        vars(error).setdefault("_failed_at", time.time())  # The others may raise before this rank.
+        vars(error).setdefault(
+            "trainlib_failed_at", time.time()
+        )  # The others may raise before this rank.
         store = process_group("host").get_group_store()
         with suppress(RuntimeError):  # The store may have died with its host.
             cause = f"Process {self.rank} failed first, with {type(error).__name__}: {error}"
@@ -366,7 +368,7 @@ def failure_time(error: BaseException | None) -> float:
     """When an exception, or one that has led to it, made this rank leave the others."""
     if error is None:
         return time.time()
-    return float(vars(error).get("_failed_at") or failure_time(error.__context__))
+    return float(vars(error).get("trainlib_failed_at") or failure_time(error.__context__))
 
 
 def has_gathered() -> bool:

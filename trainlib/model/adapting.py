@@ -1,5 +1,6 @@
 """Let new weights learn from the training part, before their first step."""
 
+import inspect
 from contextlib import AbstractContextManager
 
 from trainlib.data.loading.inputs import DataInput
@@ -25,7 +26,8 @@ def adapt(
     """
     estimator, link = runner.estimator, runner.estimator._link
     encoders = [each for each in encoders_in(estimator) if not each.is_fitted]
-    is_due = not link.is_adapted and overrides(estimator, Estimator, "adapt")
+    is_own = inspect.ismethod(estimator.adapt) and overrides(estimator, Estimator, "adapt")
+    is_due = is_own and not link.is_adapted
     if is_due and (known := recall(estimator, runner.strategy)) is not None:
         is_due = known.is_altered  # Another estimator has trained them, but for a new head.
     if is_due or encoders:

@@ -27,7 +27,7 @@ from trainlib.errors import TrainlibError, check_names
 from trainlib.estimator import Estimator, K
 from trainlib.model.batches import bind_trainer
 from trainlib.model.export.ensemble import Ensemble
-from trainlib.options import Options, PassOptions, TrainOptions
+from trainlib.options import Location, Options, PassOptions, TrainOptions
 from trainlib.reporting.rows import Rows
 from trainlib.reporting.study_record import MemberRecord, StudyRecord, read_result
 from trainlib.storage.paths import AnyPath, absolute, to_path
@@ -39,7 +39,7 @@ from trainlib.study.member import Outcome, Plan
 from trainlib.study.progress import Progress
 from trainlib.study.saved import has_older_folds, opened, read_members
 from trainlib.supervised import SupervisedBatch
-from trainlib.trainer import Location, Trainer
+from trainlib.trainer import Trainer
 from trainlib.utils.config import plain_config
 from trainlib.utils.text import printable
 from trainlib.utils.tree import map_tensors, private_copy

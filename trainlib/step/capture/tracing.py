@@ -22,10 +22,9 @@ _TRUSTED = (
 _INSIDE_LOSS = (
     "estimator",
     "supervised",
-    "sklearn",
+    "sklearn.losses",
+    "sklearn.network",
     "model.table_encoder",
-    "model.table_network",
-    "model.row_losses",
     "utils.tree",
     "metrics.loss_functions",
     "metrics.watch",

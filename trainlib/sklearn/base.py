@@ -1,4 +1,4 @@
-"""A classifier and a regressor for scikit-learn's pipelines, searches and cross-validation."""
+"""What the classifier and the regressor share: their parameters, training and prediction."""
 
 from __future__ import annotations
 
@@ -15,33 +15,29 @@ import torch
 import torch.nn.functional as F
 from numpy.typing import NDArray
 from scipy import sparse
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
+from sklearn.base import BaseEstimator, RegressorMixin
 from sklearn.metrics import check_scoring
-from sklearn.utils import _safe_indexing, check_array, check_random_state, check_X_y, column_or_1d
-from sklearn.utils.class_weight import compute_sample_weight
-from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils import _safe_indexing, check_array, check_random_state, check_X_y
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 from torch import Tensor, nn
 
 from trainlib.callback import Callback
 from trainlib.data.arrays import ArrayDataset, Column, features_of
 from trainlib.data.tables.features import Features, plain_name, plain_names
-from trainlib.data.tables.frames import factorize, is_frame, series_field
+from trainlib.data.tables.frames import is_frame
 from trainlib.data.tables.matrices import categorical_columns, found_columns, frame_tensors
-from trainlib.data.tables.values import check_float_cast, check_spellings
+from trainlib.data.tables.values import check_float_cast
 from trainlib.errors import NonFiniteError, check_choice, check_names, listed, nearest
 from trainlib.estimator import Pooled
 from trainlib.model.provenance import note_features
-from trainlib.model.row_losses import Loss, WeightedLoss
 from trainlib.model.runner import ModelRunner, Pass
 from trainlib.model.table_encoder import TableEncoder
-from trainlib.model.table_network import Unscale, mlp
-from trainlib.options import Monitor
+from trainlib.options import Location, Monitor
+from trainlib.sklearn.losses import Loss, WeightedLoss
+from trainlib.sklearn.network import Unscale, mlp
 from trainlib.supervised import Supervised, optimizer_factory
-from trainlib.trainer import Location, Trainer
+from trainlib.trainer import Trainer
 from trainlib.utils.rng import fold_in, seeded
-
-__all__ = ["TrainlibClassifier", "TrainlibRegressor"]
 
 _PREFIXES = ("module__", "optimizer__")
 # These types are kept until it is known whether the module takes floats or indices.
@@ -74,8 +70,8 @@ class _Rows(NamedTuple):
     given: tuple[Any, Any, Any]
 
 
-class _TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
-    """What the classifier and the regressor share: their parameters, training and prediction."""
+class TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
+    """Fits a network to checked rows. A subclass turns `y` into targets, and outputs into `y`."""
 
     _takes_indices = False  # Whether the module needs whole numbers, as an embedding does.
     _has_encoder = False
@@ -116,7 +112,7 @@ class _TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
         **settings: Any,
     ) -> None:
         given = dict(locals())
-        for name in _TrainlibEstimator._get_param_names():
+        for name in TrainlibEstimator._get_param_names():
             setattr(self, name, given[name])
         self.__dict__.update({k: v for k, v in settings.items() if k.startswith(_PREFIXES)})
         # scikit-learn wants no error before `fit`.
@@ -342,7 +338,7 @@ class _TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
         X, y, weights = given
         at, current = torch.as_tensor(rows).cpu().numpy(), copy.copy(self)
         current.module_ = module
-        more = {} if weights is None else {"sample_weight": _weights_of(weights, len(y))[at]}
+        more = {} if weights is None else {"sample_weight": weights_of(weights, len(y))[at]}
         scorer = check_scoring(current, self.scoring)
         return float(scorer(current, _safe_indexing(X, at), y[at], **more))
 
@@ -381,176 +377,6 @@ class _TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
         return outputs.reshape(len(inputs), -1).double()
 
 
-class TrainlibClassifier(ClassifierMixin, _TrainlibEstimator):  # type: ignore[misc]
-    """A network that scikit-learn can use as any classifier, for labels of any type or several.
-
-    ```python
-    model = TrainlibClassifier(module__dropout=0.2).fit(frame, labels)
-    model.predict_proba(next_week)
-    ```
-
-    It writes no files unless it is given directories. Parameters that are not listed here are
-    those of `Trainer` and of its `train`.
-
-    Args:
-        module: A class or function that is called with `n_features` and `n_outputs`, and makes a
-            network that gives a logit for each class. By default an MLP, with the settings
-            `hidden=(128, 128)` and `dropout=0.1`, whose weights are averaged over recent steps.
-        optimizer: As for `Supervised`: a name in `torch.optim`, a class or a factory.
-        lr: By default the optimizer's own, or 3e-3 for the default module with Adam.
-        val_frac: The fraction that is held out to stop early, after which the best epoch's weights
-            are kept. With 0, training ends when its own loss has stopped falling. "auto" is 0.15,
-            or 0 without `scoring` if there are under 200 rows or `stop_after_epochs` is None.
-        scoring: A scorer or its name, such as "roc_auc", to stop on in place of the loss.
-        loss: "log_loss", or a function or module of the outputs and the targets.
-        preprocess: Whether a `TableEncoder` comes before the module, and a regressor's outputs are
-            scaled to its targets. "auto" does so for the default module, and for a table with
-            categories or missing values.
-        warm_start: Whether `fit` goes on from the last fit's weights, columns and classes.
-        class_weight: A mapping from labels to weights, or "balanced", with which every class has
-            the same total weight, `sample_weight` included.
-        random_state: Fixes the first weights, the split and all randomness in training.
-        **settings: Named as in `module__dropout=0.2` and `optimizer__weight_decay=0.01`.
-
-    Attributes:
-        module_: The trained network with its preprocessing, on the CPU.
-        history_: A row for each epoch of the last fit.
-        classes_: The label of each column of `predict_proba`.
-    """
-
-    def __init__(
-        self,
-        module: Callable[..., nn.Module] | None = None,
-        *,
-        optimizer: Any = "Adam",
-        lr: float | None = None,
-        batch_size: int = 200,
-        max_epochs: int = 200,
-        val_frac: float | Literal["auto"] = "auto",
-        stop_after_epochs: int | None = 10,
-        max_grad_norm: float | None = None,
-        accumulate: int = 1,
-        dataloader_kwargs: Mapping[str, Any] | None = None,
-        callbacks: Sequence[Callback] | None = None,
-        device: Any = None,
-        precision: Any = "fp32",
-        chkpt_dir: Location | None = None,
-        tblog_dir: Location | None = None,
-        verbose: bool = False,
-        random_state: Any = None,
-        scoring: str | Callable[..., float] | None = None,
-        loss: str | Loss | None = None,
-        preprocess: bool | Literal["auto"] = "auto",
-        warm_start: bool = False,
-        class_weight: str | Mapping[Any, float] | None = None,
-        **settings: Any,
-    ) -> None:
-        # scikit-learn finds the parameters in this signature, so it cannot be inherited.
-        given = dict(locals())
-        shared = {name: given[name] for name in _TrainlibEstimator._get_param_names()}
-        super().__init__(**shared, **settings)
-        self.class_weight = class_weight
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.classifier_tags.multi_label = True
-        return tags
-
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Train the network. `y` has a label for each row, or a 0/1 column for each label.
-
-        Rows with the same value in `groups` are held out together or not at all.
-        """
-        rows = self._checked_rows(X, y, sample_weight, groups)
-        check_classification_targets(y := rows.y)
-        is_multilabel = y.ndim == 2 and y.shape[1] > 1
-        if is_multilabel and (odd := set(np.unique(y).tolist()) - {0, 1}):
-            raise ValueError(
-                f"a y of several columns must hold only 0 and 1, not {listed(odd, 3)}; encode it "
-                "with MultiLabelBinarizer, or wrap the classifier in MultiOutputClassifier"
-            )
-        y = y if is_multilabel else column_or_1d(y, warn=True)
-        weights = _weights_of(sample_weight, len(y))
-        if self.class_weight == "balanced":
-            weights = _balanced(weights, y)
-        elif self.class_weight is not None:
-            weights = _weights_of(weights * compute_sample_weight(self.class_weight, y), len(y))
-        if is_multilabel:
-            targets, classes = y.astype(np.float32), np.arange(y.shape[1])
-        else:
-            targets, names = factorize(y, "y")
-            check_spellings(names, "y", "number them with LabelEncoder")
-            classes = np.array(names, y.dtype)
-        if not self._is_warm():
-            self.classes_, self._is_multilabel = classes, is_multilabel
-        elif is_multilabel or self._is_multilabel:
-            _check_same_targets(y.shape[1:], self.classes_.shape if self._is_multilabel else ())
-        else:
-            targets, _ = series_field(y, "y of a warm start", self.classes_.tolist())
-        loss = F.binary_cross_entropy_with_logits if is_multilabel else F.cross_entropy
-        strata = None if is_multilabel else y
-        self._fit(rows, targets, weights, len(self.classes_), {"log_loss": loss}, strata)
-        return self
-
-    def predict_log_proba(self, X: Any) -> NDArray[Any]:
-        """The logarithm of `predict_proba`."""
-        logits = self._outputs(X)
-        return (F.logsigmoid(logits) if self._is_multilabel else logits.log_softmax(1)).numpy()
-
-    def predict_proba(self, X: Any) -> NDArray[Any]:
-        """For each row, the probability of each of `classes_`."""
-        probabilities: NDArray[Any] = np.exp(self.predict_log_proba(X))
-        return probabilities
-
-    def predict(self, X: Any) -> NDArray[Any]:
-        """The most probable label of each row."""
-        logits = self._outputs(X).numpy()
-        labels: NDArray[Any]
-        labels = (
-            (logits > 0).astype(int) if self._is_multilabel else self.classes_[logits.argmax(1)]
-        )
-        return labels
-
-
-class TrainlibRegressor(RegressorMixin, _TrainlibEstimator):  # type: ignore[misc]
-    """A network that scikit-learn can use as any regressor, for one target or several.
-
-    It has the parameters of `TrainlibClassifier` but for `class_weight`. Its `loss` is
-    "squared_error" by default, or "absolute_error", or a function of the outputs and the targets,
-    which both have a column for each target and are in the targets' own units.
-
-    Attributes:
-        module_: The trained network with its preprocessing, on the CPU.
-        history_: A row for each epoch of the last fit.
-    """
-
-    def __sklearn_tags__(self) -> Any:
-        tags = super().__sklearn_tags__()
-        tags.target_tags.multi_output = True
-        return tags
-
-    def fit(self, X: Any, y: Any, sample_weight: Any = None, groups: Any = None) -> Self:
-        """Train the network. `y` has a number for each row, or a row of numbers.
-
-        Rows with the same value in `groups` are held out together or not at all.
-        """
-        rows = self._checked_rows(X, y, sample_weight, groups, y_numeric=True)
-        if self._is_warm():
-            _check_same_targets(rows.y.shape[1:], self._target_shape)
-        self._target_shape: tuple[int, ...] = rows.y.shape[1:]
-        targets = rows.y.reshape(len(rows.y), -1).astype(np.float64)
-        check_float_cast(targets, "y")
-        weights = _weights_of(sample_weight, len(targets))
-        losses = {"squared_error": F.mse_loss, "absolute_error": F.l1_loss}
-        self._fit(rows, targets.astype(np.float32), weights, targets.shape[1], losses)
-        return self
-
-    def predict(self, X: Any) -> NDArray[Any]:
-        """Values in the shape of the `y` that it was fitted on."""
-        outputs = self._outputs(X)
-        return outputs.reshape(len(outputs), *self._target_shape).numpy()
-
-
 def _features_of(column: Column | None, y: Any, keeps_missing: bool) -> Features:
     """Return the names of the inputs' columns and categories, and of the columns of `y`."""
     features = Features() if column is None else features_of({"inputs": column})
@@ -564,7 +390,7 @@ def _features_of(column: Column | None, y: Any, keeps_missing: bool) -> Features
     )
 
 
-def _check_same_targets(shape: tuple[int, ...], fitted: tuple[int, ...]) -> None:
+def check_same_targets(shape: tuple[int, ...], fitted: tuple[int, ...]) -> None:
     if shape != fitted:
         raise ValueError(
             f"a row of y has the shape {shape}, and had {fitted} in the last fit; set "
@@ -588,7 +414,7 @@ def _needs_indices(module: nn.Module, X: Any) -> bool:
     return False
 
 
-def _weights_of(given: Any, count: int) -> NDArray[np.float64]:
+def weights_of(given: Any, count: int) -> NDArray[np.float64]:
     if given is None or np.isscalar(given):
         given = np.full(count, 1.0 if given is None else given)
     weights: NDArray[np.float64] = check_array(
@@ -599,13 +425,3 @@ def _weights_of(given: Any, count: int) -> NDArray[np.float64]:
     if (weights < 0).any() or not weights.any():
         raise ValueError("sample weights cannot be negative, and at least one must be non-zero")
     return weights
-
-
-def _balanced(weights: NDArray[np.float64], y: NDArray[Any]) -> NDArray[np.float64]:
-    """Return the weights scaled so that those of every class have the same sum."""
-    result = weights.copy()
-    for column in y.reshape(len(y), -1).T:
-        codes, _ = factorize(column, "y")
-        totals = np.bincount(codes, weights)
-        result *= totals.mean() / np.where(totals > 0, totals, 1)[codes]
-    return result
