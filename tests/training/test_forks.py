@@ -334,3 +334,30 @@ def test_a_restarted_schedule_is_stretched_by_a_higher_limit(by_step):
     trainer = staged(by_step, rates := {}, last=4)
     train(trainer, max_epochs=6, lr=0.01)
     assert list(rates.values())[16:] == pytest.approx(plain_rates(by_step, 0.01, 4)[8:])
+
+
+class Unscheduled(Scheduled):
+    def schedulers(self, optimizers):
+        return []
+
+
+def rates_of(model, by_step, **options):
+    rates = []
+    note = hooks(on_gradients=lambda _, optimizer: rates.append(optimizer.param_groups[1]["lr"]))
+    trainer = make(note, model=model)
+    trainer.estimator.by_step = by_step
+    train(trainer, **options)
+    return rates
+
+
+@pytest.mark.parametrize("by_step", [True, False])
+def test_a_schedule_that_is_dropped_leaves_the_rate_at_lr(by_step):
+    rates_of(Scheduled, by_step, session_name="a")
+    assert rates_of(Unscheduled, by_step, start_from=("a", 3), max_epochs=4, lr=0.3) == [0.3] * 4
+
+
+@pytest.mark.parametrize("by_step", [True, False])
+def test_a_new_schedule_that_takes_the_totals_is_placed_at_the_current_step(by_step):
+    rates_of(Unscheduled, by_step, session_name="a")
+    rates = rates_of(Scheduled, by_step, start_from=("a", 2), max_epochs=5)
+    assert rates == pytest.approx(plain_rates(by_step, 0.02, 5)[8:])

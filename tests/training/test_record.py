@@ -14,12 +14,12 @@ import torch.nn.functional as F
 from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
-from trainlib import ArrayDataset, Session, SessionError, Supervised, Trainer
+from trainlib import ArrayDataset, Monitor, Session, SessionError, Supervised, Trainer
 from trainlib.callbacks import console
 from trainlib.checkpoint import writer
 from trainlib.cli import main
 
-from kit.callbacks import AtStep, hooks
+from kit.callbacks import AtStep, Scores, hooks
 from kit.files import files_and_contents
 from kit.trainers import quiet
 
@@ -83,6 +83,7 @@ def test_a_script_records_its_command_and_commit_and_no_secret():
     for arguments in (["init", "-q"], ["add", "."], ["commit", "-qm", "First"]):
         git("-C", "code", *arguments)
     secrets = ["--api-key", "hunter2a", "db.password=hunter2b", "ftp://me:hunter2c@host/x"]
+    secrets += ["--json", '{"steps": "many", "api_key": "hunter2e"}']
     command = [sys.executable, "code/train.py", "--note", "two words", *secrets, "hunter2d"]
     subprocess.run(command, env=os.environ | {"HF_TOKEN": "hunter2d"}, check=True)
     info = Session.open("chkpt/a").info
@@ -160,6 +161,9 @@ def test_a_label_needs_weights_from_a_session():
         with pytest.raises(ValueError, match="label"):
             trainer.evaluate(TEST, label=label)
     trainer.estimator.load_state_dict(state := new().estimator.state_dict())
+    with pytest.raises(SessionError, match="has changed the weights"):
+        trainer.evaluate(TEST, label="changed")
+    trainer.save_model()
     trainer.evaluate(TEST, label="changed")
     assert trainer.session.info["scores"]["changed"]["epoch"] is None
     torch.save(state, "other.pt")
@@ -177,6 +181,26 @@ def test_ls_ranks_only_scores_that_can_be_compared(command):
     assert places == {"fast": (1, 1), "slow": (1, 2), "other data": (2, 1), "other loss": (3, 1)}
     assert "ranked on its own" in command("ls")
     assert "group" not in command("ls", "slow", "fast")
+
+
+def test_a_score_is_credited_to_the_call_that_made_it(command):
+    staged = run("staged", run("staged", lr=0.1), lr=50, max_epochs=5)
+    fork = run("fork", start_from=("staged", 3), lr=40, max_epochs=5)
+    assert staged.best_epoch == fork.best_epoch <= 3
+    found = {each["name"]: each for each in command("compare", "--json")}
+    assert (found["staged"]["options"]["lr"], found["fork"]["options"]["lr"]) == (0.1, 40)
+    assert found["fork"]["score"]["value"] == min(fork.history["val/loss"][4:])
+    rows = [line.split()[:4] for line in command("show", "staged").splitlines()]
+    assert ["1", "0", "0", "0.1"] in rows and ["2", "3", "3", "50"] in rows
+
+
+def test_models_that_differ_with_no_config_are_told_apart(command):
+    for name, rate in {"a": 0.1, "b": 0.5}.items():
+        trainer = new()
+        trainer.estimator.model.insert(1, nn.Dropout(rate))
+        run(name, trainer)
+    a, b = (each["options"] for each in command("compare", "--json"))
+    assert list(a) == ["model"] and a != b and "config=" in command("compare")
 
 
 def aged(name, days):
@@ -223,6 +247,20 @@ def test_prune_lists_first_and_leaves_a_session_that_resumes(command):
     command("prune", "new", "--keep", "best", "--yes")
     assert kinds("new") == ["manual-0", f"epoch-{best}"]
     command("verify")
+
+
+def test_a_script_that_loads_its_best_between_stages_survives_keep_latest(command):
+    options = {"monitor": Monitor("score", "min"), "resume_latest": True}
+
+    def script():
+        trainer = run("a", new(callbacks=[Scores(3, 1, 2, 2, 2, 2)]), max_epochs=4, **options)
+        trainer.load_model("best")
+        return run("a", trainer, max_epochs=6, **options)
+
+    wanted = script()
+    assert wanted.best_epoch not in (4, 6)
+    command("prune", "--keep", "latest", "--yes")
+    assert script().history == wanted.history
 
 
 def test_prune_leaves_a_running_session_alone(command):

@@ -14,7 +14,9 @@ def unwanted(session: Session, keep: Collection[str]) -> dict[CheckpointName, in
     """
     listing = session.storage.listing()
     kept = {name for name in listing if name.kind == "manual"}
-    if "best" in keep:
+    record = session.record()
+    # A script that is run again may load the best weights: between stages, or at an early stop.
+    if "best" in keep or record.get("spared") or record.get("state") != "finished":
         bests = (name_of_epoch(listing, best["epoch"]) for best in session.bests().values())
         kept.update(filter(None, bests))
     resumable = session.resumable()
@@ -22,7 +24,7 @@ def unwanted(session: Session, keep: Collection[str]) -> dict[CheckpointName, in
     if "latest" in keep or not any(STATE in listing.get(name, ()) for name in kept):
         kept.update(resumable[:1] or listing)
         # A script of several stages needs the weights that each ended with, to be run again.
-        kept.update(filter(None, map(CheckpointName.parse, session.record().get("spared", ()))))
+        kept.update(filter(None, map(CheckpointName.parse, record.get("spared", ()))))
     return {name: sum(sizes.values()) for name, sizes in listing.items() if name not in kept}
 
 

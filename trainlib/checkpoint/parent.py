@@ -11,7 +11,14 @@ from trainlib.checkpoint.finding import find_session, is_session
 from trainlib.checkpoint.session import Session
 from trainlib.errors import CheckpointError, SessionError, listed
 from trainlib.storage.base import Checksums
-from trainlib.storage.layout import MANIFEST, STATE, CheckpointName, is_state_file, name_of_epoch
+from trainlib.storage.layout import (
+    MANIFEST,
+    PARENT,
+    STATE,
+    CheckpointName,
+    is_state_file,
+    name_of_epoch,
+)
 from trainlib.storage.paths import AnyPath, absolute, is_file, to_path, written_locally
 from trainlib.utils.redaction import redacted_text
 
@@ -76,6 +83,11 @@ def parent_record(start: StartFrom, checkpoint: AnyPath) -> dict[str, Any]:
     """Return what a fork records of its parent. Raise if that has no training state there."""
     manifest, directory = read_manifest(checkpoint), checkpoint.parent
     if not is_file(checkpoint / STATE):
+        if (older := manifest.get(PARENT)) and manifest["step"] <= older["step"]:
+            raise CheckpointError(
+                f"{checkpoint} has only the weights that {directory.name!r} took from its parent; "
+                f"start from that session, {older['session']!r}"
+            )
         names = Session.at(directory).storage.state_sizes() if is_session(directory) else {}
         raise CheckpointError(
             f"{checkpoint} has only weights, and no training state to start from; the checkpoints "

@@ -108,8 +108,7 @@ class Session:
 
         `calls` has the same for every call of `train`, and `scores` what `evaluate` has recorded.
         """
-        calls = [_parsed(line, self._home / CALLS) for line in whole_lines(self._home / CALLS)]
-        return {PARENT: None, **self.record(), "calls": calls, "scores": self.scores()}
+        return {PARENT: None, **self.record(), "calls": self.calls(), "scores": self.scores()}
 
     @property
     def classes(self) -> dict[Any, list[Any]]:
@@ -165,6 +164,9 @@ class Session:
     def record(self) -> dict[str, Any]:
         """Read session.json."""
         return current_record(_read_object(self._home / RECORD))
+
+    def calls(self) -> list[dict[str, Any]]:
+        return [_parsed(line, self._home / CALLS) for line in whole_lines(self._home / CALLS)]
 
     def parent(self) -> dict[str, Any] | None:
         parent: Any = self.record().get(PARENT)

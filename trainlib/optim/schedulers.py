@@ -82,10 +82,15 @@ class Schedulers:
         optimizers: OptimizerList,
         totals: Totals,
         start: tuple[int, int],
+        position: tuple[int, int],
         stopping: EarlyStopping,
         history: Sequence[Mapping[str, float]],
     ) -> None:
-        """With no estimator to ask, there are none. They count from `start`'s step and epoch."""
+        """With no estimator to ask, there are none. They count from `start`.
+
+        That and `position`, where the session stands, are each a step and an epoch.
+        """
+        self._elapsed = position[0] - start[0], position[1] - start[1]
         self._first_step = start[0]
         self._optimizers = optimizers
         self._history = history
@@ -175,6 +180,8 @@ class Schedulers:
 
     def load_state_dict(self, states: Sequence[SchedulerState]) -> None:
         factors = {each.optimizer: each.lr_factors for each in self._optimizers}
+        if len(states) > len(self._all):
+            self._undo_dropped_schedules()
         saved_schedules = [(each["kind"], each["initial"]) for each in states]
         are_same = saved_schedules == [(each.kind, each.initial) for each in self._all]
         # Steps also bring back what could not be saved, such as the place of an iterator.
@@ -191,9 +198,27 @@ class Schedulers:
                 _with_rates_scaled(saved["state"], factors[each.scheduler.optimizer]),
             )
 
+    def _undo_dropped_schedules(self) -> None:
+        """The rate at which a schedule has ended, often 0, is not what the call asks for."""
+        for each in self._optimizers:
+            groups = each.optimizer.param_groups
+            was_scheduled = not self._all or "initial_lr" in groups[0]
+            if was_scheduled and each.optimizer not in self._first_groups:
+                for group, built in zip(groups, each.initial_groups, strict=False):
+                    for key in {"initial_lr", "max_lr", "min_lr"} - built.keys():
+                        group.pop(key, None)
+                    group.update(built)
+
     def _step_up_to(self, states: Sequence[SchedulerState]) -> None:
-        """Step each scheduler as often as the saved one of its kind. One that is new starts now."""
-        targets = dict.fromkeys(self._all, 0)
+        """Step each scheduler as often as the saved one of its kind.
+
+        One that is new starts now, unless it was built for the totals, which count from the start.
+        """
+        steps, epochs = self._elapsed
+        targets = {
+            each: (steps if each.every_step else epochs) if any(each.initial["totals"]) else 0
+            for each in self._all
+        }
         for each, saved in zip(self._all, states, strict=False):
             if saved["kind"] == each.kind:
                 targets[each] = saved["count"]

@@ -12,7 +12,13 @@ from trainlib.checkpoint.history import History, brief
 from trainlib.checkpoint.session import Session
 from trainlib.errors import SessionError, listed
 from trainlib.reporting.columns import scalars, select
-from trainlib.reporting.comparison import best_first, comparison, differing_settings, listing
+from trainlib.reporting.comparison import (
+    best_first,
+    calls_table,
+    comparison,
+    differing_settings,
+    listing,
+)
 from trainlib.reporting.facts import settings
 from trainlib.reporting.matrices import Matrix, cell_text, separate
 from trainlib.reporting.plot import plot_history
@@ -103,7 +109,9 @@ def ls(sessions: list[SessionReport], options: argparse.Namespace) -> Result:
         places.sort(key=lambda place: str(place.session.record.get("time", "")))
     lines = [listing(places) + _faults(sessions)] if places else []
     for study in options.unnamed_studies:
-        lines.append(printable(f"{study} is a study; give it to `trainlib compare` or `ls`"))
+        lines.append(
+            printable(f"{study} is a study; see `trainlib compare {study}`, or `ls` of it")
+        )
     data = [{**_summary(place), "bytes": place.session.size} for place in places]
     return Result(data, "\n".join(lines) or "no sessions")
 
@@ -129,6 +137,7 @@ def show(sessions: list[SessionReport], options: argparse.Namespace) -> Result:
     parts = [
         table(head) + _faults(sessions),
         table([*settings(session.record).items()]),
+        calls_table(session, columns()),
         _history_table(rows, alone),
         *(_matrix_table(name, matrix, history) for name, matrix in matrices.items()),
         table(saved) if checkpoints else "no checkpoints",
@@ -165,7 +174,7 @@ def compare(sessions: list[SessionReport], options: argparse.Namespace) -> Resul
         key=lambda place: sessions.index(place.session)
     )  # JSON has them as they were given.
     data = []
-    for place, own in zip(places, differing_settings([p.session for p in places]), strict=True):
+    for place, own in zip(places, differing_settings(places), strict=True):
         row, labelled = place.session.scored_row, place.session.labelled
         scores = scalars(row) | {name: each.value for name, each in labelled.items()}
         data.append({**_summary(place), "options": own, "scored_epoch": row.get("epoch")})

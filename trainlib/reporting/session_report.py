@@ -99,20 +99,47 @@ class SessionReport:
 
     @cached_property
     def scored_row(self) -> Mapping[str, float]:
-        """That of the best epoch, or else the last."""
-        best = (row for row in self.history if row.get("epoch") == self.history.best_epoch)
-        return next(best, self.history[-1] if len(self.history) else {})
+        """That of the best epoch, or else the last. A fork is judged by its own epochs."""
+        rows, best = list(self.history), self.history.best_epoch
+        if self._is_inherited(best) and (name := next(iter(self.bests), None)):
+            own = [r for r in rows if not self._is_inherited(r["epoch"]) and name in r]
+            sign = -1 if self.modes.get(name) == "max" else 1
+            if own:
+                return min(own, key=lambda row: (math.isnan(row[name]), sign * row[name]))
+        return next((row for row in rows if row["epoch"] == best), rows[-1] if rows else {})
+
+    def _is_inherited(self, epoch: float | None) -> bool:
+        parent = self.history.parent
+        return parent is not None and epoch is not None and epoch <= parent["epoch"]
+
+    @cached_property
+    def calls(self) -> list[dict[str, Any]]:
+        return self._tried(self._read_calls, list[dict[str, Any]]())
+
+    def _read_calls(self) -> list[dict[str, Any]]:
+        calls = Session.at(self.path).calls()
+        for call in calls:
+            settings(call), int(call["epoch"])  # They raise if an entry has another form.
+        return calls
+
+    def record_at(self, epoch: float | None) -> dict[str, Any]:
+        """Return the record with the settings of the call that trained an epoch."""
+        earlier = [call for call in self.calls if epoch is not None and call["epoch"] < epoch]
+        return {**self.record, **(earlier[-1] if earlier else {})}
 
     @cached_property
     def scores(self) -> dict[str, Score]:
         """By column: each monitor's best, the rest of `scored_row`, and the labelled scores."""
-        row, data = self.scored_row, self.record.get("data", {})
+        row = self.scored_row
         found = {name: (value, int(row["epoch"])) for name, value in scalars(row).items()}
-        found |= {name: (best["value"], best["epoch"]) for name, best in self.bests.items()}
+        for name, best in self.bests.items():
+            if not self._is_inherited(best["epoch"]):
+                found[name] = best["value"], best["epoch"]
         scores = {}
         for name, (value, epoch) in found.items():
             part = "train" if name.startswith("train") else "val"
-            basis = data.get(part) or self.record.get("sizes", {}).get(part)
+            record = self.record_at(epoch)
+            basis = record.get("data", {}).get(part) or record.get("sizes", {}).get(part)
             scores[name] = Score(name, value, epoch, self._basis(name, basis))
         return scores | self.labelled
 

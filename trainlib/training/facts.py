@@ -13,6 +13,7 @@ from trainlib.data.dataset import DatasetView
 from trainlib.data.fingerprint import digest
 from trainlib.data.loading.inputs import data_input
 from trainlib.data.loading.item_keys import ItemKeys
+from trainlib.metrics.loss_functions import setting
 from trainlib.model.runner import ModelRunner, Pass
 from trainlib.optim.optimizers import NamedOptimizer
 from trainlib.optim.restore import group_settings
@@ -27,7 +28,8 @@ from trainlib.utils.redaction import redacted
 from trainlib.version import VERSION
 
 OF_EACH_CALL = (
-    *("options", "config", "optimizers", "schedulers", "data", "sizes"),
+    *("options", "config", "optimizers", "schedulers", "loss", "model", "data", "sizes"),
+    "trainable_parameters",
     *("command", "git", "packages", "device", "processes"),
 )
 """The facts that a session keeps for every call, and not only for the latest."""
@@ -38,6 +40,7 @@ def facts_of(
 ) -> dict[str, Any]:
     """`settings` are the trainer's arguments that are listed among the options."""
     built = [p for p in state.estimator.parameters() if not torch.nn.parameter.is_lazy(p)]
+    identity = state.calls[-1].get("identity", {})
     optimizers = [_optimizer(each) for each in state.optimizers]
     trained, scored = [data.train_fingerprint, data.requested.train_checksum], data.val_fingerprint
     return {
@@ -46,6 +49,7 @@ def facts_of(
         "optimizers": optimizers,
         "schedulers": [type(each).__name__ for each in state.schedulers],
         "loss": _loss_name(state.estimator),
+        "model": _short([v for k, v in identity.items() if k.startswith("the model's")]),
         "monitors": [monitor.name for monitor in data.monitors],
         "monitor_modes": state.early_stopping.modes,  # A metric object may yet change one.
         "seed": state.settings.seed,
@@ -66,7 +70,7 @@ def facts_of(
 
 
 class Origin(NamedTuple):
-    """The session that some weights are from, and their epoch if they are unchanged."""
+    """The session that some weights are from, and their epoch if they are one's."""
 
     session: Session
     epoch: int | None
@@ -146,10 +150,13 @@ def _optimizer(named: NamedOptimizer) -> dict[str, Any]:
 
 def _loss_name(estimator: torch.nn.Module) -> str | None:
     """Name a loss of torch's. `F.cross_entropy` and `nn.CrossEntropyLoss()` get one name."""
-    function = estimator.loss_fn if isinstance(estimator, Supervised) else None
-    function = getattr(function, "func", function)
+    given = estimator.loss_fn if isinstance(estimator, Supervised) else None
+    function = getattr(given, "func", given)
     if not (getattr(function, "__module__", None) or "").startswith("torch"):
         return None
     name: str = getattr(function, "__name__", type(function).__name__)
-    name = name.lower().replace("_", "").removesuffix("loss")
-    return name.replace("binarycrossentropy", "bce")
+    name = name.lower().replace("_", "").removesuffix("loss").replace("binarycrossentropy", "bce")
+    if smoothing := setting(given, "label_smoothing"):
+        name += f", smoothed by {smoothing}"
+    is_weighted = any(setting(given, key) is not None for key in ("weight", "pos_weight"))
+    return name + ", weighted" * is_weighted

@@ -241,6 +241,7 @@ class TrainState:
             self.optimizers,
             self.totals,
             self.settings.schedule_start,
+            (self.progress.step, max(0, len(self.history.rows) - 1)),
             self.early_stopping,
             self.history.rows,
         )

@@ -43,6 +43,7 @@ _FORMS = [
 ]
 # As in a URL's query, a database's connection string or a command line.
 _ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]+)=([^\s&;,'\"?]+)")
+_ENTRY = re.compile(r"""((["'])([\w.-]{1,80})\2\s*:\s*(["']))((?:\\.|(?!\4).)*+)""")  # As in JSON.
 _OPTION = re.compile(r"(?<!\S)(--[\w-]+) +([^\s-]\S*)")  # As in "--api-key abc".
 _SHORTEST_IN_ENVIRONMENT = 6  # A shorter one would turn up in ordinary values.
 
@@ -84,6 +85,7 @@ def redacted_text(text: str) -> str:
     """The text with "***" in the place of each secret that shows itself by its form."""
     for form in _FORMS:
         text = form.sub(rf"\1{HIDDEN}", text)
+    text = _ENTRY.sub(lambda m: m[1] + HIDDEN if _is_secret(m[3], m[5]) else m[0], text)
     text = _OPTION.sub(lambda m: f"{m[1]} {HIDDEN}" if _is_secret(m[1], m[2]) else m[0], text)
     return _ASSIGNMENT.sub(lambda m: f"{m[1]}={HIDDEN}" if _is_secret(m[1], m[2]) else m[0], text)
 

@@ -171,13 +171,23 @@ class LiveSession:
         with self._weights_kept_on_error(changes.may_refuse or data.leak is not None, snapshot):
             state = self._build_state(snapshot, data, options, overrides)
             if state.is_finished():
-                changes.check_idle(state.limits.are_exceeded(state.progress), why_finished(state))
+                is_past_limit = state.limits.are_exceeded(state.progress)
+                if self._fork is not None and changes.refuses_idle(is_past_limit):
+                    limit = state.limits.reached(state.progress) or "stop_after_epochs"
+                    raise SessionError(
+                        f"this fork would train nothing: it starts after epoch "
+                        f"{state.progress.epoch}, and the limits count from its parent's "
+                        f"beginning; raise {limit}"
+                    )
+                changes.check_idle(is_past_limit, why_finished(state))
                 callbacks = self._settings.callbacks
                 if not any(has_own(c, Callback, "on_train_start") for c in callbacks):
                     state.attributes.check_estimator_is_whole()
             elif data.leak is not None:
                 raise ValueError(data.leak)
         fork, self._fork = self._fork, None
+        if fork is not None and start.is_repeated and options.restart_schedule:
+            logger.info("the fork has its parent's options, so the restarted schedule goes on")
         if fork is not None:
             self._note_features(data)
             self._note_runs(state)

@@ -74,6 +74,9 @@ class Changes:
                 f"{'; '.join(self._phrases)}. {_START_ANEW}"
             )
 
+    def refuses_idle(self, is_past_limit: bool) -> bool:
+        return bool(self._phrases) or (is_past_limit and self._has_other_limits)
+
     def check_idle(self, is_past_limit: bool, why_finished: str) -> None:
         """For a call that would train nothing, and so hand back the weights that there are."""
         phrases = self._phrases

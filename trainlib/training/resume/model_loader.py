@@ -9,8 +9,9 @@ from typing import Any
 from trainlib.checkpoint.files import read_manifest
 from trainlib.checkpoint.finding import is_session
 from trainlib.checkpoint.session import Session, best_epoch
+from trainlib.data.contents import sample_of
 from trainlib.errors import CheckpointError, SessionError
-from trainlib.model.provenance import Provenance
+from trainlib.model.provenance import Provenance, _samples
 from trainlib.model.runner import ModelRunner
 from trainlib.model.weights.load_model import WeightsReader, features_of, is_path
 from trainlib.model.weights.module import ModuleWeights
@@ -19,6 +20,8 @@ from trainlib.storage.paths import AnyPath, absolute
 from trainlib.training.facts import Origin
 from trainlib.training.resume.identity import Definition
 from trainlib.training.resume.live_session import LiveSession
+
+_MOST_PARAMETERS = 32
 
 
 class ModelLoader:
@@ -31,9 +34,24 @@ class ModelLoader:
         self._reader = WeightsReader(runner.strategy, root, storage_options)
         self._loaded: AnyPath | None = None  # What has been read since the last call.
         self._loaded_epoch: int | None = None  # Or which epoch of the current session.
+        self._values: str | None = (
+            None  # A sample of the weights, to see if the script sets others.
+        )
+        self._is_of_epoch = True
 
     def forget(self) -> None:
         self._loaded = self._loaded_epoch = None
+        self._is_of_epoch = True
+
+    def note_weights(self, are_saved_apart: bool = False) -> None:
+        """Say that the weights, as they are now, have been trained, loaded or saved."""
+        before, self._values = self._values, self._sampled()
+        if are_saved_apart and before != self._values:
+            self._loaded, self._loaded_epoch, self._is_of_epoch = None, None, False
+
+    def _sampled(self) -> str:
+        parameters = sample_of(list(self._runner.estimator.parameters()), _MOST_PARAMETERS)
+        return repr(_samples(parameters, self._runner.strategy))
 
     def refuse_other_start(self, session: LiveSession) -> None:
         """A resume goes on from the newest checkpoint, and would drop an older one just loaded."""
@@ -88,7 +106,8 @@ class ModelLoader:
             weights.load_state_dict(files[file])
             sessions = earlier | ({current.name} if current else set())
             self._provenance.provenance = self._provenance_of(epoch, source, sessions)
-        self._loaded_epoch = own_epoch
+        self._loaded_epoch, self._is_of_epoch = own_epoch, True
+        self.note_weights()
 
     def _provenance_of(self, epoch: Any, source: AnyPath | None, sessions: Set[str]) -> Provenance:
         """Return that of weights that were just loaded. This trainer knows its own sessions'."""
@@ -119,8 +138,12 @@ class ModelLoader:
                 "a label records the scores in the session that the weights are from, and these "
                 "are from none on disk; first call train, or load_model with a session"
             )
-        is_altered = not is_within_train and self._provenance.for_call(True).is_altered
-        return Origin(session, None if is_altered else epoch)
+        if not is_within_train and any(self._comm.all_gather(self._sampled() != self._values)):
+            raise SessionError(
+                f"the script has changed the weights, so their scores are not those of session "
+                f"{session.name!r}; to make them a part of it, first call save_model"
+            )
+        return Origin(session, epoch if self._is_of_epoch else None)
 
 
 def _epoch_in(current: LiveSession, epoch: Any, monitor: str | None) -> int | None:

@@ -116,6 +116,7 @@ class SessionSelector:
                     try:
                         yield session, state, data
                     finally:
+                        self._loader.note_weights()
                         if state is not None:
                             paths = state.attributes.paths_in_use()
                             note_changes(state.roots, paths, state.flags.state_dict())
@@ -268,6 +269,7 @@ class SessionSelector:
         session = self.current or self._new_session()
         with session.checkpointer.opened():
             self.current = session
+            self._loader.note_weights(are_saved_apart=True)
             return session.save_model()
 
     def load_model(self, epoch: Any, session: str | None, monitor: str | None, ema: bool) -> None:
