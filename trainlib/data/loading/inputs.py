@@ -288,7 +288,7 @@ def data_input(
         return DataInput(data, batch_size, dataloader_kwargs, loader=loader)
     view = as_view(data)
     if len(view) == 0:
-        raise ValueError(f"{label} is empty")
+        raise ValueError(f"{label} is empty: {view!r}")
     if dataloader_kwargs.get("collate_fn") is not None:
         view = view._with(collate_fn=dataloader_kwargs["collate_fn"])
     return DataInput(view, batch_size, dataloader_kwargs)
