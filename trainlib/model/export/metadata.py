@@ -15,16 +15,25 @@ from trainlib.estimator import Estimator
 from trainlib.metrics.loss_functions import Output, is_over_classes, output_for
 from trainlib.model.aligning import changed_fields
 from trainlib.model.export.ensemble import Ensemble
-from trainlib.model.export.example import named_tensors
+from trainlib.model.export.example import filled, named_tensors
 from trainlib.supervised import Supervised
 from trainlib.utils.arguments import arguments_of, overrides
-from trainlib.utils.tree import children, private_copy, rebuild
+from trainlib.utils.tree import children, private_copy
 
 Metadata: TypeAlias = Mapping[str, str]
 """Each value is JSON."""
 ToKwargs: TypeAlias = Callable[[Any], Mapping[str, Any]]
 
-KEYS = ("classes", "columns", "categories", "keeps_missing", "fields", "prediction", "signature")
+KEYS = (
+    "classes",
+    "columns",
+    "categories",
+    "keeps_missing",
+    "fields",
+    "prediction",
+    "signature",
+    "batches",
+)
 
 
 def describe(
@@ -37,13 +46,17 @@ def describe(
     """Return the metadata. It names only those columns that the weights take as they are.
 
     `fields` gives the field behind each input, and `prediction` what the output stands for.
+    `batches` is for datasets, which bring their own transforms, and so it has every column.
     """
     if output is not None:
         check_choice("output", output, ("logits", "probabilities", "values"))
     kwargs = to_kwargs(private_copy(batch))
     changed = features.changed_fields | changed_fields(estimator, batch, kwargs)
     kept = features.columns_of({key: key for key in features.columns if key not in changed})
-    sources = _sources(batch, to_kwargs, kept)
+    places = _places(batch, to_kwargs)
+    named = {str(each): key for key in kept.columns for each in with_other_keys([key])}
+    named |= {str(key): key for key in kept.columns}
+    sources = {name: named[place] for name, place in places.items() if place in named}
     inputs = named_tensors(arguments_of(estimator, "forward").pick(kwargs))
     target = sources.get("labels", _label_field(features, [sources.get(name) for name in inputs]))
     target, loss_fn = None if target in changed else target, _loss_function(estimator)
@@ -58,6 +71,7 @@ def describe(
         "keeps_missing": sorted(kept.keeps_missing, key=str),
         "fields": {name: sources[name] for name in inputs if name in sources},
         "prediction": {"output": output, "columns": columns, "classes": classes},
+        "batches": {"places": places, "features": features.to_record()},
     }
 
 
@@ -84,27 +98,24 @@ def _label_field(features: Features, inputs: list[Any]) -> Any:
     return next(named, None)
 
 
-def _sources(batch: Any, to_kwargs: ToKwargs, features: Features) -> dict[str, Any]:
-    """Return the field behind each tensor of the mapped batch, if it is only reshaped or cast.
+def _places(batch: Any, to_kwargs: ToKwargs) -> dict[str, str]:
+    """Return the batch's tensor behind each of the mapped batch, if it is only reshaped or cast.
 
     The example's own values cannot tell: two fields may be equal, and a clamp may change nothing.
     """
-    fields = children(batch) or {0: batch}
-    sources: dict[str, Any] = {}
-    for key, value in fields.items():
-        known = [each for each in with_other_keys([key]) if each in features.columns]
-        if not known or not isinstance(value, Tensor):
-            continue
-        steps = torch.arange(value.numel(), dtype=torch.float64).view(value.shape) % 97 + 7.37
-        scales = (1, 1e9, -1e9, math.nan) if value.is_floating_point() else (1, 1e3, -1e3)
+    tensors = named_tensors(children(batch) or {0: batch})
+    places: dict[str, str] = {}
+    for place, value in tensors.items():
+        scales = (1, 1e9, -1e9, math.nan) if value.is_floating_point() else (1, 1e3, -1e3, 0)
         matches = []
         with suppress(Exception):  # A map that refuses such values has read them.
+            steps = torch.arange(value.numel(), dtype=torch.float64).view(value.shape) % 97 + 7.37
             for probe in ((steps * scale).to(value) for scale in scales):
-                probed = rebuild(batch, {**fields, key: probe}) if children(batch) else probe
+                probed = filled(batch, {**tensors, place: probe}.values())
                 mapped = named_tensors(to_kwargs(private_copy(probed)))
                 matches.append({name for name, each in mapped.items() if _is_cast(each, probe)})
-            sources |= dict.fromkeys(set.intersection(*matches), known[0])
-    return sources
+            places |= dict.fromkeys(set.intersection(*matches), place)
+    return places
 
 
 def _is_cast(tensor: Tensor, original: Tensor) -> bool:
