@@ -101,8 +101,42 @@ def test_categories_in_a_list_keep_their_codes_in_the_future(library):
     assert inputs["static"].tolist() == [[0, 0], [0, 1], [1, 0]]
     assert inputs["known"][:, :, 1].tolist() == [[1, 1, 0]] * 3
     assert whole(data.future(library(plan().assign(event="none"))))[0]["known"][..., 1].all()
+    assert (whole(data.future(library(plan().assign(event="bar"))))[0]["known"][..., 1] == 2).all()
+
+
+@pytest.mark.parametrize("known", ["event", ["event"]])
+def test_a_category_that_only_the_plan_has_must_be_one_of_training(known):
+    class Events(nn.Embedding):
+        def forward(self, inputs):
+            return super().forward(inputs["known"].long()).flatten(1)
+
+    frame = sales().assign(event=lambda f: np.where(f["day"].dt.day == 9, "fair", "none"))
+    options, model = {"known": known, "categorical": ["event"]}, Events(2, 1)
+    trainer = quiet(Supervised(model, nn.L1Loss()))
+    trainer.train(windows(frame, **options), max_epochs=1)
+    recent = windows(frame[frame["day"] >= DAYS[55]], **options)
+    assert (trainer.predict(recent.future(plan().assign(event="fair"))) == model.weight[0]).all()
     with pytest.raises(ValueError, match="holds 'strike', not among"):
-        data.future(library(plan().assign(event="strike")))
+        trainer.predict(recent.future(plan().assign(event="strike")))
+
+
+def test_ids_that_are_numbers_become_codes(library):
+    data = windows(library(sales()), static="item", categorical=["item"])
+    assert data.classes == {"static": [1, 2]}
+    assert whole(data.future())[0]["static"].tolist() == [0, 1, 0]
+
+
+def test_weights_take_no_other_column_unless_they_are_trained_on_it():
+    trainer = quiet(Supervised(Net(), nn.L1Loss()))
+    trainer.train(windows(sales(), known=["price", "promo"], static="kind"), max_epochs=1)
+    with pytest.raises(ValueError, match="lacks the training data's 'kind'"):
+        trainer.predict(windows(sales(), known=["price", "promo"], static="item"))
+    other = windows(sales(), inputs="price", **COVARIATES)
+    with pytest.raises(ValueError, match="lacks the training data's 'units'"):
+        trainer.predict(other)
+    trainer.reset()
+    trainer.train(other, max_epochs=1)
+    assert trainer.predict(other).shape == (145, 3)
 
 
 def test_a_changed_covariate_makes_another_run():
@@ -128,6 +162,27 @@ def test_a_changed_covariate_makes_another_run():
 def test_columns_that_cannot_be_used_say_why(options, message, library):
     with pytest.raises(ValueError, match=message):
         windows(library(sales()), **options)
+
+
+@pytest.mark.parametrize(
+    ("frame", "message"),
+    [
+        (sales().set_index("day"), r"in the index, so call reset_index\(\)"),
+        (sales().set_index("day").rename_axis(None), r"reset_index\(\) makes a column"),
+        (pd.concat([sales(), plan()]), r"'units' is missing in the last row.*future\(known="),
+        (sales().replace({"price": {-9.0: np.nan}}), "'price' has 1 missing.*drop those rows$"),
+        (sales().assign(day="Apr-50"), "'Apr-50', whose century is not known"),
+        (
+            pd.concat(
+                [sales(), sales().query("units == 9").assign(day=pd.Timestamp("2024-01-10 00:05"))]
+            ),
+            r"\('a', 1\) has rows at 2024-01-10 and at 2024-01-10T00:05,",
+        ),
+    ],
+)
+def test_frames_that_cannot_be_used_say_what_to_do(frame, message):
+    with pytest.raises(ValueError, match=message):
+        windows(frame, known=["price"])
 
 
 # Origins
@@ -202,9 +257,55 @@ def test_a_backtest_with_a_stride_forecasts_each_time_once():
     data = windows(sales(), stride=3)
     study = Study(lambda: Supervised(nn.Linear(5, 3), nn.L1Loss()), verbose=False)
     folds = data.kfold(2, test_length=6)
-    study.train(data, folds=[(a.indices, b.indices) for a, b in folds], max_epochs=1)
+    study.train(data, folds=folds, max_epochs=1)
     frame = data.to_frame(study.out_of_fold()).dropna()
     assert sorted(frame["day"]) == list(DAYS[47:59].repeat(3))
+
+
+@pytest.mark.parametrize("kind", ["subset", "copies"])
+def test_a_study_takes_the_parts_of_any_dataset_as_folds(kind):
+    def study(folds):
+        result = Study(lambda: Supervised(nn.Linear(1, 1), nn.L1Loss()), verbose=False)
+        result.train(data, folds=folds, max_epochs=1)
+        return result.out_of_fold()
+
+    rows = ArrayDataset(torch.arange(40.0)[:, None], torch.ones(40, 1))
+    data = rows.subset(range(39, 9, -1) if kind == "subset" else [*range(20), *range(10)])
+    torch.testing.assert_close(study(data.kfold(2)), study(2))
+    train, test = data.split([0.5, 0.5])
+    for pair in ((train.with_transform(tuple), test), rows.split([0.5, 0.5])):
+        with pytest.raises(ValueError, match="no plain part"):
+            study([pair])
+
+
+@pytest.mark.parametrize("shift", ["one row", "one series", "weeks"])
+def test_times_within_one_step_count_as_one_in_a_backtest(shift):
+    frame = sales()
+    if shift == "weeks":
+        frame["day"] = DAYS[0] + 7 * (frame["day"] - DAYS[0])
+    rows = frame["units"] == 57 if shift == "one row" else frame["shop"] == "b"
+    frame.loc[rows, "day"] += pd.Timedelta("1D" if shift == "weeks" else "5min")
+    for start, (train, val) in zip((54, 57), windows(frame).kfold(2, test_length=3), strict=True):
+        assert target_days(val).tolist() == [[start, start + 1, start + 2]] * 3
+        assert target_days(train).max() == start - 1
+
+
+def test_a_row_is_known_in_another_frame_by_its_series_and_time():
+    def train(val, data=None):
+        trainer = quiet(Supervised(nn.Linear(5, 3), nn.L1Loss()))
+        trainer.train(data or windows(early), val_data=val, max_epochs=1)
+        return trainer.history[-1]["val/loss"] > 0
+
+    frame = sales()
+    early = frame[frame["day"] < DAYS[40]]
+    for library in (pd.DataFrame, pl.from_pandas):
+        with pytest.raises(ValueError, match="3 of the 57 validation windows have targets among"):
+            train(windows(library(frame[frame["day"] >= DAYS[34]])))
+    assert train(windows(frame[frame["day"] >= DAYS[35]])) and train(windows(early))
+    assert train(windows(early.assign(shop=early["shop"] + "2")))
+    one = early.query("shop == 'b'")
+    other = one.assign(units=one["units"] + one["promo"])
+    assert train(windows(other, series=None), windows(one, series=None))
 
 
 def test_backtests_that_cannot_be_made():
@@ -252,6 +353,19 @@ def test_several_targets_quantiles_and_classes_get_their_columns(library):
     assert [set(frame[name]) for name in frame.columns[4:]] == [{1}, {2}, {"k1", "k2"}]
 
 
+def test_quantiles_of_several_targets_and_a_dict_of_outputs_get_their_columns():
+    data = windows(sales(), targets=["units", "price"])
+    targets = whole(data)[1]
+    frame = data.to_frame(targets[..., None] + torch.arange(3))
+    both = (data + data).to_frame({"low": targets.repeat(2, 1, 1) - 1})
+    for name in ("units", "price"):
+        assert (both[f"low_{name}"] == both[f"target_{name}"] - 1).all()
+        for n in range(3):
+            assert (frame[f"prediction_{name}_{n}"] == frame[f"target_{name}"] + n).all()
+    frame = windows(sales()).to_frame({"p10": targets[..., 1], "p90": targets[..., 0]})
+    assert (frame["p90"] == frame["target"]).all() and (frame["p10"] == -frame["target"]).all()
+
+
 def test_outputs_that_do_not_fit_say_why():
     data = windows(sales())
     with pytest.raises(ValueError, match="the very view"):
@@ -259,7 +373,7 @@ def test_outputs_that_do_not_fit_say_why():
     with pytest.raises(ValueError, match=r"need \(145, 3\)"):
         data.to_frame(torch.zeros(145, 2, 3))
     with pytest.raises(TypeError, match="pass one tensor"):
-        data.to_frame({"mean": torch.zeros(145, 3)})
+        data.to_frame((torch.zeros(145, 3),))
     with pytest.raises(TypeError, match="from_frame"):
         WindowDataset(torch.zeros(9), 3).to_frame(torch.zeros(6))
     with pytest.raises(ValueError, match="adds a column 'origin'"):
@@ -283,7 +397,6 @@ def test_the_future_is_the_window_that_later_rows_will_give(known, library):
 
 
 def test_each_series_goes_on_from_its_own_end_if_it_has_a_lookback(caplog):
-    caplog.set_level("INFO", "trainlib")
     spans = {**SPANS, ("ended", 1): (0, 20), ("new", 1): (55, 60), ("newer", 1): (56, 60)}
     frame = sales(spans).query("units != 157")
     future = windows(frame).future()
@@ -293,7 +406,33 @@ def test_each_series_goes_on_from_its_own_end_if_it_has_a_lookback(caplog):
     assert whole(future)[0][:, -1].tolist() == [59, 259, 319, 459]
     assert "get no forecast: ('a', 2), ('newer', 1)" in caplog.text
     assert len(windows(sales({**SPANS, ("ended", 1): (0, 20)})).future(plan())) == 3
-    assert "1 series have ended" in caplog.text
+    assert "in known, and get no forecast: ('ended', 1)" in caplog.text
+    assert len(windows(sales().query("shop == 'a'")).future(plan())) == 2
+    assert "no history, and get no forecast: ('b', 1)" in caplog.text
+
+
+@pytest.mark.parametrize("end", [20, 59])
+def test_a_series_that_ends_early_does_not_block_a_calendar(end, caplog):
+    data = windows(sales({**SPANS, ("a", 2): (3, end)}), known="promo")
+    future = data.future(pd.DataFrame({"day": DAYS[60:63], "promo": [7, 8, 9]}))
+    assert whole(future)[0]["past"][:, -1].tolist() == [59, 259]
+    assert "get no forecast: ('a', 2)" in caplog.text
+
+
+def test_the_rows_of_a_lookback_are_enough_to_forecast_but_not_to_train():
+    frame = sales()
+    recent = windows(frame[frame["day"] >= DAYS[55]], **COVARIATES)
+    expected = whole(windows(frame, **COVARIATES).future(plan()))[0]
+    torch.testing.assert_close(whole(recent.future(plan()))[0], expected)
+    with pytest.raises(ValueError, match=r"only for future.*no series has 8 rows"):
+        recent.kfold(2)
+
+
+def test_a_plan_may_spell_its_series_otherwise(library):
+    known = plan().astype({"item": str})
+    known["shop"] = known["shop"].where(known["promo"] == 0, known["shop"].str.upper() + " ")
+    future = windows(library(sales()), known="price").future(library(known))
+    assert (-whole(future)[0]["known"][:, 1]).tolist() == [61, 161, 261]
 
 
 def test_a_calendar_holds_for_all_series_and_may_spell_its_dates_otherwise(library):
@@ -309,7 +448,6 @@ def test_a_calendar_holds_for_all_series_and_may_spell_its_dates_otherwise(libra
         (None, "needs 'price', 'promo' over the horizon"),
         (plan(60, 62), r"2 rows after the last of the series \('a', 1\)"),
         (plan().query("shop == 'a'"), r"0 rows after the last of the series \('b', 1\)"),
-        (plan(61, 64), "steps from 2024-02-29.* to 2024-03-02"),
         (plan(60, 64).query("price != -161"), r"\('a', 2\) steps from 2024-03-01"),
         (plan().assign(day=lambda f: f["day"] - pd.Timedelta("12h")), "to 2024-02-29T12"),
         (plan().assign(day=lambda f: f["day"].dt.tz_localize("CET")), "same type and time zone"),
@@ -318,6 +456,10 @@ def test_a_calendar_holds_for_all_series_and_may_spell_its_dates_otherwise(libra
         (plan().drop(columns="promo"), "no column 'promo'"),
         (plan().assign(price=np.nan), "'price' has 9 missing"),
         (plan()[:0], "no rows"),
+        (plan(61, 64), "from 2024-02-29 to 2024-03-02,"),
+        (plan().query("item == 1").rename(columns={"item": "Item "}), "'Item ' seems to name"),
+        (plan().query("shop == 'a'").rename(columns={"shop": "outlet"}), "'outlet' seems to name"),
+        (plan().query("shop == 'a'").set_index("shop"), "reset_index"),
     ],
 )
 def test_known_rows_that_do_not_give_the_horizon_say_why(known, message):
@@ -348,6 +490,10 @@ CALENDARS = {
     **{f"period {f}": pd.period_range("2021", periods=40, freq=f) for f in "hDWMQY"},
     **{form: MONTHS.strftime(form) for form in ("%Y-%m", "%b %Y", "%d/%B/%Y", "%Y%m")},
     **{form: DAYS[:62].strftime(form) for form in ("%Y-%m-%d", "%d.%m.%Y", "%m/%d/%y")},
+    "quarters as text": pd.period_range("2001Q1", periods=40, freq="Q").astype(str),
+    "months in capitals": MONTHS.strftime("%b %Y").str.upper(),
+    "weeks as text": dates("2020-06-01", 33, "7D").strftime("%G-W%V"),
+    "business days and an old hole": dates("2022-01-03", 330, "B").delete(9),
     "the 30th": [pd.Timestamp("2023-03-30") + pd.DateOffset(months=n) for n in range(14)],
     "no Sundays": DAYS[DAYS.day_of_week < 6],
     "an outage": DAYS.delete(range(20, 45)),
@@ -397,8 +543,14 @@ def test_times_that_keep_no_rule_must_be_given(times, message):
 
 
 def test_text_that_cannot_be_written_on_is_refused():
-    with pytest.raises(ValueError, match="holds '2010Q4', and later times cannot be written"):
-        following(pd.period_range("2001Q1", periods=40, freq="Q").astype(str))
+    with pytest.raises(ValueError, match="holds 'March 30, 2024', and later times cannot be"):
+        following(DAYS.strftime("%B %d, %Y"))
+
+
+def test_a_hole_in_one_series_is_no_holiday():
+    frame = sales(dict.fromkeys(SPANS, (0, 60))).query("day.dt.day_of_week < 5 and units != 109")
+    days = windows(frame).future().to_frame(torch.zeros(3, 3))["day"]
+    assert days.tolist() == list(pd.bdate_range(DAYS[60], periods=3)) * 3
 
 
 def test_a_new_series_follows_the_calendar_of_the_others_and_each_rate_goes_on():

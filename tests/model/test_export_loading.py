@@ -217,8 +217,57 @@ def test_windows_are_no_rows():
     trainer = quiet(Supervised(nn.Sequential(nn.Flatten(), nn.Linear(6, 1)), F.mse_loss))
     trainer.train(windows, max_epochs=1)
     trainer.export("m.pt2", windows.batch([0]))
-    with pytest.raises(TrainlibError, match=r"shape \[3, 2\], as a window does"):
+    with pytest.raises(TrainlibError, match=r"\[None, 3, 2\], not .* pass windows"):
         trainlib.load("m.pt2").predict(frame)
+
+
+class Forecaster(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.cities, self.linear = nn.Embedding(2, 2), nn.Linear(7, 2)
+
+    def forward(self, inputs):
+        flat = torch.cat([inputs["past"], inputs["known"].flatten(1)], 1)
+        return self.linear(flat) + self.cities(inputs["static"])
+
+
+@pytest.mark.parametrize("suffix", LOADABLE)
+def test_windows_are_scored_in_batches_with_the_codes_and_columns_of_training(suffix):
+    def windows(frame, known, inputs="kg"):
+        columns = {"time": "day", "series": "city", "static": "city", "targets": "kg"}
+        return WindowDataset.from_frame(
+            frame, **columns, inputs=inputs, known=known, lookback=3, horizon=2
+        )
+
+    frame = people().assign(day=np.arange(60) // 2, city=["Oslo", "Rome"] * 30)
+    data, trainer = windows(frame, ["age", "old"]), quiet(Supervised(Forecaster(), F.mse_loss))
+    trainer.train(data, max_epochs=1)
+    trainer.export(f"m{suffix}", data.batch([0]))
+    predictor, rome = trainlib.load(f"m{suffix}"), frame.query("city == 'Rome'")
+    expected = trainer.estimator.model(data.batch(range(26, 52))[0]).detach()
+    torch.testing.assert_close(predictor.predict(windows(rome, ["old", "age"]), 5), expected)
+    future = windows(rome[-5:-2], ["old", "age"]).future(rome[-2:])
+    forecast = future.to_frame(predictor.predict(future))
+    assert forecast["prediction"].tolist() == pytest.approx(expected[-1].tolist(), abs=1e-5)
+    with pytest.raises(ValueError, match="lacks the training data's 'kg'"):
+        predictor.predict(windows(rome, ["age", "old"], inputs="young"))
+
+
+def test_a_dataset_may_have_other_labels_but_needs_no_batch_map():
+    def table(frame, *inputs):
+        return ArrayDataset.from_frame(frame, inputs=[*inputs], labels="plan")
+
+    data, model = table(people(), "age", "kg"), nn.Linear(2, 3)
+    trainer = quiet(Supervised(model, F.cross_entropy))
+    trainer.train(data, max_epochs=1)
+    trainer.export("m.pt2", data.batch([0]))
+    found = trainlib.load("m.pt2").predict(table(people().assign(plan="new"), "kg", "age"))
+    torch.testing.assert_close(found, model(data.batch(range(60))["inputs"]).detach())
+    with pytest.raises(ValueError, match="no field for 'inputs'"):
+        trainlib.load("m.pt2").predict(ArrayDataset({"x": torch.ones(4, 2)}))
+    trainer.export("m.pt2", data.batch([0]), lambda batch: {"inputs": batch["inputs"] / 2})
+    with pytest.raises(TrainlibError, match="does not hold the batch map that gave 'inputs'"):
+        trainlib.load("m.pt2").predict(data)
 
 
 def test_a_fault_in_a_frame_is_named_with_its_place_and_memory_stays_flat():

@@ -295,7 +295,17 @@ class Column:
 
         `check_fields` must have seen the names.
         """
-        if isinstance(names, ONE_COLUMN):
+        facts: dict[str, Any]
+        if isinstance(names, ONE_COLUMN) and names in categorical and classes is None:
+            codes, categories = read_matrix(frame, [names], categorical, False)
+            assert categories is not None
+            values: NDArray[Any] = codes[:, 0].astype(np.int64)
+            facts = {
+                "names": names,
+                "classes": categories[0],
+                "has_order": has_own_order(frame[names]),
+            }
+        elif isinstance(names, ONE_COLUMN):
             values, found = series_field(frame[names], f"column {names!r}", classes)
             has_order = found is not None and (classes is not None or has_own_order(frame[names]))
             facts = {"names": names, "classes": found, "has_order": has_order}
@@ -437,7 +447,7 @@ class Column:
         if None in places:
             raise ValueError(
                 f"column {self.names!r} holds {own[places.index(None)]!r}, not among the classes "
-                f"{listed(classes)}; drop those rows, or list it in from_frame(..., classes=...)"
+                f"{listed(classes)}; drop those rows, or train on a categorical that lists it"
             )
         codes = torch.as_tensor(codes)
         values = torch.tensor(places, device=codes.device)[codes]

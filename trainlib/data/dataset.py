@@ -11,7 +11,7 @@ from itertools import chain
 from typing import TYPE_CHECKING, Any, Generic, Literal, NamedTuple, overload
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 from torch import Tensor
 from torch.utils.data import Dataset
 from typing_extensions import TypeVar
@@ -23,6 +23,7 @@ from trainlib.data.source import (
     ConcatSource,
     DataSource,
     Indices,
+    Outputs,
     Positions,
     Roots,
     ShardLayout,
@@ -156,7 +157,7 @@ class BatchedDataset(Dataset[I], DataSource, ABC, Generic[I, B]):
 
         return [(train, val) for train, val in self._view()._divided(divide, seed)]
 
-    def to_frame(self, outputs: Tensor | ArrayLike) -> Any:
+    def to_frame(self, outputs: Tensor | ArrayLike | Mapping[str, Tensor | ArrayLike]) -> Any:
         """For windows from a frame, put what `predict` gave for them in a frame of that library.
 
         It has a row for each window and time of its horizon, with the series' columns, the time
@@ -164,20 +165,26 @@ class BatchedDataset(Dataset[I], DataSource, ABC, Generic[I, B]):
         Several targets give columns such as `prediction_units`.
 
         Args:
-            outputs: Of shape `(windows, horizon)`, with a last axis for several targets. For one
-                target, a last axis of quantiles or classes gives `prediction_0` and so on.
+            outputs: Of shape `(windows, horizon)`, with a further axis for several targets. A last
+                axis of quantiles or classes gives `prediction_0` and so on. The keys of a dict of
+                such outputs take the place of `prediction`.
         """
-        if isinstance(outputs, Tensor):
-            outputs = widened(outputs).numpy(force=True)
-        if isinstance(outputs, Mapping | tuple):
-            raise TypeError(f"outputs is a {type(outputs).__name__}; pass one tensor of it")
-        values = np.asarray(outputs)
-        if len(self) == 0 or values.shape[:1] != (len(self),):
-            raise ValueError(
-                f"outputs has the shape {values.shape}, for {len(self)} windows; call to_frame on "
-                "the very view that was given to predict"
-            )
-        return self._forecast_frame(np.arange(len(self)), values)
+        arrays = {}
+        for key, each in (
+            outputs if isinstance(outputs, Mapping) else {"prediction": outputs}
+        ).items():
+            if isinstance(each, Mapping | tuple):
+                raise TypeError(
+                    f"outputs has a {type(each).__name__}; pass one tensor, or a dict of tensors"
+                )
+            values = widened(each).numpy(force=True) if isinstance(each, Tensor) else each
+            arrays[str(key)] = values = np.asarray(values)
+            if len(self) == 0 or values.shape[:1] != (len(self),):
+                raise ValueError(
+                    f"{key} has the shape {values.shape}, for {len(self)} windows; call to_frame "
+                    "on the very view that was given to predict"
+                )
+        return self._forecast_frame(np.arange(len(self)), arrays)
 
     def balance(
         self,
@@ -452,7 +459,7 @@ class DatasetView(BatchedDataset[Any, Any]):
         ids = self._source._origin_ids(roots)
         return ids if self._selected is None else ids[self._selected]
 
-    def _forecast_frame(self, positions: Positions, outputs: NDArray[Any]) -> Any:
+    def _forecast_frame(self, positions: Positions, outputs: Outputs) -> Any:
         return self._source._forecast_frame(self._in_source(positions), outputs)
 
     def _shard_layout(self) -> ShardLayout | None:

@@ -31,6 +31,8 @@ T = TypeVar("T")
 Indices: TypeAlias = Sequence[int] | NDArray[Any] | torch.Tensor
 # Indices that have been checked, so that each is at least 0 and below the length.
 Positions: TypeAlias = NDArray[np.int64]
+# A model's outputs by name, each with a row for each item.
+Outputs: TypeAlias = dict[str, NDArray[Any]]
 
 # Gathering from one part of a sum costs about as much as reading this many rows one by one.
 _ROWS_PER_GATHER = 8
@@ -61,11 +63,15 @@ class ShardLayout(NamedTuple):
 
 
 class TargetTimes(NamedTuple):
-    """When the targets of windows are: each one's first and last, as places in sorted `times`."""
+    """When the targets of windows are: each one's first and last, as places in sorted `times`.
+
+    `step` is the shortest that any of their series takes.
+    """
 
     times: NDArray[Any]
     first: Positions
     last: Positions
+    step: Any
 
 
 class WindowRows(NamedTuple):
@@ -194,7 +200,7 @@ class DataSource(ABC):
         """These windows as releases cut them before series shared their origins, or `self`."""
         return self
 
-    def _forecast_frame(self, positions: Positions, outputs: NDArray[Any]) -> Any:
+    def _forecast_frame(self, positions: Positions, outputs: Outputs) -> Any:
         """A frame of these windows' series and times, with `outputs` as their predictions."""
         raise TypeError("to_frame needs windows from WindowDataset.from_frame, or a view of them")
 
@@ -387,11 +393,12 @@ class ConcatSource(MultipartSource[Any]):
     def _with_own_origins(self) -> ConcatSource:
         return self._with_parts([part._with_own_origins() for part in self._parts])
 
-    def _forecast_frame(self, positions: Positions, outputs: NDArray[Any]) -> Any:
+    def _forecast_frame(self, positions: Positions, outputs: Outputs) -> Any:
         frames, windows = [], []
         for number, entries in self._group_by_part(positions):
             in_part = positions[entries] - self._starts[number]
-            frames.append(self._part(number)._forecast_frame(in_part, outputs[entries]))
+            own = {key: values[entries] for key, values in outputs.items()}
+            frames.append(self._part(number)._forecast_frame(in_part, own))
             windows.append(np.repeat(entries, len(frames[-1]) // len(entries)))
         order = np.argsort(np.concatenate(windows), kind="stable")
         return take_rows(library_of(frames[0]).concat(frames), order)

@@ -57,6 +57,8 @@ class Aligner:
                 is_resized = known.is_altered and len(old) != len(names)
                 if lacking == len(old) or is_resized:
                     del columns[key]
+            elif isinstance(old, str) and places_by_name([old], [names]) == [None]:
+                del columns[key]
         wanted = known.features.columns_of({key: key for key in columns})
         given = self(given, replace(wanted, classes=classes), "the training data")
         own = given.features() if classes or columns else own

@@ -10,7 +10,7 @@ import numpy as np
 from trainlib.data.dataset import BatchedDataset, DatasetView
 from trainlib.data.loading.item_keys import ItemKeys
 from trainlib.data.loading.trained_on import count_shared
-from trainlib.data.source import Indices, Positions
+from trainlib.data.source import Indices, Positions, Roots
 from trainlib.data.splitting.split import (
     MOST_FOLDS,
     Key,
@@ -21,8 +21,8 @@ from trainlib.data.splitting.split import (
 from trainlib.errors import listed
 from trainlib.options import Options
 
-Folds: TypeAlias = int | Iterable[tuple[Indices, Indices]] | None
 Data: TypeAlias = BatchedDataset[Any, Any]
+Folds: TypeAlias = int | Iterable[tuple[Indices, Indices] | tuple[Data, ...]] | None
 
 
 class Fold(NamedTuple):
@@ -45,11 +45,11 @@ def folds_of(
     if not isinstance(folds, Iterable):
         advice = "; pass what its split(X, y) gives" if hasattr(folds, "split") else ""
         raise TypeError(
-            "folds must be None, a number, or pairs of training and test indices, "
+            "folds must be None, a number, or pairs of training and test parts or indices, "
             f"not {type(folds).__name__}{advice}"
         )
     check_fold_limit(len(given := list(islice(folds, MOST_FOLDS + 1))))
-    pairs = [(dataset._as_positions(a), dataset._as_positions(b)) for a, b in given]
+    pairs = [(_positions_of(a, dataset), _positions_of(b, dataset)) for a, b in given]
     if not pairs:
         raise ValueError("folds is empty; a generator gives its pairs only once, so make it a list")
     for number, (train, test) in enumerate(pairs):
@@ -57,7 +57,32 @@ def folds_of(
             raise ValueError(f"fold {number} has no item to train on, or none to test on")
     if not (legacy_split or options.get("allow_overlap")):
         _refuse_leaks(dataset, pairs, how.get("groups"))
+    if isinstance(given[0][0], BatchedDataset):  # A zip divides its other datasets too.
+        return [Fold(*dataset._select_splits(pair, how.get("seed", 0))) for pair in pairs]
     return [Fold(dataset._select(train), dataset._select(test)) for train, test in pairs]
+
+
+def _positions_of(part: Indices | Data, dataset: DatasetView) -> Positions:
+    if not isinstance(part, BatchedDataset):
+        return dataset._as_positions(part)
+    view, roots = part._view(), Roots()
+    own, theirs = (each._source._origin_ids(roots) for each in (dataset, view))
+    is_part = np.array_equal(own, theirs) and np.isin(view.indices, dataset.indices).all()
+    if not is_part or any(step not in _steps_of(dataset) for step in _steps_of(view)):
+        raise ValueError(
+            "folds has a dataset that is no plain part of the study's data; take the parts from "
+            "that data's own kfold, split or subset, and give transforms to the whole"
+        )
+    distinct, firsts = np.unique(dataset.indices, return_index=True)
+    if len(distinct) < len(dataset):  # Copies of an item stay together.
+        return np.flatnonzero(np.isin(dataset.indices, view.indices))
+    return firsts[np.searchsorted(distinct, view.indices)]
+
+
+def _steps_of(view: DatasetView) -> list[Any]:
+    """Return the functions that it applies to items and batches."""
+    steps = [fn for fn, _ in view._transforms] + [view.post_transform, view._collate_fn]
+    return [step for step in (*steps, *view._batch_transforms) if step is not None]
 
 
 def _refuse_leaks(

@@ -23,6 +23,7 @@ from trainlib.data.fingerprint import digest, has_objects
 from trainlib.data.loading.dataloaders import LoaderSource
 from trainlib.data.sequence import SequenceDataset
 from trainlib.data.source import ConcatSource, DataSource, Positions, Roots
+from trainlib.data.tables.values import spelling_key
 from trainlib.data.windows.dataset import WindowDataset
 from trainlib.utils.plain import is_ordinary, raw_bytes
 from trainlib.utils.rng import fold_in
@@ -138,6 +139,22 @@ class ItemKeys:
                 repeats = mixed(np.arange(len(rows)), int(mixed(rows[:32]).sum()))
             self._lasting[id(rows)] = mixed(rows + repeats)
         return self._lasting[id(rows)]
+
+
+def dated_keys(source: DataSource) -> Keys | None:
+    """For windows from a frame, return two keys for each row, which hold within this process.
+
+    The first is of its series' name and its time. The second is of those and its target.
+    """
+    if not isinstance(source, WindowDataset) or (panel := source._panel) is None:
+        return None
+    names = [hash(spelling_key(name)) for name in panel.names(np.arange(len(panel.stops)))]
+    kind = panel.times.dtype.kind
+    times = panel.times.astype(f"{kind}8[us]") if kind in "mM" else panel.times
+    keys = mixed(times.astype(np.float64).view(np.uint64))[panel.ranks]
+    keys = mixed(keys + mixed(np.repeat(names, np.diff(panel.stops, prepend=0))))
+    targets = source._targets.values.reshape(len(keys), -1).sum(1).astype(np.float32)
+    return np.stack([keys, mixed(keys + targets.view(np.uint32))], axis=1)
 
 
 def may_change_in_training(view: DataSource) -> bool:

@@ -10,7 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainlib.data.dataset import DatasetView
-from trainlib.data.loading.item_keys import ItemKeys, Keys, Part, UnreadSources, mixed, parts_of
+from trainlib.data.loading.item_keys import (
+    ItemKeys,
+    Keys,
+    Part,
+    UnreadSources,
+    dated_keys,
+    mixed,
+    parts_of,
+)
 from trainlib.data.source import Positions
 
 Mask: TypeAlias = NDArray[np.bool_]
@@ -18,6 +26,8 @@ Mask: TypeAlias = NDArray[np.bool_]
 _WAY_OUT = "If that is meant, pass allow_overlap=True"
 # A few equal rows in another dataset are duplicates. With more than this, they are the same items.
 _MOST_EQUAL_BY_CHANCE = 0.5
+# Other series may have the same names or none, and agree in many targets, as in zeros.
+_MOST_TARGETS_EQUAL_BY_CHANCE = 0.9
 
 
 def _no_keys() -> Keys:
@@ -106,6 +116,8 @@ class TrainedOn:
 def count_shared(train: DatasetView, val: DatasetView, keys: ItemKeys) -> int:
     """Return how many items of `val` are in `train`, or for windows have a target in its rows."""
     known = _all_places(train, keys)
+    sources = [{part.source._identity() for part in parts_of(view)} for view in (train, val)]
+    dated = _no_keys() if sources[0] == sources[1] else _dated_places(train)
     count = 0
     for part in parts_of(val):
         if (rows := part.source._rows_of(part.positions)) is None:
@@ -113,12 +125,18 @@ def count_shared(train: DatasetView, val: DatasetView, keys: ItemKeys) -> int:
             continue
         low, high = int(rows.first.min()), int(rows.stop.max())
         is_known = _among(mixed(np.arange(low, high), hash(rows.series)), known)
+        if dated.size and (own := dated_keys(part.source)) is not None:
+            has_time, has_target = (_among(each, dated) for each in own[low:high].T)
+            if has_target.sum() > _MOST_TARGETS_EQUAL_BY_CHANCE * has_time.sum():
+                is_known |= has_time
         targets = np.where(rows.first_target < rows.stop, rows.first_target, rows.first)
         count += int(_any_between(is_known, targets - low, rows.stop - low).sum())
     return count
 
 
 def is_same_items(train: DatasetView, val: DatasetView, keys: ItemKeys) -> bool:
+    if (dated := _dated_places(train)).size and np.array_equal(dated, _dated_places(val)):
+        return True
     return np.array_equal(_all_places(train, keys), _all_places(val, keys))
 
 
@@ -145,6 +163,15 @@ def _places(part: Part, keys: ItemKeys) -> Keys:
 
 def _all_places(view: DatasetView, keys: ItemKeys) -> Keys:
     return _sorted([_places(part, keys) for part in parts_of(view)])
+
+
+def _dated_places(view: DatasetView) -> Keys:
+    """Return the keys by which the rows of these windows are known again in another frame."""
+    found = []
+    for part in parts_of(view):
+        if (own := dated_keys(part.source)) is not None and (rows := _rows_in_source(part)):
+            found.append(own[_covered(rows[0], rows[2])].ravel())
+    return _sorted(found)
 
 
 def _rows_in_source(part: Part) -> tuple[Positions, Positions, Positions] | None:

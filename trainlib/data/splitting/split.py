@@ -59,7 +59,7 @@ class Splitter:
         self._gap = check_count("gap", gap, 0)
         self._rng = np.random.default_rng(check_count("seed", seed, 0))
         if self._size == 0:
-            raise ValueError("the dataset is empty, so it cannot be split")
+            raise ValueError(f"the dataset is empty, so it cannot be split: {source!r}")
         roots: Roots = {}
         self._origin_ids = source._origin_ids(roots)
         self._roots = list(roots.values())

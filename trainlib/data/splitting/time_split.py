@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from itertools import pairwise
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trainlib.data.source import Positions, RootSource
 from trainlib.data.splitting.partition import Fractions
@@ -17,13 +18,20 @@ class TimeSplitter:
         first, last: For each item, the times of its first and last target, as ranks.
     """
 
-    def __init__(self, pairs: list[Positions], origin_ids: Positions, gap: int) -> None:
+    def __init__(
+        self,
+        pairs: list[Positions],
+        origin_ids: Positions,
+        gap: int,
+        clock: NDArray[Any] | None = None,
+    ) -> None:
         """`pairs` has those two rows for each root source.
 
-        `gap` counts the times that lie between one part's targets and the next's.
+        `gap` counts the times that lie between one part's targets and the next's. `clock` has
+        each time, in units of the shortest step of any series.
         """
         self.first, self.last = np.concatenate(pairs, axis=1)[:, origin_ids]
-        self._gap = gap
+        self._gap, self._clock = gap, clock
 
     @classmethod
     def by_times(cls, roots: list[RootSource], origin_ids: Positions, gap: int) -> Self:
@@ -39,7 +47,7 @@ class TimeSplitter:
         pairs = [
             np.searchsorted(times, each.times)[np.stack([each.first, each.last])] for each in known
         ]
-        return cls(pairs, origin_ids, gap)
+        return cls(pairs, origin_ids, gap, (times - times[0]) / min(each.step for each in known))
 
     @classmethod
     def by_rows(cls, roots: list[RootSource], origin_ids: Positions, gap: int) -> Self:
@@ -74,13 +82,15 @@ class TimeSplitter:
 
     def last_blocks(self, k: int, length: int) -> Iterator[tuple[Positions, Positions]]:
         """Validate on each of the `k` blocks of `length` times that end with the last target."""
-        end = int(self.last.max()) + 1
+        period_of = self._periods()
+        first, last = period_of[self.first], period_of[self.last]
+        end = int(last.max()) + 1
         for fold, start in enumerate(range(end - k * length, end, length)):
-            val = np.flatnonzero((self.first >= start) & (self.last < start + length))
-            if (train := self._between(-np.inf, start)).size == 0:
+            val = np.flatnonzero((first >= start) & (last < start + length))
+            if (train := np.flatnonzero(last + self._gap < start)).size == 0:
                 raise ValueError(
                     f"{k} blocks of test_length={length} times leave no window to train on, since "
-                    f"the targets span {end - self.first.min()}; use fewer or shorter blocks"
+                    f"the targets span {end - first.min()}; use fewer or shorter blocks"
                 )
             if val.size == 0:
                 raise ValueError(
@@ -88,6 +98,18 @@ class TimeSplitter:
                     "window; make it at least the horizon, and a multiple of the stride"
                 )
             yield train, val
+
+    def _periods(self) -> Positions:
+        """Number the times. Those within one step, as in weeks that end apart, count as one."""
+        count = int(self.last.max()) + 1
+        if self._clock is None:
+            return np.arange(count)
+        begins = np.searchsorted(self._clock, self._clock - 0.9)
+        is_first, at = np.zeros(count, bool), count
+        while at > 0:
+            at = begins[at - 1]
+            is_first[at] = True
+        return np.asarray(np.cumsum(is_first) - 1)
 
     def _bounds(self, fractions: Fractions) -> list[float]:
         """The time at which each part begins, chosen so that it has its share of the windows."""

@@ -40,7 +40,8 @@ def renumbered(
         unseen = [name for name, at in zip(names, places, strict=True) if at is None]
         raise ValueError(
             f"{label} holds {listed(unseen)}, not among the training data's categories "
-            f'{listed(known)}; drop those rows, or train with from_frame(..., missing="keep")'
+            f"{listed(known)}; drop those rows, or train on an ordered categorical that lists them "
+            'all. A table may also be trained with ArrayDataset.from_frame(..., missing="keep")'
         )
     result[present] = np.array(places, float)[inverse]
     return result

@@ -38,7 +38,7 @@ class Features:
         varied_fields: The fields that the parts of a sum take from wholly different columns.
         changed_fields: The fields that a transform or the batch map has changed on their way to
             the weights, which therefore do not take those columns as they are.
-        are_windows: Whether the items are windows, whose columns are often named for their series.
+        are_windows: Whether the items are windows of an array, whose columns may name its series.
         categories: For each field that has categorical columns, those of each of its columns.
         keeps_missing: The fields in which a missing value or an unseen category is NaN.
     """
@@ -133,7 +133,7 @@ class Features:
             return
         if len(names) == len(wanted) == places.count(None):
             # A target may have any name, and so may another series, but not another field's.
-            is_target = len(names) == 1 and key not in (0, "inputs")
+            is_target = len(names) == 1 and key not in (0, "inputs", "known", "static")
             is_swapped = any(_spellings(names) == _spellings(own) for own in self.columns.values())
             if (is_target or are_windows) and not is_swapped:
                 return
@@ -256,8 +256,8 @@ def _with_unused_classes(known: list[Any], view: DatasetView, key: Any, place: s
         if unknown := [name for name in classes[len(known) :] if name in held]:
             raise ValueError(
                 f"{place} holds {listed(unknown)}, not among the training data's classes "
-                f"{listed(known)}; drop those rows, or train with from_frame(..., classes=...) "
-                "listing them all"
+                f"{listed(known)}; drop those rows, or train on a categorical column that "
+                "lists them all"
             )
     return classes
 

@@ -174,7 +174,7 @@ def series_field(
     if not has_own_order(series):
         counts = np.bincount(codes, minlength=len(names))
         held = [name for name, count in zip(names, counts, strict=True) if count]
-        way_out = "list them in from_frame(..., classes=...)"
+        way_out = "make it an ordered categorical or a polars Enum"
         # Categories that are all numbers were asked for. Among others, they are what a file gave.
         if not is_categorical(series) or any(as_number(name) is None for name in held):
             check_not_quantities(held, counts[counts > 0], label, way_out)
@@ -208,7 +208,12 @@ def _check_names(frame: Any, names: Iterable[Any]) -> None:
     counts = Counter(list(frame.columns))
     for name in names:
         if not isinstance(name, Hashable) or name not in counts:
-            raise ValueError(f"the frame has no column {name!r}; {nearest(name, counts)}")
+            advice, index = nearest(name, counts), getattr(frame, "index", None)
+            if name in list(getattr(index, "names", ())):
+                advice = "it is in the index, so call reset_index() first"
+            elif hasattr(index, "day_of_week"):
+                advice += " (reset_index() makes a column of the dates in its index)"
+            raise ValueError(f"the frame has no column {name!r}; {advice}")
         if counts[name] > 1:
             raise ValueError(f"the frame has {counts[name]} columns named {name!r}; rename them")
 

@@ -71,6 +71,17 @@ def _read(items: Sequence[Any], readers: Sequence[Callable[[Any], Any]]) -> list
     return found
 
 
+def shown(time: Any) -> str:
+    """Return a date or a number for a message, without the zeros of a midnight."""
+    return str(np.datetime_as_string(time, "auto") if isinstance(time, np.datetime64) else time)
+
+
+def lacks_century(text: str) -> bool:
+    """Whether it would be a date, if its year of two digits had four."""
+    whole, count = re.subn(r"\b(5\d|6[0-8])\s*$", r"19\1", text)
+    return bool(count and date_readings(np.array([whole])))
+
+
 def first_non_date(texts: NDArray[Any]) -> str:
     """Return the text that keeps a column from being read as dates, for an error."""
     odd = (text for text in np.unique(texts) if not date_readings(np.array([text])))
@@ -111,14 +122,21 @@ def spelled_like(
     if isinstance(last, datetime.date):
         return [each.date() for each in dates]
     known = list(zip(read.astype("datetime64[us]").tolist(), map(str, stamps), strict=True))
-    for form in _written_formats():
-        if all(date.strftime(form) == text.strip().removesuffix(".0") for date, text in known):
-            return [type(last)(each.strftime(form)) for each in dates]
+    cases: list[Callable[[str], str]] = [str, str.upper, str.lower]
+    for form, case in product(_written_formats(), cases):
+        if all(case(_written(at, form)) == text.strip().removesuffix(".0") for at, text in known):
+            return [type(last)(case(_written(each, form))) for each in dates]
     return None
+
+
+def _written(date: datetime.datetime, form: str) -> str:
+    return date.strftime(form.replace("%q", str((date.month + 2) // 3)))
 
 
 def _written_formats() -> Iterator[str]:
     yield from (form for forms in _DIGIT_FORMATS.values() for form in forms)
+    for form, mark in product(("%Y Q%q", "Q%q %Y", "%G W%V"), ("", *"-/. ")):
+        yield form.replace(" ", mark)
     days = dict.fromkeys([*_READINGS[0], *_READINGS[1]])
     for day, mark, month, clock in product(days, "-/. ", ("%b", "%B"), _CLOCK_FORMATS):
         yield day.replace(" ", mark).replace("%b", month) + clock

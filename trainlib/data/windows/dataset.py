@@ -8,7 +8,6 @@ from typing import Any, Literal, Self, TypeAlias
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from numpy.typing import NDArray
 from torch import Tensor
 from typing_extensions import TypeVar
 
@@ -17,10 +16,17 @@ from trainlib.data.collation.rows import StoredRows
 from trainlib.data.dataset import BatchedDataset
 from trainlib.data.fingerprint import digest, sample_positions
 from trainlib.data.lazy import LazyArray
-from trainlib.data.source import BatchContext, Positions, TargetTimes, WindowRows
+from trainlib.data.source import BatchContext, Outputs, Positions, TargetTimes, WindowRows
 from trainlib.data.tables.features import Features
 from trainlib.data.tables.frame_library import take_rows
-from trainlib.data.tables.frames import ONE_COLUMN, check_fields, is_categorical, is_frame
+from trainlib.data.tables.frames import (
+    ONE_COLUMN,
+    check_fields,
+    column_values,
+    is_categorical,
+    is_frame,
+    is_missing,
+)
 from trainlib.data.windows.forecast_frame import forecast_frame
 from trainlib.data.windows.future import future_of
 from trainlib.data.windows.panel import Cutting, Panel, panel_of
@@ -102,7 +108,7 @@ class WindowDataset(BatchedDataset[tuple[P, Tensor], tuple[P, Tensor]]):
             known: Columns whose values over the horizon are known beforehand, such as holidays.
             static: Columns that have one value for each series. With these or `known`, an item's
                 inputs are a dict of "past", and of "known" and "static" if they are given.
-            categorical: Columns in the lists of inputs and covariates that become codes.
+            categorical: Columns of the inputs and covariates that become codes.
             gaps: "skip" leaves out the windows that cross a gap in time, which nights, weekends
                 and holidays are not. "ignore" takes the rows as they come.
             origins: With a `stride`, "shared" cuts the windows of all series at the same times, and
@@ -126,15 +132,15 @@ class WindowDataset(BatchedDataset[tuple[P, Tensor], tuple[P, Tensor]]):
                 "what it is to forecast; list it in inputs for its past values"
             )
         check_names("column in categorical", coded := _as_list(categorical), list(frame.columns))
-        past = Column.of_frame(frame, inputs, None, panel.order, coded)
-        future = Column.of_frame(frame, targets, None, panel.order)
-        if past.classes is not None:
+        _check_ends(frame, _as_list(targets), panel)
+        past = _column(frame, inputs, panel.order, coded)
+        future = _column(frame, targets, panel.order, [])
+        if past.classes is not None and inputs not in coded:
             _refuse_text(past, frame[inputs], f"column {inputs!r}")
-        dataset = WindowDataset(np.empty((len(past), 0)), lookback, horizon, stride=stride)
+        dataset = WindowDataset(np.empty((lookback + horizon, 0)), lookback, horizon, stride=stride)
         dataset._series, dataset._targets, dataset._panel = past, future, panel
         dataset._covariates = {
-            key: Column.of_frame(frame, names, None, panel.order, coded)
-            for key, names in covariates.items()
+            key: _column(frame, names, panel.order, coded) for key, names in covariates.items()
         }
         if "static" in covariates:
             _check_static(dataset._covariates["static"], panel)
@@ -143,7 +149,7 @@ class WindowDataset(BatchedDataset[tuple[P, Tensor], tuple[P, Tensor]]):
     def future(self, known: Any = None) -> Self:
         """One window for each series, which ends at its last row, to give to `predict`.
 
-        Its targets are NaN. A series whose last rows make no lookback is left out, and logged.
+        Its targets are NaN. A series whose last rows make no lookback is left out with a warning.
 
         Args:
             known: A frame with the time column, the series' columns and the `known` ones, and with
@@ -154,13 +160,14 @@ class WindowDataset(BatchedDataset[tuple[P, Tensor], tuple[P, Tensor]]):
             raise TypeError("future needs windows that WindowDataset.from_frame has given")
         if known is not None and not is_frame(known):
             raise TypeError(f"known must be a pandas or polars frame, not {type(known).__name__}")
-        if known is None and "known" in self._covariates:
+        names = _as_list(self._covariates["known"].names) if "known" in self._covariates else []
+        if known is None and names:
             raise ValueError(
-                f"the model needs {listed(_as_list(self._covariates['known'].names))} over the "
-                "horizon; pass a frame of those rows, as future(known=frame)"
+                f"the model needs {listed(names)} over the horizon; pass a frame of those rows, as "
+                "future(known=frame)"
             )
         horizon = self._span - self._lookback
-        panel, past_rows, known_rows = future_of(self._panel, self._lookback, horizon, known)
+        panel, past_rows, known_rows = future_of(self._panel, self._lookback, horizon, known, names)
         # The horizon's rows repeat the last one, except in the columns that are read there.
         rows = np.pad(past_rows, ((0, 0), (0, horizon)), "edge").ravel()
         result = self._with_panel(panel)
@@ -179,7 +186,8 @@ class WindowDataset(BatchedDataset[tuple[P, Tensor], tuple[P, Tensor]]):
 
     def _with_panel(self, panel: Panel) -> Self:
         result = copy.copy(self)
-        vars(result).pop("target_rows", None)
+        for cached in ("target_rows", "classes"):
+            vars(result).pop(cached, None)
         result._panel = panel
         return result
 
@@ -214,6 +222,8 @@ class WindowDataset(BatchedDataset[tuple[P, Tensor], tuple[P, Tensor]]):
         if self._panel is not None:
             count = len(np.unique(self._panel.series_of(self._panel.starts)))
             extent = f"{count:,} series over {len(self._panel.times):,} times"
+            if count == 0:
+                extent = f"only for future(), since no series has {self._span} rows without a gap"
         return f": lookback {self._lookback}, horizon {horizon}, {extent}"
 
     def read(self, indices: Sequence[int]) -> Sequence[tuple[P, Tensor]]:
@@ -254,7 +264,7 @@ class WindowDataset(BatchedDataset[tuple[P, Tensor], tuple[P, Tensor]]):
         return StoredRows([past[:: self._stride], future[:: self._stride]])
 
     def _features(self) -> Features:
-        return replace(features_of(self._columns_by_field()), are_windows=True)
+        return replace(features_of(self._columns_by_field()), are_windows=self._panel is None)
 
     def _with_features(self, features: Features) -> Self:
         columns = {
@@ -281,14 +291,15 @@ class WindowDataset(BatchedDataset[tuple[P, Tensor], tuple[P, Tensor]]):
         if (panel := self._panel) is None:
             return None
         first, last = panel.starts + self._lookback, panel.starts + self._span - 1
-        return TargetTimes(panel.times, panel.ranks[first], panel.ranks[last])
+        step = np.delete(np.diff(panel.times[panel.ranks]), panel.stops[:-1] - 1).min()
+        return TargetTimes(panel.times, panel.ranks[first], panel.ranks[last], step)
 
     def _with_own_origins(self) -> Self:
         if (panel := self._panel) is None or panel.own_starts is None:
             return self
         return self._with_panel(panel._replace(starts=panel.own_starts, own_starts=None))
 
-    def _forecast_frame(self, positions: Positions, outputs: NDArray[Any]) -> Any:
+    def _forecast_frame(self, positions: Positions, outputs: Outputs) -> Any:
         if self._panel is None:
             return super()._forecast_frame(positions, outputs)
         rows = self._steps_by_field(positions)[1]
@@ -314,6 +325,22 @@ def _as_list(columns: Any) -> list[Any]:
     return [columns] if isinstance(columns, ONE_COLUMN) else list(columns)
 
 
+def _column(frame: Any, names: Any, order: Positions | None, coded: list[Any]) -> Column:
+    for name in _as_list(names):  # A table's error would advise keeping the missing values.
+        column_values(frame[name], f"column {name!r}")
+    return Column.of_frame(frame, names, None, order, coded)
+
+
+def _check_ends(frame: Any, targets: list[Any], panel: Panel) -> None:
+    for name in targets:
+        lasts = take_rows(frame[name], panel.order[panel.stops - 1]).to_list()
+        if any(is_empty := list(map(is_missing, lasts))):
+            raise ValueError(
+                f"column {name!r} is missing in the last row of {panel.whose(is_empty.index(True))}"
+                "; drop such rows, and if they are to be forecast, pass them to future(known=rows)"
+            )
+
+
 def _check_static(column: Column, panel: Panel) -> None:
     series = panel.series_of(np.arange(len(column)))
     values = column.values.reshape(len(column), -1)
@@ -331,17 +358,21 @@ def _with_horizons(column: Column, frame: Any, span: int, horizon: int) -> Colum
     check_fields(frame, [column.names])
     categories = zip(_as_list(column.names), column.categories or (), strict=False)
     coded = [name for name, own in categories if own is not None]
-    given = Column.of_frame(frame, column.names, column.classes, None, coded)
-    given = given.aligned(features_of({0: column}), 0)
+    given = _column(frame, column.names, None, coded if column.classes is None else [column.names])
     if column.classes is None and given.classes not in (None, [False, True]):
         raise ValueError(
             f"column {column.names!r} of known holds the classes {listed(given.classes or ())}, "
             "where the frame's holds numbers; convert it to numbers"
         )
+    # A short history may lack a category that the weights know. Its own keep their codes.
+    both = replace(features_of({0: column}), text_fields=frozenset())
+    if coded or column.classes is not None:
+        both = both.united(features_of({0: given}), "the frame and known")
+    column, given = column.aligned(both, 0), given.aligned(both, 0)
     shape = column.values.shape
     past = column.values.reshape(-1, span, *shape[1:])[:, : span - horizon]
     values = np.concatenate([past, given.values.reshape(-1, horizon, *shape[1:])], axis=1)
-    return column._with(values=values.reshape(shape))
+    return column._with(values=values.reshape(shape), classes=both.classes.get(0))
 
 
 def _refuse_text(column: Column, given: Any, label: str) -> None:

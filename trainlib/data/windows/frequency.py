@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from trainlib.data.tables.times import shown
 from trainlib.data.windows.gaps import find_gaps
 
 _DAY = np.timedelta64(1, "D")
@@ -17,8 +18,10 @@ def week_of(times: Times) -> Any:
     return 7 * _DAY if times.dtype.kind in "mM" else 7
 
 
-def times_after(history: Times, last: Any, count: int) -> Times:
+def times_after(history: Times, last: Any, count: int, all_times: Times) -> Times:
     """Return the `count` times after `last`, which is among the sorted times of `history`.
+
+    `all_times` are those of every series, which tell a missing row from a holiday.
 
     Raises:
         ValueError: With the reason, as the end of a sentence about the history.
@@ -31,7 +34,7 @@ def times_after(history: Times, last: Any, count: int) -> Times:
     if (is_pause := _pauses(history)) is None:
         raise ValueError("has times that are not evenly spaced")
     if is_pause.any():
-        return _by_weekly_rule(history, is_pause, last, count)
+        return _by_weekly_rule(history, is_pause, last, count, all_times)
     step = np.diff(history).min()
     if history.dtype.kind != "f":
         return np.asarray(last + step * np.arange(1, count + 1))
@@ -84,7 +87,9 @@ def _last_day(months: Times) -> Times:
     return _first_day(months + 1) - _DAY
 
 
-def _by_weekly_rule(history: Times, is_pause: NDArray[np.bool_], last: Any, count: int) -> Times:
+def _by_weekly_rule(
+    history: Times, is_pause: NDArray[np.bool_], last: Any, count: int, all_times: Times
+) -> Times:
     """Go on with the same times in every week, as business days and office hours do."""
     week, elapsed = week_of(history), history - history[0]
     if elapsed[-1] < week or is_pause.sum() < 2:
@@ -94,10 +99,13 @@ def _by_weekly_rule(history: Times, is_pause: NDArray[np.bool_], last: Any, coun
     def number_of(since_first: Any) -> Any:
         return since_first // week * len(slots) + np.searchsorted(slots, since_first % week)
 
-    if (skips := np.flatnonzero(is_pause & (np.diff(number_of(elapsed)) > 1))).size:
+    # A holiday is one for all series, and comes again within a year.
+    is_holiday = is_pause & (np.diff(np.searchsorted(all_times, history)) == 1)
+    is_holiday &= elapsed[-1] - elapsed[1:] < 56 * week
+    if (skips := np.flatnonzero(is_holiday & (np.diff(number_of(elapsed)) > 1))).size:
         raise ValueError(
             f"has pauses that do not recur each week, such as holidays, the first after "
-            f"{history[skips[0]]}"
+            f"{shown(history[skips[0]])}"
         )
     numbers = int(number_of(last - history[0])) + np.arange(1, count + 1)
     return np.asarray(history[0] + numbers // len(slots) * week + slots[numbers % len(slots)])

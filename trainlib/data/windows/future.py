@@ -1,19 +1,24 @@
 """Lay out the windows that end at each series' last row, and the times that follow them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from difflib import get_close_matches
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from trainlib.data.source import Positions
-from trainlib.data.tables.features import places_by_name
+from trainlib.data.tables.categories import places_among
 from trainlib.data.tables.frame_library import column_like, take_rows
-from trainlib.data.tables.frames import frame_column
-from trainlib.data.tables.times import spelled_like
+from trainlib.data.tables.frames import column_values, factorize, frame_column
+from trainlib.data.tables.times import shown, spelled_like
+from trainlib.data.tables.values import spelling_key
 from trainlib.data.windows.frequency import Times, runs_day_and_night, times_after, week_of
 from trainlib.data.windows.gaps import find_gaps
-from trainlib.data.windows.panel import Panel, read_series, read_times
+from trainlib.data.windows.panel import Panel, read_times
 from trainlib.errors import listed, logger
+
+_HAVE_ENDED = "end before the others and lack their next rows in known"
 
 
 class Future(NamedTuple):
@@ -29,22 +34,27 @@ class Future(NamedTuple):
     known_rows: Positions | None
 
 
-def future_of(panel: Panel, lookback: int, horizon: int, known: Any) -> Future:
-    """`known` is a frame that holds the times of the horizon, or None to infer them."""
+def future_of(
+    panel: Panel, lookback: int, horizon: int, known: Any, covariates: Collection[Any]
+) -> Future:
+    """`known` is a frame with the times and `covariates` of the horizon, or None to infer times."""
     series = _with_lookback(panel, lookback)
     if known is None:
         known_rows = None
         added, places = _inferred_times(panel, series, horizon)
     else:
         added, places = _given_times(panel, known)
+        _check_series_columns(known, panel, covariates)
     # Read as one column, since a few dates alone may be ambiguous.
     stamps = column_like(panel.stamps, [*panel.stamps.to_list(), *added])
     times, firsts, ranks = np.unique(read_times(stamps, panel.time), True, True)
     past_ranks, future_ranks = ranks[panel.ranks], ranks[len(panel.stamps) + places]
     if known is not None:
         series, known_rows = _rows_in(known, future_ranks, panel, past_ranks, series, horizon)
+        follows = _follows(panel, times, past_ranks, series, future_ranks[known_rows])
+        _report_left_out(panel.names(series[~follows]), _HAVE_ENDED)
+        series, known_rows = series[follows], known_rows[follows]
         future_ranks = future_ranks[known_rows]
-        _check_follow(panel, times, past_ranks, series, future_ranks)
     past_rows = panel.stops[series, None] + np.arange(-lookback, 0)
     span = lookback + horizon
     beyond = np.full((len(series), horizon), len(panel.order))  # The frame has no such row.
@@ -70,16 +80,14 @@ def _with_lookback(panel: Panel, lookback: int) -> Positions:
             f"every series has a gap among its last {lookback} rows; fill in those rows, or pass "
             'gaps="ignore" to from_frame to take the rows as they come'
         )
-    _report_left_out(
-        panel, np.flatnonzero(~has_lookback), f"do not end with {lookback} rows without a gap"
-    )
+    reason = f"do not end with {lookback} rows without a gap"
+    _report_left_out(panel.names(np.flatnonzero(~has_lookback)), reason)
     return np.flatnonzero(has_lookback)
 
 
-def _report_left_out(panel: Panel, series: Positions, reason: str) -> None:
-    if series.size:
-        names = listed(panel.names(series))
-        logger.info("%d series %s, and get no forecast: %s", len(series), reason, names)
+def _report_left_out(names: Sequence[Any], reason: str) -> None:
+    if names:
+        logger.warning("%d series %s, and get no forecast: %s", len(names), reason, listed(names))
 
 
 def _zone_of(column: Any) -> Any:
@@ -106,7 +114,7 @@ def _inferred_times(panel: Panel, series: Positions, horizon: int) -> tuple[list
             is_local = zone is not None and not runs_day_and_night(times[rows])
             clock = local if is_local else times
             try:
-                added.append((times_after(clock[rows], clock[own[-1]], horizon), is_local))
+                added.append((times_after(clock[rows], clock[own[-1]], horizon, clock), is_local))
             except ValueError as reason:
                 raise ValueError(
                     f"the times that follow in column {panel.time!r} are not known, since "
@@ -147,6 +155,25 @@ def _given_times(panel: Panel, known: Any) -> tuple[list[Any], Positions]:
     return _spelled(panel, times), places
 
 
+def _check_series_columns(known: Any, panel: Panel, covariates: Collection[Any]) -> None:
+    """Refuse a frame that names its series elsewhere, which would pass for a calendar."""
+    others = [
+        each for each in known.columns if each not in (panel.time, *panel.series, *covariates)
+    ]
+    for name in (name for name in panel.series if name not in known.columns):
+        if name in getattr(getattr(known, "index", None), "names", ()):
+            frame_column(known, name)  # Its error says what to do.
+        own = set(map(spelling_key, panel.keys[name].to_list()))
+        for other in others:
+            texts = {spelling_key(each) for each in known[other].to_list() if isinstance(each, str)}
+            is_alike = get_close_matches(spelling_key(name), [spelling_key(other)], cutoff=0.7)
+            if is_alike or 2 * len(texts & own) > len(texts):
+                raise ValueError(
+                    f"known has no column {name!r}, and its {other!r} seems to name the series; "
+                    "rename it, or if the rows hold for all series, drop it"
+                )
+
+
 def _rows_in(
     known: Any,
     ranks: Positions,
@@ -159,14 +186,8 @@ def _rows_in(
 
     Where `known` lacks a column of the series, as a calendar does, its rows hold for all of them.
     """
-    shared = [name for name in panel.series if name in known.columns]
-    codes, names = read_series(known, shared)
-    code_of = _codes_among(names, panel, shared)[series]
-    lasts = past_ranks[panel.stops[series] - 1]
-    has_ended = (code_of < 0) & (lasts < lasts.max())
-    _report_left_out(panel, series[has_ended], "have ended, and are not in known")
-    series, code_of, lasts = series[~has_ended], code_of[~has_ended], lasts[~has_ended]
-
+    code_of, codes = _series_codes(known, panel)
+    code_of, lasts = code_of[series], past_ranks[panel.stops[series] - 1]
     count = int(max(ranks.max(), lasts.max())) + 1
     order = np.lexsort((ranks, codes))
     keys = (codes * count + ranks)[order]
@@ -178,26 +199,46 @@ def _rows_in(
         )
     firsts = np.searchsorted(keys, code_of * count + lasts, "right")
     available = np.searchsorted(keys, (code_of + 1) * count) - firsts
-    if (short := np.flatnonzero(available < horizon)).size:
+    is_short = available < horizon
+    if (short := np.flatnonzero(is_short & (lasts == lasts.max()))).size:
         raise ValueError(
             f"known has {available[short[0]]} rows after the last of "
             f"{panel.whose(series[short[0]])}, and the horizon needs {horizon}; add the others"
         )
-    return series, order[firsts[:, None] + np.arange(horizon)]
+    _report_left_out(panel.names(series[is_short]), _HAVE_ENDED)
+    return series[~is_short], order[firsts[~is_short, None] + np.arange(horizon)]
 
 
-def _codes_among(names: Sequence[Any], panel: Panel, columns: list[Any]) -> Positions:
-    """Return each series' place in `names`, which are values of these columns, or -1."""
-    if not columns:
-        return np.zeros(len(panel.stops), np.int64)
-    codes, own = read_series(panel.keys, columns)
-    return np.array([-1 if at is None else at for at in places_by_name(own, names)])[codes]
+def _series_codes(known: Any, panel: Panel) -> tuple[Positions, Positions]:
+    """Return a number for each series and for each row of `known`, equal where the names are."""
+    shared = [name for name in panel.series if name in known.columns]
+    codes = np.zeros(len(panel.stops) + len(known), np.int64)
+    for name in shared:
+        label = f"column {name!r} of known"
+        (own, names), (rows, given) = (
+            factorize(column_values(frame_column(each, name), label), label)
+            for each in (panel.keys, known)
+        )
+        found = enumerate(places_among(given, names, label), len(names))
+        places = np.array([new if at is None else at for new, at in found])[rows]
+        codes = factorize(codes * (len(names) + len(given)) + np.r_[own, places], label)[0]
+    own, rows = np.split(codes, [len(panel.stops)])
+    distinct, firsts = np.unique(rows, return_index=True)
+    if (new := firsts[~np.isin(distinct, own)]).size:
+        names = list(zip(*(take_rows(known[name], new).to_list() for name in shared), strict=True))
+        names = [each[0] for each in names] if len(shared) == 1 else names
+        _report_left_out(names, "are in known but have no history")
+    return own, rows
 
 
-def _check_follow(
+def _follows(
     panel: Panel, times: Times, past_ranks: Positions, series: Positions, ranks: Positions
-) -> None:
-    """Refuse a horizon that does not follow its series at that series' own pace."""
+) -> NDArray[np.bool_]:
+    """Return whether each horizon follows its series at that series' own pace.
+
+    That is an error for the series that reach the latest time. The others may have ended.
+    """
+    lasts = past_ranks[panel.stops - 1]
     past_codes = np.repeat(np.arange(len(panel.stops)), np.diff(panel.stops, prepend=0))
     codes = np.concatenate([past_codes, np.repeat(series, ranks.shape[1])])
     order = np.argsort(codes, kind="stable")
@@ -209,9 +250,11 @@ def _check_follow(
     is_odd = is_inside & (steps < 0.8 * shortest) & (shortest > 0.8 * usual)
     if panel.skips_gaps:
         is_odd |= find_gaps(times, ranks, codes)
-    if (odd := np.flatnonzero(is_odd & is_new)).size:
-        before, after = times[ranks[odd[0] : odd[0] + 2]]
+    is_odd &= is_new
+    if (odd := np.flatnonzero(is_odd & (lasts[codes[1:]] == lasts[series].max()))).size:
+        before, after = map(shown, times[ranks[odd[0] : odd[0] + 2]])
         raise ValueError(
             f"with the rows of known, {panel.whose(codes[odd[0]])} steps from {before} to {after}, "
             "unlike its earlier rows; known needs one row for each time of the horizon"
         )
+    return ~np.isin(series, codes[1:][is_odd])

@@ -21,10 +21,7 @@ def find_gaps(times: NDArray[Any], ranks: Positions, series: Positions) -> NDArr
         series: For each row, the number of its series.
     """
     is_dated = times.dtype.kind == "M"
-    if times.dtype.kind in "mM":
-        clock = (times - times[0]) / np.timedelta64(1, "s")
-    else:
-        clock = (times - times[0]).astype(np.float64)
+    clock = _clock(times)
     is_inside, steps = np.diff(series) == 0, np.diff(clock[ranks])
     own = steps[is_inside]
     step = np.quantile(own, 0.25, method="lower")
@@ -43,6 +40,21 @@ def find_gaps(times: NDArray[Any], ranks: Positions, series: Positions) -> NDArr
         # A day on which another series has a row is no holiday.
         is_gap[is_gap] = ~(_are_days_off(days, before, after) & (after - before == 1))
     return is_gap
+
+
+def find_strays(times: NDArray[Any], ranks: Positions, series: Positions) -> Positions:
+    """Return the rows that are followed far too soon, in series that otherwise step evenly."""
+    is_inside, steps = np.diff(series) == 0, np.diff(_clock(times)[ranks])
+    steps, own = steps / np.median(steps[is_inside]), series[1:]
+    is_short, is_usual = is_inside & (steps <= 0.5), is_inside & (np.abs(steps - 1) < 0.11)
+    short, usual, count = (np.bincount(own, each) for each in (is_short, is_usual, is_inside))
+    return np.flatnonzero(is_short & ((usual > 0.7 * count) & (short <= 0.05 * count))[own])
+
+
+def _clock(times: NDArray[Any]) -> NDArray[np.float64]:
+    """Return the seconds since the first time, or for numbers the difference."""
+    elapsed = times - times[0]
+    return np.asarray(elapsed / (np.timedelta64(1, "s") if times.dtype.kind in "mM" else 1), float)
 
 
 def _is_even(steps: NDArray[Any], series: Positions) -> NDArray[np.bool_]:

@@ -9,9 +9,15 @@ from numpy.typing import NDArray
 from trainlib.data.source import Positions
 from trainlib.data.tables.frame_library import take_rows
 from trainlib.data.tables.frames import column_values, factorize, frame_column
-from trainlib.data.tables.times import ambiguity_error, date_readings, first_non_date
+from trainlib.data.tables.times import (
+    ambiguity_error,
+    date_readings,
+    first_non_date,
+    lacks_century,
+    shown,
+)
 from trainlib.data.tables.values import check_spellings
-from trainlib.data.windows.gaps import find_gaps
+from trainlib.data.windows.gaps import find_gaps, find_strays
 from trainlib.errors import listed, logger
 
 _MOST_CALENDARS = 8
@@ -50,6 +56,8 @@ class Panel(NamedTuple):
         return np.searchsorted(self.stops, rows, "right")
 
     def names(self, series: Positions) -> list[Any]:
+        if not self.series:
+            return [()] * len(series)
         codes, names = read_series(take_rows(self.keys, series), self.series)
         return [names[code] for code in codes.tolist()]
 
@@ -78,12 +86,19 @@ def panel_of(frame: Any, time: Any, series: list[Any], how: Cutting) -> Panel:
     if (repeats := np.flatnonzero((np.diff(codes) == 0) & (np.diff(ranks) == 0))).size:
         whose = f"the series {names[codes[repeats[0]]]!r}" if series else "the frame"
         raise ValueError(
-            f"{whose} has several rows at the time {times[ranks[repeats[0]]]}; keep one of them, "
-            "or name the column that tells them apart with series="
+            f"{whose} has several rows at the time {shown(times[ranks[repeats[0]]])}; keep one "
+            "of them, or name the column that tells them apart with series="
         )
     lengths = np.bincount(codes, minlength=len(names))
-    _report_short(names, lengths, span)
+    _report_short(names, lengths, how)
     stops, skips_gaps = np.cumsum(lengths), how.gaps == "skip"
+    if skips_gaps and (strays := find_strays(times, ranks, codes)).size:
+        one, other = map(shown, times[ranks[strays[0] : strays[0] + 2]])
+        whose = f"the series {names[codes[strays[0]]]!r}" if series else "the frame"
+        raise ValueError(
+            f"{whose} has rows at {one} and at {other}, far closer than its others, and each would "
+            'count as a step; drop one, or pass gaps="ignore" to take the rows as they come'
+        )
     is_gap = find_gaps(times, ranks, codes) if skips_gaps else np.zeros(len(codes) - 1, bool)
     since_gap = stops - lengths
     np.maximum.at(since_gap, codes[1:][is_gap], np.flatnonzero(is_gap) + 1)
@@ -95,7 +110,8 @@ def panel_of(frame: Any, time: Any, series: list[Any], how: Cutting) -> Panel:
         clock = _shared_clock(ranks, codes, place, lengths[codes] >= span)
         before_origin = how.lookback - 1
         starts = possible[(clock[possible + before_origin] - before_origin) % how.stride == 0]
-    starts = _without_gaps(starts, span, is_gap, times[ranks], time)
+    has_future = bool((stops - since_gap >= how.lookback).any())
+    starts = _without_gaps(starts, span, is_gap, times[ranks], time, has_future)
     own_starts = own_starts[_crosses_no_gap(own_starts, span, is_gap)]
     return Panel(
         time=time,
@@ -152,17 +168,21 @@ def _crosses_no_gap(starts: Positions, span: int, is_gap: NDArray[np.bool_]) -> 
 
 
 def _without_gaps(
-    starts: Positions, span: int, is_gap: NDArray[np.bool_], times: NDArray[Any], column: Any
+    starts: Positions,
+    span: int,
+    is_gap: NDArray[np.bool_],
+    times: NDArray[Any],
+    column: Any,
+    has_future: bool,
 ) -> Positions:
     """Return the `starts` of those windows that cross no gap. `times` are those of the rows."""
     kept: Positions = starts[_crosses_no_gap(starts, span, is_gap)]
     if len(kept) == len(starts):
         return kept
     at = int(is_gap.argmax())
-    found = (
-        f"column {column!r} has {is_gap.sum()} gaps, the first from {times[at]} to {times[at + 1]}"
-    )
-    if len(kept) == 0:
+    before, after = map(shown, times[at : at + 2])
+    found = f"column {column!r} has {is_gap.sum()} gaps, the first from {before} to {after}"
+    if len(kept) == 0 and not has_future:
         raise ValueError(
             f"{found}, and every window of {span} rows crosses one; fill in those rows, or pass "
             'gaps="ignore" to take the rows as they come'
@@ -171,8 +191,9 @@ def _without_gaps(
     return kept
 
 
-def _report_short(names: Sequence[Any], lengths: Positions, span: int) -> None:
-    if lengths.max(initial=0) < span:
+def _report_short(names: Sequence[Any], lengths: Positions, how: Cutting) -> None:
+    span = how.lookback + how.horizon
+    if lengths.max(initial=0) < max(how.lookback, 2):  # A lookback alone is enough for `future`.
         raise ValueError(
             f"the longest series has {lengths.max(initial=0)} rows, and a window needs {span}; "
             "shorten lookback or horizon"
@@ -197,8 +218,11 @@ def read_times(column: Any, name: Any) -> NDArray[Any]:
     try:
         return column_values(values.astype(np.float64), label)
     except (TypeError, ValueError):
+        text = first_non_date(values)
+        fault = "is no date such as 2024-01-31, or is not written as the others are"
         raise ValueError(
-            f"{label} holds {first_non_date(values)!r}, which is no date such as 2024-01-31, or is "
-            "not written as the others are; convert it to dates or numbers first, as "
+            f"{label} holds {text!r}, whose century is not known; write the years with four digits"
+            if lacks_century(text)
+            else f"{label} holds {text!r}, which {fault}; convert it to dates or numbers first, as "
             "pandas.to_datetime does"
         ) from None

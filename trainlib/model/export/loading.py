@@ -1,4 +1,4 @@
-"""Open an exported file, and score tensors or a raw table with it."""
+"""Open an exported file, and score a raw table, a dataset or tensors with it."""
 
 import ast
 import json
@@ -12,6 +12,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from trainlib.data.dataset import BatchedDataset, DatasetView
+from trainlib.data.tables.features import Features, with_other_keys
 from trainlib.data.tables.frames import is_frame
 from trainlib.data.tables.matrices import frame_tensors
 from trainlib.errors import TrainlibError, check_count, first_line, listed, optional_import
@@ -21,9 +23,10 @@ from trainlib.model.export.metadata import Metadata, features_in
 from trainlib.model.export.result_columns import result_columns
 from trainlib.storage.paths import local_copy, to_path
 from trainlib.utils.text import printable
-from trainlib.utils.tree import map_leaves
+from trainlib.utils.tree import children, join_tensors, map_leaves
 
 _OPENERS = {".pt2": open_pt2, ".onnx": open_onnx}
+_FOR_WINDOWS = "For a forecast, pass windows, such as WindowDataset.from_frame(...).future()"
 
 
 def load(
@@ -71,6 +74,7 @@ class Predictor:
         self._name, self._run, self._features = name, run, features_in(metadata)
         self._fields = json.loads(metadata.get("fields", "{}"))
         self._prediction = json.loads(metadata["prediction"])
+        self._batches = json.loads(metadata.get("batches", "{}"))
         signature = json.loads(metadata["signature"])
         self._inputs, self._outputs = signature["inputs"], signature["outputs"]
         self._argument_nesting, self._output_nesting = ast.literal_eval(signature["nesting"])
@@ -88,12 +92,13 @@ class Predictor:
         return list(dict.fromkeys(name for names in lists for name in names))
 
     def predict(self, data: Any, batch_size: int = 8192) -> Any:
-        """Score a frame, or give the output of `forward` for tensors.
+        """Score a frame, or give the output of `forward` for a dataset or for tensors.
 
         Args:
-            data: A pandas or polars frame, whose columns are taken by name. Or a tensor or array,
-                a tuple of them in the order of `forward`'s arguments, or a dict by their names.
-            batch_size: How many of a frame's rows are scored at once. Tensors are one batch.
+            data: A pandas or polars frame, or a dataset such as windows, whose columns and
+                categories are taken by name. Or a tensor or array, a tuple of them in the order of
+                `forward`'s arguments, or a dict by their names.
+            batch_size: How many rows or items are scored at once. Tensors are one batch.
 
         Returns:
             For a frame, one of the same library with the same rows: the label's column and, for
@@ -102,9 +107,12 @@ class Predictor:
         check_count("batch_size", batch_size)
         if is_frame(data):
             return self._scored(data, batch_size)
+        if isinstance(data, BatchedDataset):
+            return self._nested(self._outputs_for_items(data._view(), batch_size))
         if not isinstance(data, Tensor | np.ndarray | tuple | list | Mapping):
             raise TypeError(
-                f"predict takes a pandas or polars DataFrame, or tensors, not {type(data).__name__}"
+                "predict takes a pandas or polars DataFrame, a trainlib dataset such as windows, "
+                f"or tensors, not {type(data).__name__}"
             )
         if not isinstance(data, Mapping):
             given = data if isinstance(data, tuple | list) else [data]
@@ -112,13 +120,42 @@ class Predictor:
         tensors = named_tensors(map_leaves(_as_tensor, data))
         if lacking := [name for name in self._inputs if name not in tensors]:
             raise ValueError(
-                f"there is no tensor for {listed(lacking)}; give {self._name} a DataFrame, or a "
-                f"tensor or array for each of {listed(self._inputs)}"
+                f"there is no tensor for {listed(lacking)}; give {self._name} a DataFrame, a "
+                f"dataset such as windows, or a tensor or array for each of {listed(self._inputs)}"
             )
-        outputs = iter(
-            self._call({name: self._fitted(name, tensors[name]) for name in self._inputs})
-        )
-        return map_leaves(lambda _: next(outputs), self._output_nesting)
+        inputs = {name: self._fitted(name, tensors[name]) for name in self._inputs}
+        return self._nested(self._call(inputs))
+
+    def _nested(self, outputs: list[Tensor]) -> Any:
+        remaining = iter(outputs)
+        return map_leaves(lambda _: next(remaining), self._output_nesting)
+
+    def _outputs_for_items(self, view: DatasetView, batch_size: int) -> list[Tensor]:
+        places = self._batches.get("places", {})
+        if lacking := [name for name in self._inputs if name not in places]:
+            raise TrainlibError(
+                f"{self._name} cannot score a dataset, only tensors: it does not hold the batch "
+                f"map that gave {listed(lacking)}. Do that work inside the model, and export again"
+            )
+        if len(view) == 0:
+            raise ValueError(f"the data is empty: {view!r}")
+        features, needed = Features.from_record(self._batches["features"]), self._inputs.keys()
+        try:
+            view = features.align(view, "the data")
+        except ValueError:  # A field that forward does not take, such as the labels, may differ.
+            fields, used = _fields_of(view.batch([0])), {places[name] for name in needed}
+            read = [key for key in fields if used & named_tensors({key: fields[key]}).keys()]
+            view = features.align(view, "the data", fields.keys() - with_other_keys(read))
+        outputs = []
+        for start in range(0, len(view), batch_size):
+            batch = view.batch(np.arange(start, min(start + batch_size, len(view))))
+            tensors = named_tensors(_fields_of(batch))
+            if lacking := [name for name in needed if places[name] not in tensors]:
+                raise ValueError(
+                    f"the data has no field for {listed(lacking)}; make it as the training data was"
+                )
+            outputs.append(self._call({n: self._rows(n, tensors[places[n]]) for n in needed}))
+        return [join_tensors(list(parts)) for parts in zip(*outputs, strict=True)]
 
     def _fitted(self, name: str, tensor: Tensor) -> Tensor:
         shape, dtype = self._inputs[name]["shape"], getattr(torch, self._inputs[name]["dtype"])
@@ -139,7 +176,7 @@ class Predictor:
 
     def _scored(self, frame: Any, batch_size: int) -> Any:
         if reason := self._why_no_frame():
-            raise TrainlibError(f"{self._name} cannot score a frame, only tensors: {reason}")
+            raise TrainlibError(f"{self._name} cannot score a frame: {reason}")
         is_pandas = hasattr(frame, "iloc")
         result: dict[Any, NDArray[Any]] = {}
         for start in range(0, max(len(frame), 1), batch_size):
@@ -173,38 +210,48 @@ class Predictor:
         if len(rows) == 0:
             return np.empty((0, math.prod(self._outputs[0]["shape"][1:])))
         tensors = frame_tensors(rows, self._features, self._fields.values())
-        inputs = {name: self._rows(name, tensors[self._fields[name]]) for name in self._inputs}
+        try:
+            inputs = {name: self._rows(name, tensors[self._fields[name]]) for name in self._inputs}
+        except ValueError as error:
+            fault = str(error).partition(";")[0]
+            raise TrainlibError(f"{fault}, as this frame's rows give it. {_FOR_WINDOWS}") from None
         return self._call(inputs)[0].reshape(len(rows), -1).double().numpy()
 
     def _rows(self, name: str, tensor: Tensor) -> Tensor:
         """Give a field the shape and type that the batch map gave it."""
         shape, dtype = self._inputs[name]["shape"][1:], getattr(torch, self._inputs[name]["dtype"])
-        if None in shape and len(shape) == tensor.ndim - 1:
-            return self._fitted(name, tensor.to(dtype))
-        if None in shape or math.prod(shape) != tensor[0].numel():
-            raise TrainlibError(
-                f"{self._name} cannot score a frame, only tensors: an item of {name!r} has the "
-                f"shape {shape}, as a window does, and a row gives {list(tensor.shape[1:])}"
-            )
-        return tensor.reshape(len(tensor), *shape).to(dtype, copy=True)
+        is_reshaped = len(shape) != tensor.ndim - 1 and None not in shape
+        if is_reshaped and math.prod(shape) == tensor[0].numel():
+            tensor = tensor.reshape(len(tensor), *shape)
+        return self._fitted(name, tensor.to(dtype))
 
     def _why_no_frame(self) -> str | None:
         if lacking := [name for name in self._inputs if name not in self._fields]:
             return (
                 f"it knows no columns for {listed(lacking)}. The model was not trained on "
                 "ArrayDataset.from_frame, or a transform or the batch map has changed them. For a "
-                "table, do that work inside the model, as TableEncoder does, and export again"
+                "table, do that work inside the model, as TableEncoder does, and export again. "
+                f"{_FOR_WINDOWS}"
             )
         shapes = [each["shape"] for each in self._outputs]
         widths = [length for length in shapes[0][1:] if length != 1]
         if len(shapes) > 1 or shapes[0][:1] != [None] or len(widths) > 1 or None in widths:
-            return f"forward gives the shapes {shapes}, and not one row of numbers for each item"
+            return (
+                f"forward gives the shapes {shapes}, and not one row of numbers for each item. "
+                f"{_FOR_WINDOWS}"
+            )
         if self._prediction["output"] is None:
             return (
                 "it does not know what its output stands for; export it again with "
-                'output="logits", "probabilities" or "values"'
+                'output="logits", "probabilities" or "values". ' + _FOR_WINDOWS
             )
         return None
+
+
+def _fields_of(batch: Any) -> dict[Any, Any]:
+    """Return its fields, each under every key by which it may go."""
+    fields = children(batch) or {0: batch}
+    return {each: fields[key] for key in fields for each in with_other_keys([key])} | dict(fields)
 
 
 def _as_tensor(value: Any) -> Any:
