@@ -178,6 +178,90 @@ def test_a_warm_start_keeps_its_split_categories_and_classes():
         model.fit(X, CHURN.replace("yes", "maybe"))
 
 
+@pytest.mark.parametrize("has_groups", [False, True])
+def test_a_warm_start_keeps_each_row_on_its_side_in_a_shuffled_rolling_frame(has_groups):
+    calls, frame = [], X.assign(row=X.index)
+    model = TrainlibClassifier(warm_start=True, max_epochs=1, random_state=0)
+
+    def held_out_of(rows):
+        model.set_params(scoring=held_out_by(calls))
+        model.fit(rows, CHURN[rows.index], groups=rows.index % 40 if has_groups else None)
+        return set(calls[-1])
+
+    first = held_out_of(frame[:200])
+    model = pickle.loads(pickle.dumps(model.set_params(scoring=None)))
+    second = held_out_of(frame[50:].sample(frac=1, random_state=0))
+    assert second - set(range(200, 300)) == first - set(range(50)) and max(second) >= 200
+    if has_groups:
+        assert {row % 40 for row in second} == {row % 40 for row in first}
+    with pytest.raises(ValueError, match="all on one side"):
+        held_out_of(frame[:200].drop(index=list(first)))
+    with pytest.raises(ValueError, match="module__hidden has changed"):
+        model.set_params(module__hidden=4).fit(frame, CHURN)
+
+
+def test_held_out_rows_and_rows_of_no_weight_reach_no_statistic():
+    calls, weights = [], np.arange(300) % 3
+
+    def fitted(frame, y):
+        def scorer(model, rows, labels, sample_weight):
+            return calls.append(rows.index) or 0
+
+        model = TrainlibRegressor(scoring=scorer, max_epochs=1, random_state=0)
+        return model.fit(frame, y, sample_weight=weights)
+
+    model = fitted(X, SPEND)
+    used = weights * ~X.index.isin(calls[-1])
+    repeated = SPEND.repeat(used)
+    assert model.module_[-1].mean.item() == pytest.approx(repeated.mean())
+    assert model.module_[-1].scale.item() == pytest.approx(repeated.std(ddof=0))
+    other = fitted(X.assign(income=X.income.where(used > 0, 1e7)), SPEND.where(used > 0, -999))
+    np.testing.assert_allclose(other.predict(X), model.predict(X))
+
+
+@pytest.mark.parametrize(
+    ("kind", "y", "setting", "values"),
+    [
+        (TrainlibClassifier, CHURN, "loss", [None, nn.NLLLoss(), nn.BCEWithLogitsLoss()]),
+        (TrainlibClassifier, CHURN, "optimizer", ["Adam", "adam", torch.optim.Adam]),
+        (TrainlibRegressor, SPEND * 1e-11, "loss", [None, nn.MSELoss(), F.mse_loss]),
+        (TrainlibRegressor, SPEND * 1e-11, "loss", ["absolute_error", nn.L1Loss]),
+    ],
+)
+def test_other_names_for_one_setting_give_one_model(kind, y, setting, values):
+    models = [kind(max_epochs=2, random_state=0, **{setting: v}).fit(X, y) for v in values]
+    first, *others = (getattr(each, "predict_proba", each.predict)(X) for each in models)
+    np.testing.assert_allclose(others, [first] * len(others), rtol=1e-4)
+
+
+@pytest.mark.parametrize("loss", [nn.PoissonNLLLoss(), nn.PoissonNLLLoss(log_input=False)])
+def test_a_poisson_loss_predicts_the_mean_counts(loss):
+    model = TrainlibRegressor(linear, loss=loss, lr=0.1, max_epochs=80, **PLAIN)
+    model.fit(np.array([[-1], [-1], [1], [1]]), [0, 2, 3, 7])
+    np.testing.assert_allclose(model.predict([[-1], [1]]), [1, 5], rtol=1e-2)
+
+
+@pytest.mark.parametrize(("dtype", "plain"), [("Int64", np.int64), ("boolean", bool)])
+def test_nullable_labels_keep_their_type(dtype, plain):
+    model = TrainlibClassifier(max_epochs=1).fit(X, (CHURN == "yes").astype(dtype))
+    assert model.classes_.dtype == model.predict(X).dtype == plain
+
+
+@pytest.mark.filterwarnings("ignore:Only one class")
+@pytest.mark.parametrize(
+    ("settings", "y", "message"),
+    [
+        ({}, ["yes"] * 300, "y has one class, 'yes'"),
+        ({"scoring": "roc_auc"}, X.index < 1, "held-out rows are all of one class"),
+        ({"loss": nn.BCEWithLogitsLoss()}, X.city, "is for two classes, and y has 3"),
+        ({"loss": nn.BCELoss()}, CHURN, "use BCEWithLogitsLoss"),
+    ],
+)
+def test_labels_that_do_not_suit_are_named(settings, y, message):
+    with pytest.raises(ValueError, match=message):
+        TrainlibClassifier(**settings).fit(X, y)
+
+
 def test_optimizer_settings_reach_the_optimizer_and_a_clone():
     seen = []
 

@@ -182,6 +182,36 @@ def test_a_spelling_that_fits_two_categories_is_refused():
         raw(pd.DataFrame({"gene": ["aa"]}), data)
 
 
+def codes_of(column, known):
+    features = Features(columns={0: ["c"]}, categories={0: [known]}, keeps_missing=frozenset([0]))
+    return (
+        frame_tensors(pd.DataFrame({"c": column}), features, [0])[0][:, 0].nan_to_num(-1).tolist()
+    )
+
+
+@pytest.mark.parametrize(
+    ("column", "known", "expected"),
+    [
+        (np.float32([0.3, 0.1, 0.2]), [0.1, 0.3], [1, 0, -1]),
+        ([0.3, 0.1], np.float32([0.1, 0.3]).tolist(), [1, 0]),
+        (["t", "F", "Yes", "no", "?"], [False, True], [1, 0, 1, 0, -1]),
+        ([True, False], ["No", "Yes"], [1, 0]),
+        ([0, 1], ["F", "M"], [-1, -1]),
+        (range(30), ["a", "b"], [-1] * 30),
+    ],
+)
+def test_floats_and_booleans_are_known_in_other_forms(column, known, expected):
+    assert codes_of(column, known) == expected
+
+
+def test_a_column_of_which_nothing_is_known_is_not_scored_in_silence(caplog):
+    with pytest.raises(ValueError, match="column 'c' holds 0, 1, and none of the training data's"):
+        codes_of([0, 1] * 10, ["Lyon", "Nice"])
+    assert codes_of(["Rome"] * 20, ["Lyon", "Nice"]) == [-1] * 20 and not caplog.messages
+    assert codes_of(["Rome", "Oslo"] * 10, ["Lyon", "Nice"]) == [-1] * 20
+    assert "column 'c' holds 'Oslo', 'Rome', and none" in caplog.text
+
+
 def test_a_raw_frame_needs_each_column_once():
     frame = pd.DataFrame(one_row())
     assert_same(raw(frame.rename(columns={"age": " Age"}).assign(note="x")), [[1, 2, 2, 1]])

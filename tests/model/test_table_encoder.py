@@ -13,6 +13,7 @@ from torch.utils.data import DataLoader, SubsetRandomSampler
 from trainlib import (
     ArrayDataset,
     CheckpointError,
+    NonFiniteError,
     Study,
     Supervised,
     TableEncoder,
@@ -161,6 +162,67 @@ def test_the_folds_of_a_study_may_not_share_an_encoder():
         Study(sharing, chkpt_dir=None, tblog_dir=None, verbose=False).train(data, folds=2, **SHORT)
 
 
+def studied(build, data=None, n_jobs=1, **options):
+    study = Study(build, chkpt_dir=None, tblog_dir=None, verbose=False, n_jobs=n_jobs)
+    study.train(table() if data is None else data, **{"folds": 2, "max_epochs": 1} | options)
+    assert [row["error"] for row in study.results] == [None, None]
+    return study
+
+
+@pytest.mark.parametrize("n_jobs", [1, pytest.param(2, marks=pytest.mark.slow)])
+def test_a_study_refuses_a_copy_of_weights_that_know_its_test_items(n_jobs):
+    quiet(trained := build()).train(table(), **SHORT)
+    for copied in (
+        lambda: copy.deepcopy(trained),
+        lambda: Supervised(copy.deepcopy(trained.model), F.cross_entropy),
+    ):
+        with pytest.raises(TrainlibError, match="learnt from 30 of the 30 test items"):
+            studied(copied, n_jobs=n_jobs)
+    studied(copied, n_jobs=n_jobs, allow_overlap=True)
+    with pytest.raises(ValueError, match="trained on 20 of the 20 validation items"):
+        quiet(copied()).train(table(FRAME[20:]), val_data=table(FRAME[:20]))
+
+
+@pytest.mark.parametrize("share", [copy.deepcopy, lambda backbone: backbone])
+def test_a_frozen_backbone_knows_only_what_it_was_pretrained_on(share):
+    quiet(pretrained := build()).train(table(FRAME[:20]), **SHORT)
+    backbone, rest = pretrained.model.requires_grad_(False), table(FRAME[20:])
+
+    def with_head():
+        return Supervised(nn.Sequential(share(backbone), nn.Linear(2, 2)), F.cross_entropy)
+
+    quiet(tried := with_head()).train(rest, **SHORT)
+    for estimator in studied(with_head, rest).estimators():
+        assert_same_weights(estimator.model[0], tried.model[0], 0)
+
+
+def test_an_encoder_that_the_script_has_fitted_counts_as_trained():
+    def fitted_to(data):
+        estimator = build()
+        estimator.model[0].fit(data)
+        return estimator
+
+    with pytest.raises(TrainlibError, match="TableEncoder, that have learnt from 30 of the 30"):
+        studied(lambda: fitted_to(table()))
+    with pytest.raises(ValueError, match="trained on 6 of the 6 validation items"):
+        quiet(fitted_to(table())).train(table())
+    studied(lambda train_data: fitted_to(train_data))
+    for epochs in (1, 2):
+        trainer = quiet(fitted_to(table(FRAME[:20])), chkpt_dir="chkpt")
+        trainer.train(table(), max_epochs=epochs, session_name="a", resume_latest=True)
+    assert_fitted_to(trainer.estimator, ROWS[:20])
+
+
+def test_mistakes_in_training_and_export_name_the_way_out():
+    with pytest.raises(NonFiniteError, match="begin the model with a TableEncoder"):
+        quiet(Supervised(nn.Linear(3, 2), F.cross_entropy)).train(table(), **SHORT)
+    with pytest.raises(IndexError, match="classes="):
+        quiet(build()).train(table(FRAME.assign(churn=1 + ROWS % 2)), **SHORT)
+    for example in (FRAME, table(), table()[0]):
+        with pytest.raises((TypeError, TrainlibError), match=r"data\.batch\(\[0\]\)"):
+            quiet(build()).export("model.pt2", example)
+
+
 def test_a_layer_may_be_named_adapt():
     class Adapter(Supervised):
         def forward(self, inputs):
@@ -306,7 +368,7 @@ def test_mistakes_are_named():
         TableEncoder(table(), "features")
     with pytest.raises(ValueError, match="needs a row of numbers in field 'labels'"):
         TableEncoder(table(), "labels")
-    with pytest.raises(TypeError, match="is a DataFrame, not a dataset"):
+    with pytest.raises(TypeError, match=r"is a DataFrame, not a dataset.*ArrayDataset\.from_frame"):
         TableEncoder(FRAME)
     with pytest.raises(ValueError, match="made for 3 columns, not 2"):
         TableEncoder(table())(torch.zeros(4, 2))

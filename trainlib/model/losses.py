@@ -103,7 +103,15 @@ class EstimatorCaller:
         self, batch: Mapping[str, Any], count_optimizers: Callable[[], int]
     ) -> tuple[list[IndexedLoss], LossGenerator | None]:
         """Call `loss`. Gives the losses that it has returned, or the generator if it yields."""
-        ready, later = classify_losses(self.call("loss", batch), count_optimizers)
+        try:
+            ready, later = classify_losses(self.call("loss", batch), count_optimizers)
+        except IndexError as error:
+            if str(error).startswith("Target "):  # torch's words for a class that has no output.
+                error.add_note(
+                    "Classes are numbered from 0, and each needs an output. For labels such as 1 "
+                    'to 3, use from_frame(..., classes={"labels": [1, 2, 3]})'
+                )
+            raise
         return ready, None if later is None else LossGenerator(later, self, count_optimizers())
 
     def under(self, watch: Watch | None) -> EstimatorCaller:

@@ -4,10 +4,10 @@ It goes with the parameters and not with a trainer, since a script may make a ne
 same model, or give the model of an old trainer new weights.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from torch.nn.parameter import is_lazy
 from torch.utils.weak import WeakIdKeyDictionary
 
 from trainlib.data.contents import sample_of
+from trainlib.data.loading.item_keys import UnreadSources
 from trainlib.data.loading.trained_on import TrainedOn
 from trainlib.data.tables.features import Features
 from trainlib.distributed.strategy import Strategy
@@ -35,6 +36,10 @@ class Provenance:
     trained_on: TrainedOn = field(default_factory=TrainedOn)
     is_altered: bool = False
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Leave out the references to this process's datasets."""
+        return {**vars(self), "trained_on": replace(self.trained_on, unread=UnreadSources())}
+
 
 class _Note(NamedTuple):
     """What was known when a parameter was last trained or loaded.
@@ -42,18 +47,54 @@ class _Note(NamedTuple):
     Attributes:
         values: A sample of its values then. None if it had not changed, and so shows nothing.
         parameters: The ids and shapes of all the parameters of its estimator.
+        learnt: The provenance when it last changed. A frozen layer learns nothing of later data.
     """
 
     provenance: Provenance
     values: list[float] | None
-    parameters: list[object]
+    parameters: list[tuple[int, object]]
+    learnt: Provenance | None = None
 
 
 _notes = WeakIdKeyDictionary()
+TrainedWeights: TypeAlias = Mapping[tuple[float, ...], _Note]
+
+
+def trained_weights() -> TrainedWeights:
+    """Return the notes of this process's trained parameters, by the samples of their values."""
+    return {
+        tuple(note.values): note._replace(provenance=note.learnt)
+        for note in _notes.values()
+        if note.learnt and note.learnt.trained_on and len(set(note.values or ())) > 1
+    }
+
+
+def recognise(estimator: nn.Module, strategy: Strategy, known: TrainedWeights) -> TrainedOn:
+    """Give copies of `known` parameters their notes, and return what the weights have seen."""
+    parameters, layout = list(estimator.parameters()) if known else [], _layout(estimator)
+    samples = zip(parameters, map(tuple, _samples(parameters, strategy)), strict=True)
+    if not (found := {each: known[values] for each, values in samples if values in known}):
+        return _with_fitted_items(TrainedOn(), estimator)
+    latest = max(found.values(), key=lambda note: len(note.provenance.trained_on.trained))
+    is_whole = [shape for _, shape in layout] == [shape for _, shape in latest.parameters]
+    is_whole &= len(found) >= sum(note.parameters == latest.parameters for note in known.values())
+    for each, note in found.items():
+        own = note._replace(provenance=latest.provenance, parameters=layout if is_whole else [])
+        _notes.setdefault(each, own)
+    return _with_fitted_items(latest.provenance.trained_on, estimator)
+
+
+def _with_fitted_items(record: TrainedOn, estimator: nn.Module) -> TrainedOn:
+    """An encoder that the script has fitted has learnt from those items too."""
+    states = [state for each in encoders_in(estimator) if (state := each._fitted_items())]
+    return record.joined(states) if states else record
 
 
 def recall(estimator: nn.Module, strategy: Strategy) -> Provenance | None:
     """Return the provenance of the weights, or None if they are new. Every rank must call it."""
+    # Ranks could differ in what they find, since each frees its old models in its own time.
+    if strategy.comm.world_size == 1 and not any(p in _notes for p in estimator.parameters()):
+        recognise(estimator, strategy, trained_weights())
     noted = [each for each in estimator.parameters() if each in _notes]
     if not noted:
         return None
@@ -63,6 +104,10 @@ def recall(estimator: nn.Module, strategy: Strategy) -> Provenance | None:
     is_whole = all(are_kept) and notes[0].parameters == _layout(estimator)
     is_known, is_whole = strategy.comm.on_main(lambda: (any(are_kept), is_whole))
     known = notes[0].provenance
+    if not any(each.requires_grad for each in noted):  # A frozen backbone, as folds may share.
+        records = (note.learnt.trained_on for note in notes if note.learnt)
+        record = max(records, key=lambda each: len(each.trained), default=TrainedOn())
+        known = replace(known, trained_on=record)
     return Provenance(known.features, known.trained_on, not is_whole) if is_known else None
 
 
@@ -92,7 +137,8 @@ class ProvenanceTracker:
         if recalled is None and continues_session and (own := self.provenance) is not None:
             recalled = Provenance(own.features, own.trained_on, is_altered=True)
         known = recalled or Provenance()
-        return replace(known, features=self._with_encoders(known.features))
+        trained_on = _with_fitted_items(known.trained_on, self._estimator)
+        return Provenance(self._with_encoders(known.features), trained_on, known.is_altered)
 
     def _with_encoders(self, known: Features) -> Features:
         """A `TableEncoder` knows its columns, even where the weights come with no record."""
@@ -126,10 +172,11 @@ class ProvenanceTracker:
         for parameter, old, new in zip(watched, before, after, strict=True):
             was_known = parameter in _notes and _notes[parameter].values == old
             values = new if new != old or was_known else None
-            _notes[parameter] = _Note(provenance, values, layout)
+            learnt = provenance if new != old else _notes[parameter].learnt if was_known else None
+            _notes[parameter] = _Note(provenance, values, layout, learnt)
 
 
-def _layout(estimator: nn.Module) -> list[object]:
+def _layout(estimator: nn.Module) -> list[tuple[int, object]]:
     return [(id(each), () if is_lazy(each) else each.shape) for each in estimator.parameters()]
 
 

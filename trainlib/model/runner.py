@@ -8,9 +8,11 @@ from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
+from torch.utils.data import Dataset
 
 from trainlib.data.loading.inputs import DataInput, data_input
 from trainlib.data.loading.loader import Batch, EvalLoader
+from trainlib.data.tables.frames import is_frame
 from trainlib.distributed.comm import Communicator, connect
 from trainlib.distributed.ddp import DDPStrategy
 from trainlib.distributed.gather import without_gathering
@@ -174,6 +176,11 @@ class ModelRunner:
         dynamic_axes: DynamicAxes | None = None,
     ) -> None:
         """Write the file on the main rank."""
+        if how.batch_map is None and (is_frame(batch) or isinstance(batch, Dataset)):
+            raise TypeError(
+                f"export needs an example batch, not a {type(batch).__name__}; pass "
+                "data.batch([0]) of the dataset that was trained on"
+            )
         with how.weights(False), without_gathering():
             if self.comm.is_main:
                 to_kwargs = self.batch_preparer(how.batch_map).kwargs

@@ -10,6 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from trainlib.data.loading.inputs import DataInput, data_input
+from trainlib.data.loading.item_keys import ItemKeys
+from trainlib.data.loading.trained_on import TrainedOn
 from trainlib.data.splitting.split import field_of
 from trainlib.data.tables.features import Features, with_other_keys
 from trainlib.errors import check_count
@@ -63,6 +65,9 @@ class TableEncoder(nn.Module):
     inverse_bin_widths: Tensor
     bin_means: Tensor
     was_missing: Tensor
+
+    # The keys and sources of the items that `fit` was given. Bytes are quick to copy and compare.
+    _items: tuple[bytes, tuple[int, ...]] | None = None
 
     def __init__(
         self,
@@ -139,6 +144,7 @@ class TableEncoder(nn.Module):
     def reset_parameters(self) -> None:
         """Draw new embeddings and forget the statistics, which the next `train` then fits anew."""
         self.is_fitted.fill_(False)
+        vars(self).pop("_items", None)
         for each in (self.median, self.inverse_bin_widths, self.bin_means):
             each.zero_()
         for each in (self.inverse_scale, self.was_missing):
@@ -183,9 +189,23 @@ class TableEncoder(nn.Module):
         return self.shared_slots + torch.where(is_known, codes + 1, 0).long()
 
     def fit(self, data: Any) -> Self:
-        """Take its statistics from a dataset, a `DataLoader` over one, or a list of batches."""
+        """Take its statistics from a dataset, a `DataLoader` over one, or a list of batches.
+
+        The model then counts as trained on those items, so give it only training data.
+        """
         self._fit([self._summary(data)])
+        record = TrainedOn().with_call(self._aligned(data).items(), None, ItemKeys())
+        self._items = record.trained.tobytes(), tuple(sorted(record.sources))
         return self
+
+    def _fitted_items(self) -> dict[str, Any] | None:
+        if self._items is None:
+            return None
+        return {"trained": np.frombuffer(self._items[0], np.uint64), "sources": self._items[1]}
+
+    def _aligned(self, data: Any) -> DataInput:
+        given = data_input(data, "the encoder's data", 1, {})
+        return given.aligned(self._known_features(), "the encoder's data")
 
     def _fit_if_new(self, data: Any, gather: Callable[[Any], Sequence[Any]] | None = None) -> None:
         """Fit it if it is new. `gather` collects a value from ranks that have data of their own."""
@@ -195,8 +215,7 @@ class TableEncoder(nn.Module):
 
     @torch.no_grad()
     def _summary(self, data: Any) -> _Summary:
-        given = data_input(data, "the encoder's data", 1, {})
-        given = given.aligned(self._known_features(), "the encoder's data")
+        given = self._aligned(data)
         share, random = _ROWS_SAMPLED / max(len(given.items() or ()), 1), np.random.default_rng(0)
         samples, counts = [], torch.zeros_like(self.slots)
         for batch in _batches(given, _ROWS_AT_ONCE):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -24,17 +25,18 @@ from torch import Tensor, nn
 from trainlib.callback import Callback
 from trainlib.data.arrays import ArrayDataset, Column, features_of
 from trainlib.data.tables.features import Features, plain_name, plain_names
-from trainlib.data.tables.frames import is_frame
+from trainlib.data.tables.frames import column_values, is_frame
 from trainlib.data.tables.matrices import categorical_columns, found_columns, frame_tensors
 from trainlib.data.tables.values import check_float_cast
-from trainlib.errors import NonFiniteError, check_choice, check_names, listed, nearest
+from trainlib.errors import NonFiniteError, check_choice, check_names, check_number, listed, nearest
 from trainlib.estimator import Pooled
 from trainlib.model.provenance import note_features
 from trainlib.model.runner import ModelRunner, Pass
 from trainlib.model.table_encoder import TableEncoder
 from trainlib.options import Location, Monitor
-from trainlib.sklearn.losses import Loss, WeightedLoss
-from trainlib.sklearn.network import Unscale, mlp
+from trainlib.sklearn.holdout import Keys, Mask, Sides, keys_of
+from trainlib.sklearn.losses import POISSON, SCALE_FREE, Loss, WeightedLoss, kind_of
+from trainlib.sklearn.network import Rates, Unscale, mlp
 from trainlib.supervised import Supervised, optimizer_factory
 from trainlib.trainer import Trainer
 from trainlib.utils.rng import fold_in, seeded
@@ -78,6 +80,8 @@ class TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
     _features: Mapping[str, Any] = {}  # A record of the columns that it was fitted on.
     _seeds: tuple[int, ...] = ()  # One for each fit of this module.
     _row_shape: tuple[int, ...] | None = None
+    _sides = Sides()
+    _built_with: Mapping[str, str] | None = None
     module_: nn.Module
     # Older pickles lack these parameters.
     scoring: Any = None
@@ -174,7 +178,11 @@ class TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
             inputs = column.values
         else:
             inputs = X
-        inputs, values = check_X_y(inputs, y, multi_output=True, estimator=self, **_INPUT, **how)
+        # scikit-learn would make floats of pandas' nullable integers and booleans.
+        values = column_values(y, "y") if hasattr(y, "iloc") else y
+        inputs, values = check_X_y(
+            inputs, values, multi_output=True, estimator=self, **_INPUT, **how
+        )
         check_consistent_length(values, groups)
         if not is_warm:
             validate_data(self, X if is_frame(X) else inputs, skip_check_array=True)
@@ -204,6 +212,17 @@ class TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
             raise ValueError("lr and optimizer__lr are one setting; give only lr")
         if self.scoring is not None and not self.val_frac:
             raise ValueError("scoring needs rows that are held out, and val_frac is 0; raise it")
+        if self._is_warm() and self._built_with is not None:
+            for name, _ in sorted(self._built_with.items() ^ self._module_settings().items()):
+                raise ValueError(
+                    f"{name} has changed since the last fit, and a warm start keeps that fit's "
+                    "module; set it back, or set warm_start=False to start afresh"
+                )
+
+    def _module_settings(self) -> dict[str, str]:
+        """Return them as text without addresses, which stays equal through a copy or a pickle."""
+        own = {k: v for k, v in vars(self).items() if k == "module" or k.startswith("module__")}
+        return {name: re.sub(r" at 0x\w+", "", repr(value)) for name, value in own.items()}
 
     def _needs_encoder(self, X: Any, column: Column | None) -> bool:
         is_table = X.ndim == 2 and not sparse.issparse(X)
@@ -244,8 +263,19 @@ class TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
         seed = int(check_random_state(self.random_state).randint(2**31))
         earlier = self._seeds if self._is_warm() else ()
         seeds = (*earlier, fold_in(seed, len(earlier)) if earlier else seed)
+        sides, keys = (
+            self._sides if self._is_warm() else Sides(),
+            keys_of(rows.inputs, targets, rows.groups),
+        )
+        is_held = self._held_out(
+            sides, keys, {"stratify": strata, "groups": rows.groups, "seed": seeds[0]}
+        )
         with seeded(seed):
-            module = self.module_ if self._is_warm() else self._new_module(rows, targets, n_outputs)
+            module = (
+                self.module_
+                if self._is_warm()
+                else self._new_module(rows, targets, weights * ~is_held, n_outputs)
+            )
         inputs, read = self._inputs_of(rows.inputs, is_training=True)
         fields = [inputs, targets, weights / weights.mean()]
         metrics: dict[str, Any] = {}
@@ -262,34 +292,60 @@ class TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
             callbacks=copy.deepcopy(self.callbacks or ()),
             verbose=bool(self.verbose),
         )
-        # A warm start keeps the first split, or it would validate on rows that it has learnt.
-        split = {"stratify": strata, "groups": rows.groups, "seed": seeds[0]}
-        options = self._options(len(targets), split)
+        data = ArrayDataset(*fields)
+        options = self._options(data.subset(is_held) if is_held.any() else None)
         try:
             trainer.train(
-                ArrayDataset(*fields), lambda b: {"inputs": read(b[0]), "labels": b[1:]}, **options
+                data.subset(~is_held), lambda b: {"inputs": read(b[0]), "labels": b[1:]}, **options
             )
         except NonFiniteError as error:  # Its own advice names an option that is not offered here.
             cause = str(error).partition(";")[0]
             raise NonFiniteError(f"{cause}; scale the data, or lower lr") from None
         module.zero_grad()
         self.module_, self.history_, self._seeds = module.cpu().eval(), trainer.history, seeds
+        self._sides, self._built_with = sides.after(keys, is_held), self._module_settings()
 
-    def _new_module(self, rows: _Rows, targets: NDArray[Any], n_outputs: int) -> nn.Module:
-        X, layers = rows.inputs, list[nn.Module]()
+    def _held_out(self, sides: Sides, keys: Keys, split: Mapping[str, Any]) -> Mask:
+        is_held = np.zeros(len(keys), bool)
+        if (val_frac := self.val_frac) == "auto":
+            stops_early = self.stop_after_epochs is not None and len(keys) >= _FEWEST_ROWS_TO_SPLIT
+            val_frac = _VAL_FRAC if stops_early or self.scoring is not None else 0
+        if not val_frac:
+            return is_held
+        check_number("val_frac", val_frac, below=1)
+        is_held[ArrayDataset(is_held).split([1 - val_frac, val_frac], **split)[1].indices] = True
+        is_held = sides.kept(keys, is_held)
+        is_needed = self.val_frac != "auto" or self.scoring is not None
+        if is_held.all() or (is_needed and not is_held.any()):
+            raise ValueError(
+                "a warm start keeps each row and group on its side of the earlier split, and these "
+                "are all on one side; add new rows, or set val_frac=0 or warm_start=False"
+            )
+        return is_held
+
+    def _new_module(
+        self, rows: _Rows, targets: NDArray[Any], weights: NDArray[Any], n_outputs: int
+    ) -> nn.Module:
+        """Its statistics come from the rows that have `weights`, which are 0 for held-out ones."""
+        X, layers, weights = rows.inputs, list[nn.Module](), weights_of(weights, len(weights))
         if self.module is None and X.ndim != 2:
             raise ValueError(f"the default module takes a table, and X has the shape {X.shape}")
         width = X.shape[1]
         if self._has_encoder:
             field: Any = X if rows.column is None else rows.column
-            encoder = TableEncoder(ArrayDataset(field), bins=min(_BINS, _MOST_BINS // width))
+            encoder = TableEncoder(
+                data := ArrayDataset(field), bins=min(_BINS, _MOST_BINS // width)
+            )
+            encoder._fit_if_new(data.subset(weights > 0))
             layers.append(encoder)
             width = encoder.out_features
         build: Callable[..., nn.Module] = self.module or mlp
         layers.append(build(n_features=width, n_outputs=n_outputs, **self._settings_of("module__")))
         is_default = self.module is None and self.preprocess == "auto"
-        if isinstance(self, RegressorMixin) and (self._has_encoder or is_default):
-            layers.append(Unscale(torch.from_numpy(targets)))
+        if kind_of(self.loss) in POISSON:
+            layers.append(Rates(targets, weights))
+        elif isinstance(self, RegressorMixin) and (self._has_encoder or is_default):
+            layers.append(Unscale(targets, weights))
         is_bare = self.module is not None and not self._has_encoder
         self._takes_indices = is_bare and _needs_indices(layers[0], X)
         return nn.Sequential(*layers) if len(layers) > 1 else layers[0]
@@ -297,12 +353,13 @@ class TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
     def _loss(
         self, module: nn.Module, named: Mapping[str, Loss], n_outputs: int, has_weights: bool
     ) -> WeightedLoss:
-        """A named loss compares standard scores, and the user's own the targets' units."""
-        if self.loss is not None and not isinstance(self.loss, str):
-            return WeightedLoss(self.loss, n_outputs, has_weights)
-        check_choice("loss", name := self.loss or next(iter(named)), named)
+        """Squared and absolute errors compare standard scores, and others the targets' units."""
+        if isinstance(loss := next(iter(named)) if self.loss is None else self.loss, str):
+            check_choice("loss", loss, named)
+            loss = named[loss]
         units = (each.scale.clone() for each in module.children() if isinstance(each, Unscale))
-        return WeightedLoss(named[name], n_outputs, has_weights, next(units, None))
+        unit = next(units, None) if kind_of(loss) in SCALE_FREE else None
+        return WeightedLoss(loss, n_outputs, has_weights, unit)
 
     def _optimizer(self) -> Callable[..., Any]:
         factory, settings = optimizer_factory(self.optimizer), self._settings_of("optimizer__")
@@ -311,22 +368,20 @@ class TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
             check_names("setting of the optimizer", settings, taken)
         return partial(factory, **settings) if settings else factory
 
-    def _options(self, count: int, split: Mapping[str, Any]) -> dict[str, Any]:
+    def _options(self, val_data: Any) -> dict[str, Any]:
         options = {name: getattr(self, name) for name in _PASSED_TO_TRAIN}
         has_own_rate = self.lr is not None or "lr" in self._settings_of("optimizer__")
-        if self.module is None and self.optimizer == "Adam" and not has_own_rate:
+        is_adam = optimizer_factory(self.optimizer) is torch.optim.Adam
+        if self.module is None and is_adam and not has_own_rate:
             options["lr"] = _DEFAULT_LR
-        if (val_frac := self.val_frac) == "auto":
-            stops_early = self.stop_after_epochs is not None and count >= _FEWEST_ROWS_TO_SPLIT
-            val_frac = _VAL_FRAC if stops_early or self.scoring is not None else 0
-        if not val_frac:  # As scikit-learn's own networks do, it ends when the loss stops falling.
+        if val_data is None:  # As scikit-learn's networks do, it ends when the loss stops falling.
             monitor = Monitor("train/loss", min_delta=1e-4)
             return options | {"val_frac": 0, "monitor": monitor, "restore_best": "never"}
         group = "val_ema" if self.module is None else "val"
         is_scored = self.scoring is not None
         return options | {
-            "val_frac": val_frac,
-            "dataset_split_kwargs": split,
+            "val_data": val_data,
+            "allow_overlap": True,  # `Sides` knows the rows, whatever their weights and positions.
             "ema_decay": _ema_decay if self.module is None else None,
             "monitor": Monitor(f"{group}/score", "max") if is_scored else f"{group}/loss",
             "eval_train": "none",
@@ -340,7 +395,13 @@ class TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
         current.module_ = module
         more = {} if weights is None else {"sample_weight": weights_of(weights, len(y))[at]}
         scorer = check_scoring(current, self.scoring)
-        return float(scorer(current, _safe_indexing(X, at), y[at], **more))
+        score = float(scorer(current, _safe_indexing(X, at), y[at], **more))
+        if np.isnan(score) and hasattr(self, "classes_") and len(np.unique(y[at])) == 1:
+            raise ValueError(
+                f"scoring={self.scoring!r} is undefined, since the {len(at)} held-out rows are all "
+                "of one class; raise val_frac, or leave scoring out to stop on the loss"
+            )
+        return score
 
     def _inputs_of(
         self, X: Any, is_training: bool = False

@@ -44,7 +44,7 @@ class TrainlibClassifier(ClassifierMixin, TrainlibEstimator):  # type: ignore[mi
             are kept. With 0, training ends when its own loss has stopped falling. "auto" is 0.15,
             or 0 without `scoring` if there are under 200 rows or `stop_after_epochs` is None.
         scoring: A scorer or its name, such as "roc_auc", to stop on in place of the loss.
-        loss: "log_loss", or a function or module of the outputs and the targets.
+        loss: "log_loss", or a function or module of the logits and the targets.
         preprocess: Whether a `TableEncoder` comes before the module, and a regressor's outputs are
             scaled to its targets. "auto" does so for the default module, and for a table with
             categories or missing values.
@@ -124,6 +124,10 @@ class TrainlibClassifier(ClassifierMixin, TrainlibEstimator):  # type: ignore[mi
             check_spellings(names, "y", "number them with LabelEncoder")
             classes = np.array(names, y.dtype)
         if not self._is_warm():
+            if len(classes) == 1:
+                raise ValueError(
+                    f"y has one class, {listed(names)}; a classifier needs two or more"
+                )
             self.classes_, self._is_multilabel = classes, is_multilabel
         elif is_multilabel or self._is_multilabel:
             check_same_targets(y.shape[1:], self.classes_.shape if self._is_multilabel else ())

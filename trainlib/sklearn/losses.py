@@ -7,11 +7,15 @@ from contextlib import suppress
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from trainlib.errors import check_callable
+from trainlib.metrics.loss_functions import setting
 
 Loss = Callable[..., Tensor]
+SCALE_FREE = (F.mse_loss, F.l1_loss, nn.MSELoss, nn.L1Loss)
+POISSON = (F.poisson_nll_loss, nn.PoissonNLLLoss)
 
 
 class WeightedLoss(nn.Module):
@@ -30,6 +34,9 @@ class WeightedLoss(nn.Module):
         check_callable("loss", loss)
         self.unreduced, self.n_outputs, self.has_weights = _unreduced(loss), n_outputs, has_weights
         self.register_buffer("unit", unit)
+        self.kind = kind_of(self.unreduced)
+        if self.kind in (F.binary_cross_entropy, nn.BCELoss):
+            raise ValueError("BCELoss takes probabilities, and gets logits; use BCEWithLogitsLoss")
 
     def forward(self, output: Tensor, labels: Sequence[Tensor]) -> Tensor:
         targets, weights, rows = labels[0], labels[1], len(labels[0])
@@ -41,7 +48,7 @@ class WeightedLoss(nn.Module):
         output = output.reshape(rows, self.n_outputs)
         if self.unit is not None:
             output, targets = output / self.unit, targets / self.unit
-        losses = self.unreduced(output, targets)
+        losses = self.unreduced(*self._as_taken(output, targets))
         if losses.ndim:
             return torch.mean(losses.reshape(rows, -1).mean(1) * weights)
         if self.has_weights:
@@ -50,6 +57,27 @@ class WeightedLoss(nn.Module):
                 "apply; make it return a value for each row"
             )
         return losses
+
+    def _as_taken(self, output: Tensor, targets: Tensor) -> tuple[Tensor, Tensor]:
+        """Convert logits or values, as `predict` reads them, to what torch's loss takes."""
+        if self.kind in (F.nll_loss, nn.NLLLoss):
+            return output.log_softmax(1), targets
+        if self.kind in POISSON and setting(self.unreduced, "log_input", True):
+            return output.clamp_min(1e-30).log(), targets
+        is_binary = self.kind in (F.binary_cross_entropy_with_logits, nn.BCEWithLogitsLoss)
+        if is_binary and targets.ndim == 1:
+            if self.n_outputs != 2:
+                raise ValueError(
+                    f"BCEWithLogitsLoss is for two classes, and y has {self.n_outputs}; use "
+                    "CrossEntropyLoss"
+                )
+            return output[:, 1] - output[:, 0], targets.float()
+        return output, targets
+
+
+def kind_of(loss: object) -> object:
+    """Return the class of a module, the function of a `partial`, or else `loss` itself."""
+    return type(loss) if isinstance(loss, nn.Module) else getattr(loss, "func", loss)
 
 
 def _unreduced(loss: Loss) -> Loss:

@@ -2,9 +2,11 @@
 
 from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor, nn
 
 
@@ -26,14 +28,23 @@ class Unscale(nn.Module):
     mean: Tensor
     scale: Tensor
 
-    def __init__(self, targets: Tensor) -> None:
+    def __init__(self, targets: NDArray[Any], weights: NDArray[Any]) -> None:
         super().__init__()
-        scale, mean = torch.std_mean(targets.double(), 0, correction=0)
-        self.register_buffer("mean", mean.float())
-        self.register_buffer("scale", torch.where(scale > 0, scale, 1).float())
+        mean = np.average(targets.astype(float), 0, weights)
+        scale = np.sqrt(np.average((targets - mean) ** 2, 0, weights))
+        is_constant = scale <= 1e-12 * np.abs(mean)  # But for the rounding of the mean.
+        self.register_buffer("mean", torch.tensor(mean).float())
+        self.register_buffer("scale", torch.tensor(np.where(is_constant, 1, scale)).float())
 
     def forward(self, scores: Tensor) -> Tensor:
         return scores.reshape(scores.shape[0], -1) * self.scale + self.mean
+
+
+class Rates(Unscale):
+    """Turns logarithms into positive rates around the mean of the `targets`, for a Poisson loss."""
+
+    def forward(self, scores: Tensor) -> Tensor:
+        return scores.reshape(scores.shape[0], -1).exp() * self.mean
 
 
 def mlp(

@@ -18,7 +18,8 @@ class TrainlibRegressor(RegressorMixin, TrainlibEstimator):  # type: ignore[misc
 
     It has the parameters of `TrainlibClassifier` but for `class_weight`. Its `loss` is
     "squared_error" by default, or "absolute_error", or a function of the outputs and the targets,
-    which both have a column for each target and are in the targets' own units.
+    which both have a column for each target and are in the targets' own units. torch's MSE and L1
+    losses equal the named ones. With its Poisson loss, the predictions are positive rates.
 
     Attributes:
         module_: The trained network with its preprocessing, on the CPU.

@@ -19,6 +19,7 @@ from trainlib.metrics.mean_probe import on_trial
 from trainlib.model.batch_weighing import MicroBatch
 from trainlib.model.batches import BatchPreparer
 from trainlib.model.losses import EstimatorCaller
+from trainlib.model.table_encoder import encoders_in
 from trainlib.optim.optimizers import OptimizerList
 from trainlib.step.origins import KINDS, Origin, OriginTrace, kinds_in
 from trainlib.utils import torch_compat
@@ -123,6 +124,9 @@ class Diagnosis(NamedTuple):
         text = f"{min(first.kinds, key=list(KINDS).index)} first appeared in {first.text}"
         if first.is_backward and len(causes) > 1:
             text += f", from {causes[1].text}; to mask the loss does not mask its gradient"
+        keeps_missing = read is not None and read.view._features().keeps_missing
+        if first.field and keeps_missing and not encoders_in(self.caller.estimator):
+            text += ', as missing="keep" leaves it; begin the model with a TableEncoder'
         stage = 0 if first.field else 2 if first.is_backward else 1
         rows = self._rows_at_fault(microbatch, causes, read)
         if rows and len(indices) == microbatch.items:

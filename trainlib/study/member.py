@@ -16,10 +16,11 @@ from trainlib.callbacks.time_limit import TimeLimit
 from trainlib.checkpoint.finding import storage_at
 from trainlib.checkpoint.history import History
 from trainlib.data.loading.inputs import data_input
+from trainlib.data.loading.item_keys import ItemKeys
 from trainlib.data.tables.features import Features
 from trainlib.errors import SessionError, TrainlibError, is_pruning, only_warnings
 from trainlib.estimator import Estimator
-from trainlib.model.provenance import note_features
+from trainlib.model.provenance import TrainedWeights, note_features, recognise, trained_weights
 from trainlib.model.table_encoder import encoders_in
 from trainlib.reporting.study_record import RESULT
 from trainlib.storage.paths import AnyPath, to_path
@@ -41,7 +42,7 @@ _trained: WeakValueDictionary[int, Tensor] = WeakValueDictionary()
 
 
 class SharedWeightsError(TrainlibError):
-    """`build` has given two members the same parameters. It ends the study, and not one member."""
+    """`build` gives weights that know a test part. It ends the study, and not one member."""
 
 
 class Outcome(NamedTuple):
@@ -74,6 +75,7 @@ class Plan(NamedTuple):
     Attributes:
         trainer_arguments: With the study's own directories, as absolute paths or URLs.
         can_resume: Whether the study has a name and a directory by which it is found again.
+        known_weights: Those of the study's own process, of which a worker has only copies.
         legacy_split: Whether the data is split as release 0.1.0 did it.
     """
 
@@ -84,6 +86,7 @@ class Plan(NamedTuple):
     options: Mapping[str, Any]
     trainer_arguments: Mapping[str, Any]
     can_resume: bool
+    known_weights: TrainedWeights
     legacy_split: bool = False
 
     def directory(self) -> AnyPath | None:
@@ -150,6 +153,7 @@ class Plan(NamedTuple):
         callbacks = _copies_of(self.trainer_arguments.get("callbacks", ()))
         trainer = self._trainer(member, train, device=device, callbacks=callbacks)
         _refuse_shared_weights(trainer.estimator)
+        self._refuse_known_test(member, trainer)
         directory, identity = self.directory(), self.identity_of(member, trainer.estimator)
         options |= {"session_name": member.name, "resume_latest": directory is not None}
         options.setdefault("chkpt_every", SAVE_PERIOD)
@@ -175,6 +179,19 @@ class Plan(NamedTuple):
         text = json.dumps(plain_value(result, "a result"), indent=1) + "\n"
         storage_at(directory / member.name).replace_text(RESULT, text)
         return Outcome(result)
+
+    def _refuse_known_test(self, member: Member, trainer: Trainer[Any, Any]) -> None:
+        known = {**self.known_weights, **trained_weights()}
+        record = recognise(trainer.estimator, trainer._runner.strategy, known)
+        test = self.folds[member.fold or 0].test
+        if not record or test is None or self.options_of(member).get("allow_overlap"):
+            return
+        if count := record.count_in(test._view(), ItemKeys(record.unread)):
+            raise SharedWeightsError(
+                f"build returns weights, or a fitted TableEncoder, that have learnt from {count:,} "
+                f"of the {len(test):,} test items of {member.name}, so its score would be too "
+                "good; make a new model in build. If that is meant, pass allow_overlap=True"
+            )
 
     def rebuilt(self, member: Member, outcome: Outcome) -> Trainer[Any, Any]:
         """A new trainer whose estimator has the weights that the member was scored with."""
@@ -245,7 +262,7 @@ def _refuse_shared_weights(estimator: Estimator[Any]) -> None:
             raise SharedWeightsError(
                 f"build has returned {name!r} for another member before, so one member would "
                 "start from what another has learnt of its test part; make the model in build, "
-                "or copy it there with copy.deepcopy"
+                "or if it was pretrained on other data, copy it there with copy.deepcopy"
             )
     # An encoder with no categories has no parameters, but it learns all the same.
     statistics = [each.median for each in encoders_in(estimator) if not each.is_fitted]

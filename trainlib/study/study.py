@@ -27,6 +27,7 @@ from trainlib.errors import TrainlibError, check_names
 from trainlib.estimator import Estimator, K
 from trainlib.model.batches import bind_trainer
 from trainlib.model.export.ensemble import Ensemble
+from trainlib.model.provenance import trained_weights
 from trainlib.options import Location, Options, PassOptions, TrainOptions
 from trainlib.reporting.rows import Rows
 from trainlib.reporting.study_record import MemberRecord, StudyRecord, read_result
@@ -234,7 +235,9 @@ class Study(Generic[I, K]):
         arguments = self._own_arguments()
         can_resume = self._given_name is not None and arguments["chkpt_dir"] is not None
         folds = list(islice(folds, MOST_FOLDS + 1)) if isinstance(folds, Iterator) else folds
-        plan = Plan(self._build, whole, batch_map, [], options, arguments, can_resume)
+        plan = Plan(
+            self._build, whole, batch_map, [], options, arguments, can_resume, trained_weights()
+        )
         if can_resume and has_older_folds(plan, folds):
             plan = plan._replace(legacy_split=True)
         return plan._replace(folds=folds_of(whole, folds, options, plan.legacy_split))

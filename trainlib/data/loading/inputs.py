@@ -274,7 +274,11 @@ def data_input(
     kind = type(data).__name__
     if kind.endswith("DatasetDict") and isinstance(data, Mapping):  # Hugging Face's.
         raise TypeError(f"{label} is a {kind}; pass one of its splits, {listed(data)}")
-    if isinstance(data, Tensor | np.ndarray | Mapping | str) or is_frame(data):
+    if is_frame(data):
+        raise TypeError(
+            f"{label} is a {kind}, not a dataset; make one with ArrayDataset.from_frame"
+        )
+    if isinstance(data, Tensor | np.ndarray | Mapping | str):
         raise TypeError(f"{label} is a {kind}, not a dataset; wrap arrays in an ArrayDataset")
     if can_take_apart(data):
         sampling = Sampling(data)

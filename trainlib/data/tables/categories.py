@@ -8,10 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trainlib.data.tables.values import as_number, spelling_key
-from trainlib.errors import listed
+from trainlib.errors import listed, logger
 
 Categories: TypeAlias = list[list[Any] | None]
 """For each column of a matrix, the category of each code. None for a column of quantities."""
+
+_FEWEST_TO_JUDGE = 20
+_BOOLEANS = {"0": ("false", "f", "no", "n"), "1": ("true", "t", "yes", "y")}
 
 
 def renumbered(
@@ -44,7 +47,21 @@ def renumbered(
             'all. A table may also be trained with ArrayDataset.from_frame(..., missing="keep")'
         )
     result[present] = np.array(places, float)[inverse]
+    # Ids, which seldom repeat, are expected to be new.
+    if known and set(places) == {None} and present.sum() >= max(_FEWEST_TO_JUDGE, 2 * len(names)):
+        _report_all_unseen(names, known, label)
     return result
+
+
+def _report_all_unseen(names: Sequence[Any], known: Sequence[Any], label: str) -> None:
+    """New shops or months may be meant, but not numbers for text, or text for numbers."""
+    if len(names) == 1:
+        return
+    fact = f"{label} holds {listed(names, 5)}, and none of the training data's {listed(known, 5)}"
+    own, theirs = ({as_number(name) is None for name in each} for each in (names, known))
+    if own.isdisjoint(theirs):
+        raise ValueError(f"{fact}; write its categories as they were in training")
+    logger.warning("%s, so all its rows are scored as unseen", fact)
 
 
 def places_among(names: Sequence[Any], known: Sequence[Any], label: str) -> list[int | None]:
@@ -58,6 +75,9 @@ def places_among(names: Sequence[Any], known: Sequence[Any], label: str) -> list
     spellings: dict[Any, list[Any]] = {}
     for name in known:
         spellings.setdefault(_meaning(name), []).append(name)
+    for digit, words in _BOOLEANS.items() if _are_booleans(known) else ():
+        same = [name for name in known if spelling_key(name) in words]
+        spellings |= dict.fromkeys([Decimal(digit), *words], same)
     places: list[int | None] = []
     for name in names:
         matches = [name] if name in exact else spellings.get(_meaning(name), [])
@@ -94,8 +114,14 @@ def united(own: list[Any] | None, other: list[Any] | None, label: str) -> list[A
     return [*own, *(name for name, at in zip(other, places, strict=True) if at is None)]
 
 
+def _are_booleans(names: Sequence[Any]) -> bool:
+    return tuple(sorted(map(spelling_key, names))) in zip(*_BOOLEANS.values(), strict=True)
+
+
 def _meaning(name: Any) -> Any:
     text = "".join(filter(str.isprintable, spelling_key(name))).replace(" ", "").rstrip(".,;")
     # A reader gives 7, 7.0 or "07", and True or "TRUE", as the column's other cells decide.
     text = {"false": "0", "true": "1"}.get(text, text)
-    return text if as_number(text) is None else Decimal(text)
+    if (number := as_number(text)) is None:
+        return text
+    return Decimal(text) if number.is_integer() else float(np.float32(number))  # It may be cast.

@@ -130,6 +130,8 @@ def _write_program(
         raise
     except Exception as error:
         reason = str(error).strip().partition("\n")[0][:300]
+        if example.batch_size != 1:
+            reason += ". If the example is one item, pass a batch, as data.batch([0]) gives"
         raise TrainlibError(
             f"cannot export {type(estimator).__name__} to {path.suffix}: {reason}. forward must "
             f"take any batch size{' and any length on dynamic_axes' * bool(example.free_axes)}, "
