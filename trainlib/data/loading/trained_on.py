@@ -102,7 +102,7 @@ class TrainedOn:
             f"these weights have trained on {count:,} of the {len(val):,} validation items, so the "
             "validation score would be too good. For each fold, build a fresh estimator, since "
             "reset() and a new session_name keep the weights. In a script that resumes, give the "
-            f"split a fixed seed. {_WAY_OUT}"
+            f"split a fixed seed. Leave it to train to fit a TableEncoder. {_WAY_OUT}"
         )
 
     def state_dict(self) -> dict[str, Any]:
