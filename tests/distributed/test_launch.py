@@ -28,12 +28,17 @@ def test_it_trains_on_the_loopback_and_gives_the_main_ranks_result():
         result = trained(Net, count=count)
         own, launcher = psutil.Process(), psutil.Process(os.getppid())
         sockets = own.net_connections() + launcher.net_connections()
-        return os.environ["RANK"], {each.laddr.ip for each in sockets}, result
+        return (
+            os.environ["RANK"],
+            {each.laddr.ip for each in sockets if each.laddr not in old},
+            result,
+        )
 
+    old = {each.laddr for each in psutil.Process().net_connections()}  # Such as a download's.
     handler = signal.getsignal(signal.SIGTERM)
     rank, addresses, result = launch(train, 2, 35)
     assert (rank, ranks_left(), signal.getsignal(signal.SIGTERM)) == ("0", [], handler)
-    assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1"}
+    assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1"}
     assert_same(result, trained(Net, count=35), 1e-5)
 
 

@@ -134,7 +134,8 @@ def test_the_time_left_does_not_count_compiling(graphs, monkeypatch, capsys):
     monkeypatch.setattr(compiler, "perf_counter", now)
     monkeypatch.setattr(console, "time", SimpleNamespace(monotonic=now))
     trainer.train(labelled(64), **OPTIONS, val_frac=0)
-    assert re.findall(r"(\S+) left", capsys.readouterr().out) == ["0:08", "0:04"]
+    # The first step is silent for over a minute, so it gets a line, as do the epochs of 4 steps.
+    assert re.findall(r"(\S+) left", capsys.readouterr().out) == ["0:11", "0:08", "0:04"]
 
 
 def test_checkpoints_pass_both_ways_and_one_graph_serves_every_call(graphs, device):
