@@ -72,7 +72,7 @@ def trained_weights() -> TrainedWeights:
 def recognise(estimator: nn.Module, strategy: Strategy, known: TrainedWeights) -> TrainedOn:
     """Give copies of `known` parameters their notes, and return what the weights have seen."""
     parameters, layout = list(estimator.parameters()) if known else [], _layout(estimator)
-    samples = zip(parameters, map(tuple, _samples(parameters, strategy)), strict=True)
+    samples = zip(parameters, map(tuple, sample_values(parameters, strategy)), strict=True)
     if not (found := {each: known[values] for each, values in samples if values in known}):
         return _with_fitted_items(TrainedOn(), estimator)
     latest = max(found.values(), key=lambda note: len(note.provenance.trained_on.trained))
@@ -99,7 +99,7 @@ def recall(estimator: nn.Module, strategy: Strategy) -> Provenance | None:
     if not noted:
         return None
     notes: list[_Note] = [_notes[each] for each in noted]
-    pairs = zip(notes, _samples(noted, strategy), strict=True)
+    pairs = zip(notes, sample_values(noted, strategy), strict=True)
     are_kept = [note.values == values for note, values in pairs if note.values is not None]
     is_whole = all(are_kept) and notes[0].parameters == _layout(estimator)
     is_known, is_whole = strategy.comm.on_main(lambda: (any(are_kept), is_whole))
@@ -158,7 +158,7 @@ class ProvenanceTracker:
         trainable = [each for each in parameters if each.requires_grad]
         watched = [*sample_of(trainable or parameters, _MOST_PARAMETERS)]
         watched = list(dict.fromkeys([*watched, *(each for each in parameters if each in _notes)]))
-        before, earlier = _samples(watched, self._strategy), self.provenance
+        before, earlier = sample_values(watched, self._strategy), self.provenance
         try:
             yield
         finally:
@@ -168,7 +168,7 @@ class ProvenanceTracker:
     def _leave_notes(
         self, watched: list[Tensor], before: list[list[float]], provenance: Provenance
     ) -> None:
-        layout, after = _layout(self._estimator), _samples(watched, self._strategy)
+        layout, after = _layout(self._estimator), sample_values(watched, self._strategy)
         for parameter, old, new in zip(watched, before, after, strict=True):
             was_known = parameter in _notes and _notes[parameter].values == old
             values = new if new != old or was_known else None
@@ -181,7 +181,7 @@ def _layout(estimator: nn.Module) -> list[tuple[int, object]]:
 
 
 @torch.no_grad()
-def _samples(parameters: Sequence[Tensor], strategy: Strategy) -> list[list[float]]:
+def sample_values(parameters: Sequence[Tensor], strategy: Strategy) -> list[list[float]]:
     """Return a few values of each, with one read of each device."""
     rows: list[Tensor | None] = []
     for each in parameters:

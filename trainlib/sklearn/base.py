@@ -213,7 +213,9 @@ class TrainlibEstimator(BaseEstimator):  # type: ignore[misc]
         if self.scoring is not None and not self.val_frac:
             raise ValueError("scoring needs rows that are held out, and val_frac is 0; raise it")
         if self._is_warm() and self._built_with is not None:
-            for name, _ in sorted(self._built_with.items() ^ self._module_settings().items()):
+            changed = self._built_with.items() ^ self._module_settings().items()
+            if changed:
+                name, _ = min(changed)
                 raise ValueError(
                     f"{name} has changed since the last fit, and a warm start keeps that fit's "
                     "module; set it back, or set warm_start=False to start afresh"

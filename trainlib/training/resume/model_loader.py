@@ -11,7 +11,7 @@ from trainlib.checkpoint.finding import is_session
 from trainlib.checkpoint.session import Session, best_epoch
 from trainlib.data.contents import sample_of
 from trainlib.errors import CheckpointError, SessionError
-from trainlib.model.provenance import Provenance, _samples
+from trainlib.model.provenance import Provenance, sample_values
 from trainlib.model.runner import ModelRunner
 from trainlib.model.weights.load_model import WeightsReader, features_of, is_path
 from trainlib.model.weights.module import ModuleWeights
@@ -34,9 +34,8 @@ class ModelLoader:
         self._reader = WeightsReader(runner.strategy, root, storage_options)
         self._loaded: AnyPath | None = None  # What has been read since the last call.
         self._loaded_epoch: int | None = None  # Or which epoch of the current session.
-        self._values: str | None = (
-            None  # A sample of the weights, to see if the script sets others.
-        )
+        # A sample of the weights, to see if the script sets others.
+        self._values: str | None = None
         self._is_of_epoch = True
 
     def forget(self) -> None:
@@ -51,7 +50,7 @@ class ModelLoader:
 
     def _sampled(self) -> str:
         parameters = sample_of(list(self._runner.estimator.parameters()), _MOST_PARAMETERS)
-        return repr(_samples(parameters, self._runner.strategy))
+        return repr(sample_values(parameters, self._runner.strategy))
 
     def refuse_other_start(self, session: LiveSession) -> None:
         """A resume goes on from the newest checkpoint, and would drop an older one just loaded."""
