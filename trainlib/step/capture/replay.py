@@ -54,6 +54,9 @@ def _ways_to_repeat(call: Call) -> Iterator[Kernel]:
             else:
                 yield partial(_call_and_copy, partial(function, *args, **kwargs), _listed(result))
         return
+    if op is torch.ops.aten.relu.default:  # It is this kernel, and its own `out` form adds a copy.
+        for function in torch_dispatch.bindings_named("clamp_min"):
+            yield partial(function, *args, 0, out=result)
     results = _listed(result)
     if (
         all(isinstance(each, Tensor) for each in results)
