@@ -92,6 +92,22 @@ def test_a_script_records_its_command_and_commit_and_no_secret():
     assert not any(b"hunter2" in each for each in files_and_contents().values() if each)
 
 
+@pytest.mark.parametrize(
+    ("given", "stored"),
+    [
+        ("-p hunter2 -k hunter2 --model resnet", "-p *** -k *** --model resnet"),
+        ("-phunter -tHunter2 -k=hunter2 -vk hunter2", "-p*** -t*** -k=*** -vk ***"),
+        ("-p 123456 -pw 123456 -p 0.1", "-p *** -p*** *** -p 0.1"),
+        ("-b 64 -j4 -lr 1e-3 -d -1 -c a.yaml", "-b 64 -j4 -lr 1e-3 -d -1 -c a.yaml"),
+        ("-v --seed 3 -q -n 2 train", "-v --seed 3 -q -n 2 train"),
+    ],
+)
+def test_a_short_options_value_is_kept_only_as_a_number_or_a_path(given, stored, monkeypatch):
+    Path("a.yaml").touch()
+    monkeypatch.setattr(sys, "argv", ["train.py", *given.split()])
+    assert run("a").session.info["command"].replace("'", "").endswith(f" {stored}")
+
+
 def test_a_notebook_records_changes_to_tracked_files():
     assert run("outside").session.info["git"] is None
     Path("model.py").write_text("")

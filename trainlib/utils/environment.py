@@ -7,7 +7,7 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
-from trainlib.utils.redaction import redacted
+from trainlib.utils.redaction import redacted, without_short_options_values
 
 _GIT_SECONDS = 5.0
 
@@ -19,7 +19,8 @@ def environment() -> dict[str, Any]:
 def _command() -> str:
     spec = getattr(sys.modules.get("__main__"), "__spec__", None)
     program = ["-m", spec.name.removesuffix(".__main__")] if spec else sys.argv[:1]
-    return shlex.join(redacted(["python", *map(str, [*program, *sys.argv[1:]])]))
+    arguments = without_short_options_values(list(map(str, sys.argv[1:])))
+    return shlex.join(redacted(["python", *map(str, program), *arguments]))
 
 
 def _packages() -> dict[str, str]:

@@ -6,7 +6,7 @@ its issuer's prefix is; or because an environment variable with a secret's name 
 
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 HIDDEN = "***"
@@ -45,6 +45,9 @@ _FORMS = [
 _ASSIGNMENT = re.compile(r"(?<![\w-])([\w-]+)=([^\s&;,'\"?]+)")
 _ENTRY = re.compile(r"""((["'])([\w.-]{1,80})\2\s*:\s*(["']))((?:\\.|(?!\4).)*+)""")  # As in JSON.
 _OPTION = re.compile(r"(?<!\S)(--[\w-]+) +([^\s-]\S*)")  # As in "--api-key abc".
+# An option with one dash, and any value in the same argument: "-k", "-lr", "-k=abc" or "-pabc".
+_SHORT_OPTION = re.compile(r"(-[A-Za-z][\w-]*=|-(?!p)[A-Za-z][a-z_-]*$|-[A-Za-z])(.*)", re.DOTALL)
+_NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+)(e[+-]?\d+)?")
 _SHORTEST_IN_ENVIRONMENT = 6  # A shorter one would turn up in ordinary values.
 
 
@@ -79,6 +82,27 @@ def redacted(value: Any) -> Any:
         return redacted_text(value)
 
     return walk(value, "", False)
+
+
+def without_short_options_values(arguments: Sequence[str]) -> list[str]:
+    """Hide each that is no number and no file, since a letter does not say if it is a secret."""
+
+    def shown(option: str, value: str) -> str:
+        may_be_password = option.rstrip("=") == "-p" or _is_secret(option, value)
+        is_number = _NUMBER.fullmatch(value) and not (may_be_password and value.isdigit())
+        return value if not value or is_number or os.path.exists(value) else HIDDEN
+
+    result, awaiting = [], None
+    for argument in arguments:
+        if found := _SHORT_OPTION.fullmatch(argument):
+            result.append(found[1] + shown(found[1], found[2]))
+        elif awaiting and not argument.startswith("--"):
+            result.append(shown(awaiting, argument))
+        else:
+            result.append(argument)
+        # "-pw" may be an option's whole name, and then its value follows.
+        awaiting = argument if found and re.fullmatch(r"[A-Za-z_-]+", argument) else None
+    return result
 
 
 def redacted_text(text: str) -> str:
